@@ -1,0 +1,91 @@
+"""The Python interface. `noeira_cli` exports these names."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from noeira_cli.config import build
+from noeira_cli.config.arguments import check_value
+from noeira_cli.config.compose import Sources, compose
+from noeira_cli.config.job import Job
+from noeira_cli.config.load import load
+from noeira_cli.config.trained import Trained, refuse_misfit
+from noeira_cli.config.validate import to_plain, validate_section
+from noeira_cli.envs.env import Env
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError
+from noeira_cli.networks.mlp import Network
+from noeira_cli.ranges import Count, Device, Seed
+from noeira_cli.report.dashboard import choose_display
+from noeira_cli.report.logger import Row
+from noeira_cli.training import devices
+from noeira_cli.training.evaluation import MAX_EVAL_ENVS, Policy, run_episodes
+
+
+def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
+    """The validated config for arguments such as `["env=hopper", "agent=sac"]` or `["resume=RUN"]`."""
+    return load(overrides, Sources(None if config_dir is None else Path(config_dir)))
+
+
+def train(
+    config: DictConfig | Mapping[str, Any],
+    should_stop: Callable[[Row], bool] | None = None,
+    *,
+    env: Env | Task | None = None,
+    network: Network | None = None,
+    logger: Any = None,
+) -> dict[str, Any]:
+    """Run a job. Returns what summary.json holds, with the logged rows under `rows`.
+
+    `should_stop` sees each row. `env` is a Task or comes from `make_env`; `network` builds a module
+    from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list of them.
+    """
+    return Job(config, choose_display(), env, network, logger, should_stop).run()
+
+
+def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Policy:
+    """A module, on the CPU, from raw observations [B, O] to actions in the env's units."""
+    return Trained(checkpoint, (), trust, _warn).policy(network)
+
+
+def evaluate(
+    checkpoint: str | Path | torch.nn.Module,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    env: Env | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Score a run, a checkpoint or a policy: `mean_return`, `std_return`, `returns` and `lengths`.
+
+    A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
+    """
+    episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)
+    if isinstance(checkpoint, torch.nn.Module):
+        if env is None:
+            raise UsageError("To score a policy, pass env=make_env(...) too.")
+        return run_episodes(checkpoint, env, episodes, seed)
+    trained = Trained(checkpoint, (), trust, _warn)
+    policy, env = trained.policy(), env or trained.env(min(episodes, MAX_EVAL_ENVS), _warn)
+    refuse_misfit(policy, env)
+    return run_episodes(policy, env, episodes, seed)
+
+
+def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = "cpu", **settings: Any) -> Env:
+    """A batch of the environment that `env=name` means. `settings` are its other `env.` keys."""
+    config = to_plain(compose([f"env={name}"], Sources()))
+    settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+    config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
+    config["env"] = validate_section("env", config)
+    place, _, _ = devices.choose(check_value("device", str(device), Device))
+    env = build.place(build.reference_env(config, config["env"]["num_envs"]), physics, place, _warn)
+    env.recipe = config["env"]
+    return env
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=4)

@@ -1,0 +1,52 @@
+"""usage: noeira check-env env=custom env.task=my_task.py:MyTask [key=value ...]
+
+Checks that a task would stay on the GPU, on a machine that need not have one. It
+names the line of each host read, branch on a tensor, data-dependent shape, tensor
+made without a device, and state that is not a buffer. It also checks shapes, dtypes,
+finite values, seeding and masked resets. The status is 2 if it finds a fault.
+
+It takes train's arguments.
+"""
+
+from noeira_cli.commands.flags import Parser
+
+NUM_ENVS = 7
+"""Unlike most tasks' other sizes, so that a wrong broadcast fails rather than passing by luck."""
+
+
+def main(argv: list[str]) -> int:
+    """Print every fault."""
+    flags, sources = Parser().read(argv)
+
+    from noeira_cli.config import build
+    from noeira_cli.config.load import assemble
+    from noeira_cli.config.validate import to_plain, validate
+    from noeira_cli.envs.behaviour import check_behaviour
+    from noeira_cli.envs.mujoco_task import MujocoTask
+    from noeira_cli.errors import UsageError
+
+    config = validate(to_plain(assemble(flags.arguments, sources)))
+    env = build.reference_env(config, NUM_ENVS)
+    task, name = env.task, type(env.task).__name__
+    on_host = task.external and not isinstance(task, MujocoTask)
+    faults = [finding for finding in build.inspect(env) if finding.fatal or not on_host]
+    if not any(finding.fatal for finding in faults):
+        faults += check_behaviour(lambda: build.reference_env(config, NUM_ENVS))
+    lines = [str(finding) for finding in faults]
+    if isinstance(task, MujocoTask) and config["env"]["physics"] != "mujoco":
+        try:
+            task.attach("mjx", build.CPU)
+        except UsageError as error:
+            lines.append(f"{name}: {error}")
+    if on_host:
+        lines.append(
+            f"{name}: it steps outside torch, on the host. It trains, but to stay on the GPU write it as a Task."
+        )
+
+    print(f"{name}: observations {env.observation_space}, actions {env.action_space}")
+    if lines:
+        print(*lines, sep="\n")
+        print(f"{len(lines)} fault{'s' * (len(lines) > 1)} found.")
+        return 2
+    print("No faults: no host reads, fixed shapes, state in buffers, finite values, sound seeding and masked resets.")
+    return 0

@@ -1,0 +1,81 @@
+"""usage: noeira eval checkpoint=RUN [key=value ...]
+
+Scores a policy with deterministic actions, on native MuJoCo.
+
+  checkpoint=PATH   a run's folder (its last.pt), or a checkpoint file
+  episodes=10
+  seed=0
+  video=gait.mp4    film the first episode, as .mp4 or .gif; it needs no display
+  render=true       play the first episode in MuJoCo's viewer
+  json=true         print one JSON object, and nothing else
+  trust=true        let the checkpoint import the task or network file that it names
+  env.KEY=VALUE     change the task, or name it: env.task=my_task.py:MyTask
+"""
+
+import contextlib
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from noeira_cli.commands.flags import read_options, warn
+from noeira_cli.errors import UsageError
+from noeira_cli.ranges import Count, Device, Seed
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command's own keys."""
+
+    checkpoint: str
+    episodes: Count = 10
+    seed: Seed = 0
+    video: str | None = None
+    render: bool = False
+    json: bool = False
+    trust: bool = False
+    device: Device = "cpu"
+
+
+def main(argv: list[str]) -> int:
+    """Score the checkpoint. The scores are printed even if filming fails."""
+    changes = [argument for argument in argv if argument.lstrip("+").startswith(("env.", "network.", "agent."))]
+    # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
+    rest = [argument for argument in argv if argument not in changes and argument != "env=custom"]
+    options = Options(**read_options(rest, Options))
+    if not options.checkpoint:
+        raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
+
+    from noeira_cli.config.trained import Trained, refuse_misfit
+    from noeira_cli.report import video
+    from noeira_cli.training import devices
+    from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
+
+    target = None if options.video is None else video.check_target(Path(options.video).expanduser())
+    with contextlib.redirect_stdout(sys.stderr):  # a user's task may print
+        trained = Trained(options.checkpoint, changes, options.trust, warn)
+        policy = trained.policy().to(devices.choose(options.device)[0])
+        env = trained.env(min(options.episodes, MAX_EVAL_ENVS), warn)
+        refuse_misfit(policy, env)
+        film = video.Film(env.task) if target or options.render else None
+        result = run_episodes(policy, env, options.episodes, options.seed, film and film.capture)
+
+    steps = trained.checkpoint["progress"]["steps"]
+    if options.json:
+        print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": "deterministic"}))
+    else:
+        print(f"{trained.config['agent']['name']} on {trained.config['env']['name']}, step {steps:,} ({trained.path})")
+        print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {options.episodes} episodes")
+        print(f"with deterministic actions and seed {options.seed}")
+        print("returns:", *(f"{score:.1f}" for score in result["returns"]))
+        print("lengths:", *result["lengths"])
+    sys.stdout.flush()
+    try:
+        if film and target:
+            film.save(target)
+            print(f"video: {target}", file=sys.stderr if options.json else sys.stdout)
+        if film and options.render:
+            film.show()
+    except video.RenderError as error:
+        warn(str(error))
+    return 0

@@ -1,0 +1,69 @@
+"""Parsing that the commands share."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from noeira_cli.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from noeira_cli.config.compose import Sources
+
+
+class Parser(argparse.ArgumentParser):
+    """`key=value` arguments, among Hydra's flags for where configs are.
+
+    Hydra's own parser is not used, because Python 3.14 rejects it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("arguments", nargs="*")
+        self.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path)
+        self.add_argument("--config-name", "-cn")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, "Sources"]:
+        """The flags, and the config sources that they name."""
+        flags, unknown = self.parse_known_intermixed_args(argv)
+        if unknown:
+            name, _, value = unknown[0].partition("=")
+            hint = suggest(name, [flag for flag in self._option_string_actions if flag.startswith("--")])
+            raise UsageError(
+                f"There is no flag {name}. {hint} Settings have no dashes: {name.lstrip('-')}={value or 'VALUE'}."
+            )
+        from noeira_cli.config.compose import Sources
+
+        folder, name = flags.config_dir and flags.config_dir.expanduser(), flags.config_name
+        if folder is not None and folder.is_file():
+            folder, name = folder.parent, folder.name
+        elif folder is None and name is not None and Path(name).is_file():
+            folder, name = Path(name).parent, Path(name).name
+        return flags, Sources(folder, name)
+
+
+def read_options(argv: Sequence[str], spec: Callable[..., Any]) -> dict[str, Any]:
+    """`key=value` arguments, checked against the annotations of `spec`. Text stays as it was typed."""
+    import typing
+
+    from noeira_cli.config import overrides
+    from noeira_cli.config.arguments import check_arguments
+
+    hints, given = typing.get_type_hints(spec), {}
+    for argument in argv:
+        key, value = overrides.split(argument)
+        if key not in hints or hints[key] in (str, str | None):
+            given[key] = overrides.unquote(value)
+        else:
+            parsed = overrides.parse(argument)
+            given[key] = value if parsed.is_sweep_override() else parsed.value()
+    return check_arguments("", given, spec)
+
+
+def warn(text: str) -> None:
+    """A warning, kept off standard output, which may be JSON."""
+    print(f"warning: {text}", file=sys.stderr)

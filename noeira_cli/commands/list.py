@@ -1,0 +1,54 @@
+"""usage: noeira list [--config-dir FOLDER]
+
+Shows the environments, the agents that fit each, and the other groups' choices.
+"""
+
+from noeira_cli.commands.flags import Parser
+from noeira_cli.errors import UsageError
+from noeira_cli.paths import CONF
+
+
+def main(argv: list[str]) -> int:
+    """Print the tables."""
+    flags, sources = Parser().read(argv)
+    if flags.arguments:
+        raise UsageError(f"noeira list takes no settings, but got {flags.arguments[0]!r}.")
+
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from noeira_cli.config import build, compose, yaml_files
+    from noeira_cli.config.arguments import MissingError
+    from noeira_cli.config.validate import to_plain, validate_section
+    from noeira_cli.envs.spaces import actions_for
+
+    def about(group: str, name: str) -> str:
+        """A config's first comment."""
+        files = (folder / group / f"{name}.yaml" for folder in (sources.folder, CONF) if folder)
+        lines = yaml_files.read_text(next(file for file in files if file.exists())).splitlines()
+        return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
+
+    def show(heads: list[str], rows: list[list[str]]) -> None:
+        table = Table(*heads, box=None, pad_edge=False)
+        table.columns[0].no_wrap = True
+        for row in rows:
+            table.add_row(*map(Text, row))
+        Console().print(table, "")
+
+    agents, rows = build.built_in_agents(), []
+    for name in compose.options("env", sources):
+        config = to_plain(compose.compose([f"env={name}"], sources))
+        try:
+            config["env"] = validate_section("env", config)
+        except MissingError:
+            rows.append([name, "", "", "by its actions", about("env", name)])
+            continue
+        env = build.reference_env(config, 1)
+        actions = f"{actions_for(env.action_space).count} {'discrete' if env.discrete else 'continuous'}"
+        fitting = ", ".join(agent for agent, cls in agents.items() if cls.discrete == env.discrete)
+        rows.append([name, str(env.observation_size), actions, fitting, about("env", name)])
+    show(["env=", "obs", "actions", "agents", ""], rows)
+    for group in compose.GROUPS[1:]:
+        show([f"{group}=", ""], [[name, about(group, name)] for name in compose.options(group, sources)])
+    return 0

@@ -1,0 +1,14 @@
+# Ant-v5
+name: ant
+task: noeira_cli.envs.tasks.runners.Ant
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: 1000
+terminate_when_unhealthy: true
+frame_skip: 5
+forward_reward_weight: 1.0
+ctrl_cost_weight: 0.5
+contact_cost_weight: 5e-4
+healthy_reward: 1.0
+healthy_z_range: [0.2, 1.0]
+reset_noise_scale: 0.1

@@ -1,0 +1,7 @@
+# Yours: env.task=file.py:Class
+name: custom
+task: ???
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: null  # the task's max_episode_steps, by default 1,000
+# Any further key is passed to the task's constructor.

@@ -1,0 +1,10 @@
+# InvertedDoublePendulum-v5
+name: inverted_double_pendulum
+task: noeira_cli.envs.tasks.arms.InvertedDoublePendulum
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: 1000
+terminate_when_unhealthy: true
+frame_skip: 5
+healthy_reward: 10.0
+reset_noise_scale: 0.1

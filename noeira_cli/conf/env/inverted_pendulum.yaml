@@ -1,0 +1,9 @@
+# InvertedPendulum-v5
+name: inverted_pendulum
+task: noeira_cli.envs.tasks.arms.InvertedPendulum
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: 1000
+terminate_when_unhealthy: true
+frame_skip: 2
+reset_noise_scale: 0.01

@@ -1,0 +1,16 @@
+# Any robot: env.model=robot.xml
+name: locomotion
+task: noeira_cli.envs.tasks.locomotion.Locomotion
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: 1000
+terminate_when_unhealthy: true
+model: ???
+frame_skip: null  # null: about 50 control steps a second
+action_scale: null  # share of each control range, one number or a list; null: 1 for motors, 0.5 for servos
+forward_reward_weight: 1.0  # per m/s along +x
+ctrl_cost_weight: 0.1  # times the mean square of the actions, each scaled to ±1
+healthy_reward: 0.5
+healthy_z_range: null  # metres; null: 0.3 to 2 times the height at home
+healthy_tilt: 1.0  # radians away from the home orientation's up
+reset_noise_scale: 0.02

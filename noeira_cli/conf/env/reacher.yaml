@@ -1,0 +1,10 @@
+# Reacher-v5
+name: reacher
+task: noeira_cli.envs.tasks.arms.Reacher
+num_envs: 32
+physics: auto  # mujoco, mjx, or auto: MJX beside a GPU
+max_episode_steps: 50
+terminate_when_unhealthy: false  # this task has no unhealthy state
+frame_skip: 2
+reward_dist_weight: 1.0
+reward_control_weight: 1.0

@@ -1,0 +1,4 @@
+# A ring of transitions on the learner's device, sampled uniformly.
+name: uniform
+_target_: noeira_cli.replay.uniform.UniformReplay
+capacity: 1_000_000

@@ -1,0 +1,14 @@
+# Evaluates every 10,000 steps, and compiles when the run is long enough.
+updates_per_step: ${env.num_envs}  # updates after each step of all environments
+learning_starts: 10_000  # random actions, and no updates, until this step
+log_every: 1_000
+eval_every: 10_000  # 0: only at the end
+eval_episodes: 10
+checkpoint_every: 20_000  # 0: only at the end and on a signal
+compile: auto  # true, false, or auto: when the run is long enough to repay it
+cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
+precision: float32  # or bfloat16, for the updates' matrix products
+deterministic: false  # ask torch for repeatable GPU kernels; the CPU always repeats
+threads: null  # the learner's CPU threads; null: the machine's cores, up to 8
+stop_at_return: null  # stop once an evaluation reaches this
+max_minutes: null  # stop after this long; a resumed run gets as long again

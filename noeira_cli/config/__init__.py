@@ -1,0 +1,1 @@
+"""Composing, checking and building: the only code that sees a config."""

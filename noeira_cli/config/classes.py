@@ -1,0 +1,71 @@
+"""Finds the classes that a config names."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from noeira_cli.errors import UsageError, first_line, suggest
+
+READY_MADE = "<given in Python>"
+"""Stands in a stored config for an object that was passed to `train`."""
+
+
+def split(spec: str) -> tuple[str, str]:
+    """The file or module, and the name in it: from `file.py:Class`, `module:Class` or `module.Class`."""
+    where, _, name = spec.rpartition(":" if ":" in spec else ".")
+    return where, name
+
+
+def absolute(spec: str) -> str:
+    """The same class, named so that it is found from any folder."""
+    where, name = split(spec)
+    return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else spec
+
+
+def locate(key: str, spec: Any, base: type) -> Any:
+    """Import the subclass of `base` that the setting `key` names."""
+    where, name = split(spec) if isinstance(spec, str) and not spec.endswith(".py") else ("", "")
+    if not where or not name.isidentifier():
+        raise UsageError(f"{key} must name a class, like {key}=my_file.py:MyClass, not {spec!r}.")
+    if where.endswith(".py") and not Path(where).expanduser().is_file():
+        raise UsageError(f"{key}: there is no file {where}.")
+    try:
+        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else importlib.import_module(where)
+    except Exception as error:  # the user's file may fail in any way
+        raise UsageError(f"{key}: {where} cannot be imported. {user_error(error)}") from None
+    fitting = {n: value for n, value in vars(module).items() if inspect.isclass(value) and issubclass(value, base)}
+    if name not in fitting:
+        own = [n for n, value in fitting.items() if value.__module__ == module.__name__]
+        problem = f"{name} must be a subclass of {base.__name__}" if name in vars(module) else f"it has no {name}"
+        raise UsageError(f"{key}: in {where}, {problem}. {suggest(name, own) if own else ''}".strip())
+    return fitting[name]
+
+
+def user_error(error: BaseException) -> str:
+    """An error raised by a user's code, with the innermost line that is theirs."""
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    return first_line(error) + (f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else "")
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.absolute()
+    name = f"noeira_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import the files beside it
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

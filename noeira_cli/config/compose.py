@@ -1,0 +1,91 @@
+"""Composes a config from the YAML groups, with Hydra."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from noeira_cli.config import overrides
+from noeira_cli.config.yaml_files import TolerantSource
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import CONF
+
+GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")
+PRIMARY = "train"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where configs come from: a user's folder, searched before the built-in one, and the main file."""
+
+    folder: Path | None = None
+    name: str | None = None
+
+    def primary(self) -> str:
+        """A run's folder stands for its config.yaml, so that pointing at one repeats the run."""
+        is_run = self.folder is not None and (self.folder / "metrics.jsonl").exists()
+        return self.name or ("config" if is_run else PRIMARY)
+
+
+def make_hydra(sources: Sources) -> Hydra:
+    """A Hydra of our own, which leaves a calling program's global one alone."""
+    Plugins.instance().register(TolerantSource)
+    search_path = create_config_search_path(f"noeira://{CONF}")
+    if sources.folder is not None:
+        if not sources.folder.is_dir():
+            raise UsageError(f"The config folder {sources.folder} does not exist.")
+        search_path.prepend("command-line", f"noeira://{sources.folder.absolute()}", SearchPathQuery(provider="main"))
+    return Hydra(task_name="noeira", config_loader=ConfigLoaderImpl(search_path))
+
+
+def options(group: str, sources: Sources) -> list[str]:
+    """The names that `group=` takes."""
+    return make_hydra(sources).config_loader.get_group_options(group)
+
+
+def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
+    """The arguments as Hydra wants them."""
+    return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
+
+
+def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
+    """One job's config, not yet validated."""
+    lines = hydra_overrides(arguments, sources)
+    with plain_errors(sources):
+        config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, RunMode.RUN)
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+@contextmanager
+def plain_errors(sources: Sources) -> Iterator[None]:
+    """Turn Hydra's errors into short ones."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
+            yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = suggest(name, error.options or options(group, sources))
+        raise UsageError(f"There is no {group or 'config'} named {name!r}. {hint}") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        if group_name := re.search(r"Could not override '(\w+)'. No match in the defaults list", str(error)):
+            raise UsageError(
+                f"{group_name[1]}= cannot be swapped, because {sources.primary()}.yaml does not compose that group. "
+                f"Set its keys instead, as in {group_name[1]}.KEY=VALUE."
+            ) from None
+        cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        raise UsageError(f"{str(error).strip().partition(chr(10))[0]}{cause}") from None

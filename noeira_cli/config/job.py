@@ -1,0 +1,249 @@
+"""One training job: builds its parts from a config, runs the loop, and writes the summary."""
+
+import contextlib
+import platform
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from noeira_cli import __version__
+from noeira_cli.config import build, stored, yaml_files
+from noeira_cli.config.classes import READY_MADE
+from noeira_cli.config.validate import Config, to_plain, validate
+from noeira_cli.envs import spaces
+from noeira_cli.envs.env import Env
+from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.networks.mlp import Network
+from noeira_cli.report.display import Display, Plan, number
+from noeira_cli.report.logger import Loggers, Row, RunInfo
+from noeira_cli.report.metrics_file import MetricsFile, read_rows
+from noeira_cli.training import devices, run_folder, store
+from noeira_cli.training.collector import Collector
+from noeira_cli.training.engine import Engine
+from noeira_cli.training.evaluation import MAX_EVAL_ENVS
+from noeira_cli.training.learner import Learner
+from noeira_cli.training.loop import Loop
+from noeira_cli.training.run_folder import RunFolder
+from noeira_cli.training.settings import Settings
+from noeira_cli.training.signals import Signals
+
+
+@dataclass
+class Job:
+    """`given` is the config. The optional parts replace what it would build."""
+
+    given: DictConfig | Mapping[str, Any]
+    display: Display
+    env: Env | Task | None = None
+    network: Network | None = None
+    logger: Any = None
+    should_stop: Callable[[Row], bool] | None = None
+
+    def run(self) -> dict[str, Any]:
+        """Train, and return the summary with the rows. Bad input is refused before any file is written."""
+        config = self.config = validate(self._with_ready_made_parts(to_plain(self.given)))
+        self.settings = Settings(**config["trainer"])
+        self.source = Path(config["resume"]).expanduser() if config["resume"] else None
+        self.origin = store.run_of(self.source) if self.source else None
+        asked = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
+        in_place = self.origin is not None and (asked is None or asked.resolve() == self.origin.resolve())
+
+        with contextlib.ExitStack() as stack:
+            if self.origin is not None and in_place:
+                folder = stack.enter_context(RunFolder(self.origin, new=False))
+            elif asked is not None:
+                run_folder.refuse_if_used(asked)
+            self.device = self._choose_device()
+            resumed = self._open_checkpoint()
+            loggers = build.build_loggers(config) if self.logger is None else _listed(self.logger)
+            engine, eval_env = self._build(resumed)
+            if not in_place:
+                path = asked or run_folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
+                folder = stack.enter_context(RunFolder(path, new=True))
+            signals = stack.enter_context(Signals())
+            stack.enter_context(devices.tuned(self.device, self.settings.threads, self.settings.deterministic))
+            return self._train(folder, engine, eval_env, loggers, resumed, signals)
+
+    def _with_ready_made_parts(self, config: Config) -> Config:
+        if isinstance(self.env, Task):
+            count = getattr(self.env, "num_envs", None) or len(
+                spaces.flatten(self.env.observation_space, self.env.observe())
+            )
+            self.env = build.wrap(self.env, count, None)
+        if self.env is not None:
+            if not isinstance(self.env, Env):
+                raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
+            if config["trainer"]["updates_per_step"] == config["env"]["num_envs"]:
+                config["trainer"]["updates_per_step"] = self.env.num_envs
+            config["env"] = dict(self.env.recipe or {"name": type(self.env.task).__name__, "task": READY_MADE})
+            config["env"] |= {"num_envs": self.env.num_envs, "max_episode_steps": self.env.max_episode_steps}
+        if self.network is not None:
+            if isinstance(self.network, torch.nn.Module) or not callable(self.network):
+                raise UsageError("network must be a class or function that builds a module from (inputs, outputs).")
+            config["network"] = {"name": "custom", "_target_": READY_MADE}
+        return config
+
+    def _choose_device(self) -> torch.device:
+        device, reason, fault = devices.choose(self.config["device"])
+        if self.settings.cuda_graph is True and device.type != "cuda":
+            raise UsageError(f"trainer.cuda_graph=true needs a GPU, but the device is cpu ({reason}). Use auto.")
+        if fault is not None:
+            self.display.warn(f"Training on the CPU, because {fault.cause}. {fault.fix}")
+        else:
+            self.display.note(f"device: {device} ({reason})")
+        return device
+
+    def _open_checkpoint(self) -> store.Opened | None:
+        if self.source is None:
+            return None
+        if not store.candidates(self.source):
+            self.display.warn(f"{self.source} was stopped before its first checkpoint, so it starts from step 0.")
+            return None
+        resumed = store.open_checkpoint(self.source, with_replay=True)
+        stored.refuse_changes(self.config, resumed.checkpoint["config"], resumed.checkpoint["progress"]["steps"])
+        for note in resumed.notes:
+            self.display.warn(f"{note} Falling back to {resumed.path}.")
+        return resumed
+
+    def _build(self, resumed: store.Opened | None) -> tuple[Engine, Env]:
+        config, settings, device, warn = self.config, self.settings, self.device, self.display.warn
+        if isinstance(self.env, Env):
+            env, eval_env = self.env, build.reference_copy(self.env)
+            build.check_fit(config, eval_env, self.network, device)
+        else:
+            eval_env = build.reference_env(config, min(settings.eval_episodes, MAX_EVAL_ENVS))
+            build.check_fit(config, eval_env, self.network, device)
+            env = build.reference_env(config, config["env"]["num_envs"])
+        build.vet(env, device, warn)
+        if env.recipe is None:  # make_env has placed its env already
+            env = build.place(env, config["env"]["physics"], device, warn)
+        agent = build.build_agent(config, env.observation_space, env.action_space, self.network).to(device)
+        learner = Learner(agent, build.build_replay(config, env, device), settings.precision).to(device)
+        collector = Collector(env, learner, settings.learning_starts)
+        if resumed is not None:
+            _refuse_misfit(collector, resumed)
+        if settings.learning_starts > config["total_steps"]:
+            warn(
+                f"total_steps ({config['total_steps']:,}) is below trainer.learning_starts "
+                f"({settings.learning_starts:,}), so this run only acts at random and learns nothing."
+            )
+        return Engine(collector, settings, config["seed"]), eval_env
+
+    def _train(
+        self,
+        folder: RunFolder,
+        engine: Engine,
+        eval_env: Env,
+        loggers: list[Any],
+        resumed: store.Opened | None,
+        signals: Signals,
+    ) -> dict[str, Any]:
+        config, display, env = self.config, self.display, engine.collector.env
+        # Where a run lives is not part of it: it can be moved, and its config repeats it elsewhere.
+        record = config | {"run_dir": None, "resume": None, "trust": False}
+        step = resumed.checkpoint["progress"]["steps"] if resumed else 0
+        history = read_rows(resumed.path.parent.parent / "metrics.jsonl") if resumed else ()
+        earlier = [row for row in history if row["step"] <= step]
+        folder.begin(yaml_files.dump(record))
+        metrics = MetricsFile(folder.metrics, earlier)
+        logger = Loggers([metrics, *loggers])
+        checkpoints = store.Store(folder.checkpoints, resumed)
+        loop = Loop(
+            engine, eval_env, config["total_steps"], checkpoints, logger, display, signals, record, self.should_stop
+        )
+
+        backend = env.task.physics.name if isinstance(env.task, MujocoTask) else "torch" if env.traceable else "host"
+        places = {"physics": f"{backend} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
+        title = f"{config['agent']['name']} on {config['env']['name']}"
+        counts = config["total_steps"], env.num_envs, self.settings.updates_per_step, self.settings.learning_starts
+        logger.start(RunInfo(folder.path, record, step, display.warn, display.note))
+        status, reason = "failed", "an unexpected error"
+        try:
+            with display:
+                display.begin(Plan(title, str(folder.path), *counts, places, step, list(earlier)))
+                status, reason = loop.run(resumed)
+        except BaseException as error:
+            reason = str(error) if isinstance(error, RunError) else first_line(error)
+            raise
+        finally:
+            summary = _summary(loop, status, reason, places, folder.path)
+            try:
+                folder.finish(summary)
+            except OSError as error:
+                display.warn(f"{folder.summary} could not be written ({error.strerror}).")
+            self._conclude(summary, loop.saved_at)
+            logger.close(status, reason)
+        return summary | {"rows": metrics.rows}
+
+    def _conclude(self, summary: dict[str, Any], saved_at: int | None) -> None:
+        path, steps = summary["run_dir"], summary["steps"]
+        named = [shlex.quote(f"{key}={value}") for key, value in stored.foreign_code(self.config).items()]
+
+        def command(words: str, key: str) -> str:
+            return " ".join([words, f"{key}={shlex.quote(path)}", *named])
+
+        if summary["status"] == "done":
+            speed = summary["steps_per_second"]
+            rate = f", {speed:,.0f} steps/s while learning" if speed else ""
+            self.display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
+            self.display.note(f"To score it: {command('noeira eval', 'checkpoint')}")
+        elif summary["status"] == "stopped" or saved_at is not None:
+            saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
+            self.display.note(f"The run {summary['status']} at step {steps:,}. {saved}.")
+            self.display.note(f"To continue: {command('noeira train', 'resume')}")
+
+
+def _listed(logger: Any) -> list[Any]:
+    loggers = list(logger) if isinstance(logger, list | tuple) else [logger]
+    if not all(hasattr(member, "log") for member in loggers):
+        raise UsageError("A logger needs a method log(row), which takes a dict of numbers.")
+    return loggers
+
+
+def _refuse_misfit(collector: Collector, resumed: store.Opened) -> None:
+    """A task file or model may have been edited since the checkpoint was saved."""
+
+    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: list(value.shape) if isinstance(value, torch.Tensor) else None for name, value in state.items()}
+
+    now, saved = shapes(collector.state_dict()), shapes(resumed.checkpoint["state"])
+    for name in now | saved:
+        if now.get(name, "absent") != saved.get(name, "absent"):
+            raise UsageError(
+                f"{resumed.path} does not fit this task or network: {name} is {saved.get(name, 'absent')} there "
+                f"and {now.get(name, 'absent')} here. Use the files that the run was trained with."
+            )
+
+
+def _summary(loop: Loop, status: str, reason: str, places: dict[str, str], path: Path) -> dict[str, Any]:
+    progress = loop.progress
+    versions = {"noeira": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("mujoco", "mujoco-mjx", "jax", "gymnasium", "numpy", "hydra-core"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "status": status,
+        "reason": reason,
+        "signal": loop.signals.number,
+        "steps": progress.steps,
+        "updates": progress.updates,
+        "eval_return": progress.eval_return,
+        "best_eval_return": progress.best_return,
+        "steps_per_second": progress.learning_steps / progress.learning_seconds if progress.learning_steps else None,
+        "seconds": progress.seconds,
+        "compile_seconds": progress.compile_seconds,
+        "phase_seconds": {} if status == "failed" else loop.engine.timer.seconds(),
+        "diverged": progress.diverged,
+        "devices": places,
+        "kernels": loop.engine.ways,
+        "run_dir": str(path),
+        "versions": versions,
+    }

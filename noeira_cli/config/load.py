@@ -1,0 +1,33 @@
+"""From arguments to a validated config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from noeira_cli.config import overrides, stored
+from noeira_cli.config.compose import Sources, compose
+from noeira_cli.config.validate import flatten, to_plain, validate
+from noeira_cli.errors import UsageError
+
+
+def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
+    """The config that the arguments mean: composed from the groups, or a saved run's."""
+    if isinstance(arguments, str):
+        raise UsageError('Give the settings as a list, like ["env=hopper", "seed=1"].')
+    resume = dict(overrides.split(argument) for argument in arguments).get("resume", "null")
+    if resume == "":
+        raise UsageError("resume= needs a run folder or a checkpoint file.")
+    if resume == "null":
+        return compose(arguments, sources)
+    return stored.for_resume(Path(overrides.unquote(resume)).expanduser(), arguments, sources)
+
+
+def load(arguments: Sequence[str], sources: Sources) -> DictConfig:
+    """`assemble`, checked, with counts such as 1e6 made whole. Interpolations stay live."""
+    config = assemble(arguments, sources)
+    raw = flatten(OmegaConf.to_container(config))  # type: ignore[arg-type]
+    for key, value in flatten(validate(to_plain(config))).items():
+        if isinstance(raw.get(key), float):
+            OmegaConf.update(config, key, value)
+    return config

@@ -1,0 +1,92 @@
+"""Between what users type and what Hydra's grammar accepts."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from noeira_cli.config.yaml_files import literal
+from noeira_cli.errors import UsageError
+
+TEXT_KEYS = frozenset({"run_dir", "resume", "env.task", "env.model", "env.id"})
+"""Keys whose value is taken as it stands, so that a path needs only the shell's quoting."""
+
+
+def split(argument: str) -> tuple[str, str]:
+    """The key, without Hydra's prefixes, and the value."""
+    key, equals, value = argument.partition("=")
+    if not (equals and key) and not argument.startswith("~"):
+        raise UsageError(f"{argument!r} is not key=value. Write settings like seed=1, with no spaces around the =.")
+    return key.lstrip("+~"), value
+
+
+def unquote(value: str) -> str:
+    """Drop quotes that someone added for Hydra's sake."""
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def parse(argument: str) -> Override:
+    """One argument, with a text key's value quoted."""
+    key, value = split(argument)
+    if key in TEXT_KEYS and value not in ("null", ""):
+        quoted = QuotedString(literal(unquote(value)), Quote.single).with_quotes()
+        argument = f"{argument.partition('=')[0]}={quoted}"
+    try:
+        return OverridesParser.create().parse_override(argument)
+    except HydraException:
+        raise UsageError(
+            f"{argument!r} cannot be parsed. A list looks like network.hidden=[64,64], and text with "
+            f"spaces or punctuation needs quotes inside the shell's own: '{key}=\"some text\"'."
+        ) from None
+
+
+def for_hydra(arguments: Sequence[str], groups: Collection[str]) -> list[str]:
+    """One job's overrides. Keys need no `+`: whether one exists is for validation to say."""
+    lines = []
+    for argument in arguments:
+        override = parse(argument)
+        if override.is_sweep_override():
+            raise UsageError(_both_readings(argument))
+        line, key = str(override.input_line), override.key_or_group
+        if override.is_delete() or key.startswith("hydra"):
+            lines.append(line)
+        else:
+            lines.append(("" if key in groups else "++") + line.lstrip("+"))
+    return lines
+
+
+def _both_readings(argument: str) -> str:
+    key, value = split(argument)
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value) and "hidden" not in key:
+        one = f"For the number {value.replace(',', '')}, write {key}={value.replace(',', '')}. "
+    elif re.fullmatch(r"-?\d+,\d+(e-?\d+)?", value) and key != "seed" and "hidden" not in key:
+        one = f"For the number {value.replace(',', '.')}, write {key}={value.replace(',', '.')}. "
+    else:
+        one = f"For one list, write {key}=[{value}]. " if key != "seed" and "(" not in value else ""
+    return f"{argument} names several values. {one}For a sweep with one run for each value, add -m."
+
+
+def expand(arguments: Sequence[str]) -> list[list[str]]:
+    """A multirun's jobs: every combination of the swept values."""
+    jobs: list[list[str]] = [[]]
+    for argument in arguments:
+        jobs = [[*job, choice] for job in jobs for choice in _choices(argument)]
+    return jobs
+
+
+def _choices(argument: str) -> list[str]:
+    key, value = split(argument)
+    if key in TEXT_KEYS:
+        # A comma sweeps a path only where every part exists and the whole does not.
+        parts = value.split(",")
+        files = all(os.path.exists(part.rpartition(":")[0] if key == "env.task" else part) for part in parts)
+        swept = key == "env.id" or (key != "run_dir" and files and not os.path.exists(value))
+        return [f"{key}={part}" for part in parts] if swept else [argument]
+    try:
+        return [job[0] for job in BasicSweeper.split_arguments([parse(argument)], None)[0]]
+    except (HydraException, IndexError):
+        raise UsageError(f"{argument} is not a list of values to sweep. Write it like seed=0,1,2.") from None

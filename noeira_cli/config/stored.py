@@ -1,0 +1,127 @@
+"""Configs that come out of checkpoints: what may be trusted in them, and what a resume may change."""
+
+import copy
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from noeira_cli.config import classes, overrides, yaml_files
+from noeira_cli.config.compose import GROUPS, Sources, compose
+from noeira_cli.config.validate import PARTS, Config, flatten, to_plain
+from noeira_cli.errors import UsageError
+from noeira_cli.paths import CONF
+from noeira_cli.training import store
+
+_PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
+_MAY_CHANGE = re.compile(
+    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts).*"
+    r"|env\.(physics|task|model)|network\._target_|agent\.(?!name|_target_|initial_).*"
+)
+
+
+def foreign_code(config: Config) -> dict[str, str]:
+    """The settings that would import code from outside noeira."""
+    found = {}
+    for key, value in flatten(config).items():
+        section = key.partition(".")[0]
+        if key == "env.task" or key.endswith("._target_"):
+            # Only noeira's own modules are imported, and `locate` takes only the right base class from them.
+            own = isinstance(value, str) and re.fullmatch(
+                rf"noeira_cli\.{_PACKAGES.get(section)}(\.[a-z]\w*)+\.[A-Z]\w*", value
+            )
+            if not own and value != classes.READY_MADE:
+                found[key] = str(value)
+        elif key in ("env.id", "env.kwargs.env_id") and ":" in str(value):  # Gymnasium imports what precedes it
+            found[key] = str(value)
+    return found
+
+
+def refuse_foreign_code(config: Config, named: Collection[str], sections: Collection[str]) -> None:
+    """Raise if these sections of a stored config name code that the user has not named too."""
+    for section in sections:
+        if section in PARTS and not isinstance(config.get(section), dict):
+            raise UsageError(f"The checkpoint's config has no {section} section, so it cannot be opened.")
+    for key, value in foreign_code(config).items():
+        if key.partition(".")[0] in sections and key not in named:
+            raise UsageError(
+                f"This checkpoint asks to run code from outside noeira: {key}={value}. "
+                f"If you trust it, add trust=true, or name the code yourself with {key}=..."
+            )
+
+
+def apply(config: Config, arguments: Sequence[str]) -> Config:
+    """A stored config with a user's `key=value` arguments. Its own strings are never interpolated."""
+    try:
+        merged = OmegaConf.create(yaml_files.literal(config))
+        for line in overrides.for_hydra(arguments, ()):
+            override = OverridesParser.create().parse_override(line)
+            if override.is_delete():
+                raise UsageError(f"{line} cannot apply to a saved run: give the setting a value instead.")
+            OmegaConf.update(merged, override.key_or_group, override.value())
+    except OmegaConfBaseException as error:
+        raise UsageError(f"These settings do not fit the saved run's: {str(error).splitlines()[0]}") from None
+    return to_plain(merged)
+
+
+def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictConfig:
+    """The saved run's config, with the arguments applied."""
+    folder = store.run_of(path)
+    if folder is not None and not store.candidates(path):  # it was stopped before its first save
+        file = folder / "config.yaml"
+        saved = _unescaped(yaml_files.parse(yaml_files.read_text(file), file))
+    else:
+        saved = copy.deepcopy(store.open_checkpoint(path).checkpoint["config"])
+    saved |= {"run_dir": None, "resume": None, "trust": False}
+
+    named = dict(overrides.split(argument) for argument in arguments)
+    for group in named.keys() & set(GROUPS) - {"logger"}:
+        current = saved.get(group, {}).get("name", "default" if group == "trainer" else None)
+        if named[group] != current:
+            raise UsageError(f"{group}={named[group]} cannot apply to a resumed run. Drop it, or start a new run.")
+    if "logger" in named:
+        saved["logger"] = {}
+    config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
+    if config["trust"] is not True:
+        refuse_foreign_code(config, named, config.keys())
+        config["logger"] = {name: _built_in_logger(name) for name in config.get("logger") or {}}
+    if "logger" in named:
+        config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.folder))).get("logger")
+    config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
+    return OmegaConf.create(yaml_files.literal(config))
+
+
+def _built_in_logger(name: str) -> Config:
+    """A stranger's logger settings could send the run to their server, so the defaults are used."""
+    if name not in {file.stem for file in (CONF / "logger").glob("*.yaml")}:
+        raise UsageError(f"This run used a logger named {name!r}. Add trust=true, or choose one with logger=NAME.")
+    return to_plain(compose([f"logger={name}"], Sources()))["logger"][name]
+
+
+def _unescaped(config: DictConfig) -> Config:
+    """The inverse of `yaml_files.literal`, which resolves nothing."""
+
+    def undo(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: undo(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [undo(item) for item in value]
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+    return undo(OmegaConf.to_container(config, resolve=False))  # type: ignore[return-value]
+
+
+def refuse_changes(config: Config, saved: Config, steps: int) -> None:
+    """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
+    now, before = flatten(config), flatten(saved)
+    for key in now:
+        if now[key] != before.get(key) and not _MAY_CHANGE.fullmatch(key):
+            raise UsageError(
+                f"{key}={now[key]} cannot apply to a resumed run, which has {key}={before.get(key)}. "
+                "Drop it, or start a new run."
+            )
+    if config["total_steps"] <= steps - config["env"]["num_envs"]:
+        raise UsageError(f"total_steps={config['total_steps']} cannot apply: the run is already at step {steps}.")

@@ -1,0 +1,151 @@
+"""Checks a whole config before anything is allocated, and returns it as plain data."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from torch import nn
+
+from noeira_cli.agents.base import Agent
+from noeira_cli.config import classes
+from noeira_cli.config.arguments import MISSING, MissingError, check_arguments
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.ranges import Count, Device, Range, Seed
+from noeira_cli.report.logger import Logger
+from noeira_cli.training.settings import Settings
+
+Config = dict[str, Any]
+
+PARTS: dict[str, tuple[str, type, int]] = {
+    "env": ("task", Task, 1),
+    "agent": ("_target_", Agent, 3),
+    "network": ("_target_", nn.Module, 2),
+    "replay": ("_target_", nn.Module, 2),
+}
+"""For each section that builds a class: the key that names it, its base, and how many arguments the builder passes."""
+
+
+def _run(
+    seed: Seed,
+    device: Device,
+    total_steps: Count,
+    env: dict,
+    agent: dict,
+    network: dict,
+    replay: dict,
+    trainer: dict,
+    logger: dict | None = None,
+    run_dir: str | None = None,
+    resume: str | None = None,
+    trust: bool = False,
+) -> None:
+    """The top level's keys."""
+
+
+def _env(
+    num_envs: Annotated[int, Range(1, 2**24, open_high=False)],
+    physics: Literal["auto", "mujoco", "mjx"],
+    max_episode_steps: Count | None,
+) -> None:
+    """The keys of `env` that are not the task's."""
+
+
+ENV_DEFAULTS = {"num_envs": 32, "physics": "auto", "max_episode_steps": None}
+
+
+def class_arguments(section: str, config: Config) -> dict[str, Any]:
+    """The keys of a section that go to its class."""
+    own = {"name", PARTS[section][0], *(ENV_DEFAULTS if section == "env" else ())}
+    return {key: value for key, value in config[section].items() if key not in own}
+
+
+def class_of(section: str, config: Config) -> Any:
+    """The class that a section names."""
+    key, base, _ = PARTS[section]
+    spec = config[section].get(key, MISSING)
+    if spec == MISSING:
+        raise MissingError(f"{section}.{key} has no value. Add {section}.{key}=my_file.py:MyClass to the command.")
+    if spec == classes.READY_MADE:
+        raise UsageError(f"This run's {section} was given in Python. Pass it again, or name it with {section}.{key}=.")
+    return classes.locate(f"{section}.{key}", spec, base)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys and their values."""
+    flat = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
+    """A copy with its interpolations resolved."""
+    try:
+        return OmegaConf.to_container(OmegaConf.create(config), resolve=True)  # type: ignore[arg-type, return-value]
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def validate(given: Config) -> Config:
+    """Types, ranges, unknown keys and contradictions. Raises UsageError for the first fault."""
+    _refuse_stray_keys(given)
+    config = {"run_dir": None, "resume": None, "trust": False} | check_arguments("", given, _run)
+    for section in PARTS:
+        config[section] = validate_section(section, config)
+    config["trainer"] = check_arguments("trainer", config["trainer"], Settings)
+    config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config.get("logger") or {}).items()}
+    _refuse_contradictions(config)
+    return config
+
+
+def validate_section(section: str, config: Config) -> dict[str, Any]:
+    """One of the sections in PARTS. Paths become absolute, so that the run opens from anywhere."""
+    key, _, positional = PARTS[section]
+    checked = {"name": section} | config[section]
+    if section == "env":
+        checked |= check_arguments(
+            "env", {name: checked.get(name, value) for name, value in ENV_DEFAULTS.items()}, _env
+        )
+    checked["name"] = str(checked["name"])
+    if checked.get(key) == classes.READY_MADE:
+        return checked
+    also = ENV_DEFAULTS if section == "env" else ()
+    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
+    checked[key] = classes.absolute(checked[key])
+    model = checked.get("model") if section == "env" else None
+    if isinstance(model, str) and Path(model).expanduser().is_file():
+        checked["model"] = str(Path(model).expanduser().absolute())
+    return checked
+
+
+def _validate_logger(name: str, entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict) or "_target_" not in entry:
+        raise UsageError(f"There is no setting logger.{name}. Choose loggers with logger=NAME: see noeira list.")
+    target = classes.locate(f"logger.{name}._target_", entry["_target_"], Logger)
+    arguments = {key: value for key, value in entry.items() if key != "_target_"}
+    return entry | check_arguments(f"logger.{name}", arguments, target)
+
+
+def _refuse_stray_keys(config: Config) -> None:
+    """At the top level, the key that was meant is often in a section."""
+    known = [name for name in _run.__annotations__ if name != "return"]
+    for key in config:
+        if key not in known:
+            nested = flatten({name: config[name] for name in known if isinstance(config.get(name), dict)})
+            inner = [path for path in nested if re.search(rf"[._]{re.escape(str(key))}$", path)]
+            hint = f"Did you mean {' or '.join(inner)}?" if inner else suggest(str(key), [*known, "experiment"])
+            raise UsageError(f"There is no setting or group named {key}. {hint}")
+
+
+def _refuse_contradictions(config: Config) -> None:
+    capacity = config["replay"].get("capacity")
+    needs = {"env.num_envs": config["env"]["num_envs"], "agent.batch_size": config["agent"].get("batch_size", 1)}
+    for key, needed in needs.items():
+        if capacity is not None and capacity < needed:
+            raise UsageError(f"replay.capacity ({capacity:,}) must be at least {key} ({needed:,}). Change either.")
+    if config["trainer"]["cuda_graph"] is True and config["device"] == "cpu":
+        raise UsageError("trainer.cuda_graph=true needs a GPU, but device=cpu. Use trainer.cuda_graph=auto.")

@@ -1,0 +1,95 @@
+"""Reading YAML as people save it, and writing it so that it reads back the same."""
+
+import codecs
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from noeira_cli.errors import UsageError
+
+
+def read_text(path: Path) -> str:
+    """A text file with any byte-order mark and any line ends."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse(text: str, path: Path) -> DictConfig:
+    """The mapping in a YAML file. A fault is named with its line."""
+    # Blanks at the end of a line mean nothing, but a tab among them would be an error.
+    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+    try:
+        _refuse_repeats(yaml.compose(text, yaml.SafeLoader), path)
+        config = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if "\t" in "".join(text.split("\n")[line : line + 1]):
+            raise UsageError(f"{path}, line {line + 1}: YAML does not allow a tab here. Use spaces.") from None
+        raise UsageError(f"{path}, line {line + 1}: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UsageError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
+    if not isinstance(config, DictConfig):
+        raise UsageError(f"{path} must hold `key: value` lines, not a list.")
+    return config
+
+
+def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in seen:
+            raise UsageError(f"{path}, line {line}: the key {name!r} is repeated from line {seen[name]}. Keep one.")
+        seen[name] = line
+        _refuse_repeats(value, path)
+
+
+def literal(value: Any) -> Any:
+    """Escape every `${`, so that OmegaConf takes strings as text and never as interpolations."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def dump(config: dict[str, Any]) -> str:
+    """A resolved config as YAML."""
+    return OmegaConf.to_yaml(OmegaConf.create(literal(config)))
+
+
+class TolerantSource(FileConfigSource):
+    """Hydra's folder source, reading through this module. Hydra's own misses a header after a BOM."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "noeira"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path) / self._normalize_file_name(config_path)
+        if not path.is_file():
+            raise ConfigLoadError(f"Config not found : {path}")
+        text = read_text(path)
+        return ConfigResult(
+            config=parse(text, path),
+            path=f"{self.scheme()}://{self.path}",
+            provider=self.provider,
+            header=self._get_header_dict(text),
+        )

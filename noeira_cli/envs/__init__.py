@@ -1,0 +1,1 @@
+"""Batched environments: tasks, physics, time limits and automatic resets."""

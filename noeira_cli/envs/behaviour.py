@@ -1,0 +1,65 @@
+"""Checks what a task does, by playing it: finite values, seeding and masked resets."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from noeira_cli.envs import spaces
+from noeira_cli.envs.audit import Finding, line_with
+from noeira_cli.envs.env import Env
+from noeira_cli.errors import UsageError, first_line
+from noeira_cli.randomness import stream
+
+STEPS = 100
+
+
+def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
+    """`make` builds a fresh env each time it is called."""
+    env, findings = make(), []
+    try:
+        history, diverged = _play(env, STEPS)
+        if diverged:
+            problem = f"{diverged} of {STEPS * env.num_envs} random steps gave non-finite values or diverged"
+            fix = "Look for a division by zero, a log or root of a negative, or an unstable model."
+            findings.append(Finding(line_with(env, r"def step\("), problem, fix))
+        # The same env again shows state that reset forgets; a fresh one shows draws outside the seed.
+        if not all(torch.allclose(history, _play(other, STEPS)[0], 0, 0, equal_nan=True) for other in (env, make())):
+            fix = "Draw from torch's global generator only, and have reset set all of the state."
+            findings.append(Finding(line_with(env, r"def reset\("), "one seed gave two different rollouts", fix))
+        if _reset_leaks(make):
+            fix = "Write each buffer as torch.where(mask, new, old)."
+            findings.append(Finding(line_with(env, r"def reset\("), "a masked reset changed other environments", fix))
+    except Exception as error:  # a user's task may fail in any way
+        problem = str(error).rstrip(".") if isinstance(error, UsageError) else f"it raised {first_line(error)}"
+        findings.append(Finding(type(env.task).__name__, problem, "Fix this first.", fatal=True))
+    return findings
+
+
+def _play(env: Env, steps: int) -> tuple[Tensor, int]:
+    actions = spaces.actions_for(env.action_space)
+    seen, diverged = [env.reset(seed=0)], 0
+    with stream(0, "actions"):
+        for _ in range(steps):
+            step = env.step(actions(actions.random(env.num_envs)))
+            seen += [step.obs, step.reward[:, None]]
+            diverged += int(step.diverged.sum())
+    return torch.cat(seen, dim=1), diverged
+
+
+def _reset_leaks(make: Callable[[], Env]) -> bool:
+    """Whether resetting some environments changes what the others hold or show."""
+    env = make()
+    _play(env, 3)
+    mask = torch.arange(env.num_envs) % 2 == 0
+
+    def others() -> list[Tensor]:
+        with stream(0, "observe"):  # an observation may be noisy
+            obs = spaces.flatten(env.observation_space, env.task.observe())
+        state = [buffer for buffer in env.task.buffers() if buffer.shape[:1] == mask.shape]
+        return [tensor[~mask].double() for tensor in (obs, *state)]
+
+    before = others()
+    with stream(1, "reset"), torch.no_grad():
+        env.task.reset(mask)
+    return not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(before, others(), strict=True))

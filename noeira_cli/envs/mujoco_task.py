@@ -1,0 +1,107 @@
+"""The base class of tasks on an MJCF model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from noeira_cli.envs.physics.base import Physics
+from noeira_cli.envs.physics.models import load_model
+from noeira_cli.envs.physics.native import NativePhysics
+from noeira_cli.envs.scene import Scene
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError
+
+
+class MujocoTask(Task):
+    """A task written once for native MuJoCo and MJX.
+
+    A subclass defines `observe` and `step`, which calls `simulate`. It reads `self.physics.qpos`,
+    `.qvel` and the other MjData arrays that it lists in `fields`, as [num_envs, ...] tensors. The
+    action space is the actuators' control ranges, and the observation space follows from `observe`.
+    """
+
+    external = True
+    init_qpos: Tensor
+    init_qvel: Tensor
+
+    def __init__(
+        self,
+        num_envs: int,
+        model: str | Path | mujoco.MjModel,
+        frame_skip: int = 1,
+        fields: Sequence[str] = (),
+        reset_noise_scale: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.model = model if isinstance(model, mujoco.MjModel) else load_model(model)
+        self.num_envs, self.frame_skip, self.reset_noise_scale = num_envs, frame_skip, reset_noise_scale
+        self.dt = float(self.model.opt.timestep) * frame_skip
+        self.action_space = _control_space(self.model)
+        self.physics: Physics = NativePhysics(self.model, num_envs, fields, torch.device("cpu"))
+        self.register_buffer("init_qpos", torch.tensor(self.model.qpos0), persistent=False)
+        self.register_buffer("init_qvel", torch.zeros(self.model.nv, dtype=torch.float64), persistent=False)
+
+    def simulate(self, ctrl: Tensor) -> None:
+        """Advance the physics by `dt`."""
+        self.physics.step(ctrl, self.frame_skip)
+
+    def start_state(self) -> tuple[Tensor, Tensor]:
+        """New qpos and qvel for every copy: by default the initial ones, with uniform noise."""
+        return self.init_qpos + self.uniform(self.model.nq), self.init_qvel + self.uniform(self.model.nv)
+
+    def uniform(self, width: int, scale: float | None = None) -> Tensor:
+        """[num_envs, width] of noise within ±scale, which defaults to `reset_noise_scale`."""
+        scale = self.reset_noise_scale if scale is None else scale
+        return self.init_qpos.new_empty(self.num_envs, width).uniform_(-scale, scale)
+
+    def normal(self, width: int) -> Tensor:
+        """[num_envs, width] of Gaussian noise with deviation `reset_noise_scale`."""
+        return self.init_qpos.new_empty(self.num_envs, width).normal_(0, self.reset_noise_scale)
+
+    def reset(self, mask: Tensor) -> None:
+        self.physics.set_state(mask, *self.start_state())
+
+    def diverged(self) -> Tensor:
+        return self.physics.diverged
+
+    def scene(self) -> Scene:
+        return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)
+
+    def attach(self, backend: str, device: torch.device) -> None:
+        """Choose the back end and device. The builder calls this once the task is constructed."""
+        if not hasattr(self, "observation_space"):
+            obs = self.observe()
+            if not isinstance(obs, Tensor):
+                raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
+            self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
+        if backend == "mjx":
+            from noeira_cli.envs.physics.mjx import MjxPhysics
+
+            self.physics = MjxPhysics(self.model, self.num_envs, self.physics.derived, device)
+        elif self.physics.name != backend:
+            self.physics = NativePhysics(self.model, self.num_envs, self.physics.derived, device)
+        self.to(self.physics.device)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return self.physics.state_dict()
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.physics.load_state_dict(state)
+
+
+def _control_space(model: mujoco.MjModel) -> Box:
+    if model.nu == 0:
+        raise UsageError("The model has no actuators, so there is nothing to control. Add an <actuator> section.")
+    low, high = model.actuator_ctrlrange.T.astype(np.float32)
+    unbounded = [model.actuator(int(index)).name or f"number {index}" for index in np.flatnonzero(low >= high)]
+    if unbounded:
+        raise UsageError(
+            f"These actuators have no control range: {', '.join(unbounded)}. "
+            'Give each a ctrlrange="LOW HIGH", or a position servo inheritrange="1".'
+        )
+    return Box(low, high, dtype=np.float32)

@@ -1,0 +1,1 @@
+"""The two MuJoCo back ends, behind one interface."""

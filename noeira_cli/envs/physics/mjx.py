@@ -1,0 +1,132 @@
+"""MuJoCo in JAX. Importing this module starts JAX, so nothing else imports it until it is needed."""
+
+import contextlib
+import copy
+import functools
+import io
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor
+
+from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
+from noeira_cli.errors import UsageError, first_line
+from noeira_cli.paths import cache_dir
+
+# JAX would otherwise reserve three quarters of the memory that it shares with torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+
+with contextlib.redirect_stdout(io.StringIO()):  # it prints a notice about its optional Warp back end
+    from mujoco import mjx
+
+_TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
+
+
+class MjxPhysics(Physics):
+    """Float32, on a GPU or the CPU.
+
+    Torch owns all state, packed as one row per simulation. Each call hands JAX a copy and copies the
+    result back, so neither library ever writes memory that the other may still be reading.
+    """
+
+    name = "mjx"
+
+    def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
+        super().__init__(model, num_envs, fields, device)
+        if not jax.config.jax_compilation_cache_dir:
+            jax.config.update("jax_compilation_cache_dir", str(cache_dir("jax")))
+        self._jax_device = _jax_device(device)
+        model = copy.copy(model)
+        if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
+            model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+        try:
+            self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
+            self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
+            for name in self.derived:
+                _field(self._blank, name)
+        except (NotImplementedError, AttributeError) as error:
+            raise UsageError(f"MJX lacks a feature that this task uses ({error}). Use env.physics=mujoco.") from None
+
+        ends = np.cumsum([value.size for value in self.initial.values()]).tolist()
+        self._spans = dict(zip(self.initial, map(slice, [0, *ends], ends), strict=False))
+        self._start = np.concatenate([value.ravel() for value in self.initial.values()]).astype(np.float32)
+        self._rows = torch.tensor(self._start, device=device).repeat(num_envs, 1)
+        self._fresh = self._rows.clone()
+        self.tensors = {
+            name: self._rows[:, span].view(num_envs, *self.initial[name].shape) for name, span in self._spans.items()
+        }
+        self.jitted_step = jax.jit(self._step_all, static_argnums=1)
+        self._jitted_refresh = jax.jit(self._refresh_all)
+
+    def step(self, ctrl: Tensor, substeps: int) -> None:
+        self.tensors["ctrl"].copy_(ctrl)
+        self._exchange(lambda rows: self.jitted_step(rows, substeps), self._rows)
+        state = torch.cat([self.tensors[name] for name in ("qpos", "qvel", "qacc_warmstart")], dim=1)
+        self.diverged.copy_(~(state.abs() < _TOO_LARGE).all(dim=1))
+
+    def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
+        self._fresh[:, self._spans["qpos"]] = qpos
+        self._fresh[:, self._spans["qvel"]] = qvel
+        self._rows.copy_(torch.where(mask[:, None], self._fresh, self._rows))
+        if set(self.derived) - AFTER_CONSTRAINT:
+            self._exchange(self._jitted_refresh, self._rows, mask)
+
+    def _exchange(self, function: Callable[..., jax.Array], *tensors: Tensor) -> None:
+        # Arrays, not capsules, so that DLPack orders the two libraries' streams. TF32 makes MJX diverge.
+        with jax.default_matmul_precision("highest"):
+            result = function(*(jax.dlpack.from_dlpack(tensor.clone()) for tensor in tensors))
+        shared = torch.from_dlpack(result)
+        self._rows.copy_(shared)
+        # JAX reuses a buffer once it is dropped, without waiting for torch's stream. By the end of the
+        # next exchange JAX has waited for that stream, so the buffer is held until then.
+        self._held = shared
+
+    def _unpack(self, row: jax.Array) -> Any:
+        return self._blank.replace(**{name: row[self._spans[name]].reshape(self.initial[name].shape) for name in STATE})
+
+    def _pack(self, data: Any) -> jax.Array:
+        return jnp.concatenate([_field(data, name).ravel().astype(jnp.float32) for name in self._spans])
+
+    def _step_all(self, rows: jax.Array, substeps: int) -> jax.Array:
+        def one(row: jax.Array) -> jax.Array:
+            data = jax.lax.fori_loop(0, substeps, lambda _, d: mjx.step(self._model, d), self._unpack(row))
+            if AFTER_CONSTRAINT.intersection(self.derived):
+                data = mjx.rne_postconstraint(self._model, data)
+            return self._pack(data)
+
+        return jax.vmap(one)(rows)
+
+    def _refresh_all(self, rows: jax.Array, mask: jax.Array) -> jax.Array:
+        def one(row: jax.Array) -> jax.Array:
+            fresh = self._pack(mjx.forward(self._model, self._unpack(row)))
+            for name in sorted(set(self.derived) - AFTER_CONSTRAINT):
+                row = row.at[self._spans[name]].set(fresh[self._spans[name]])
+            return row
+
+        return jax.lax.cond(mask.any(), lambda: jnp.where(mask[:, None], jax.vmap(one)(rows), rows), lambda: rows)
+
+
+def _field(data: Any, name: str) -> jax.Array:
+    public = name in type(data).__dataclass_fields__
+    return getattr(data if public else data._impl, name)
+
+
+@functools.cache
+def _jax_device(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return jax.devices("cpu")[0]
+    try:
+        return jax.devices("cuda")[device.index or 0]
+    except (RuntimeError, IndexError) as error:
+        major = (torch.version.cuda or "12").split(".")[0]
+        raise UsageError(
+            f"Torch sees {device} but JAX does not ({first_line(error)}). "
+            f'Run pip install "jax[cuda{major}]", or use env.physics=mujoco.'
+        ) from None

@@ -1,0 +1,57 @@
+"""Loading MJCF models, quietly."""
+
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from xml.etree import ElementTree
+
+import mujoco
+
+from noeira_cli.errors import UsageError
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep MuJoCo from printing its warnings and from leaving MUJOCO_LOG.TXT in the user's folder."""
+    config = mujoco.MjLogConfig.get()
+    before = config.logto_console, config.logto_file
+    config.logto_console = config.logto_file = False
+    config.set()
+    try:
+        yield
+    finally:
+        config.logto_console, config.logto_file = before
+        config.set()
+
+
+def gymnasium_model(name: str) -> mujoco.MjModel:
+    """One of the models that the installed Gymnasium ships."""
+    spec = importlib.util.find_spec("gymnasium")
+    assert spec is not None and spec.origin is not None
+    root = ElementTree.parse(Path(spec.origin).parent / "envs" / "mujoco" / "assets" / name).getroot()
+    # MuJoCo deprecates this attribute in favour of the two calls below.
+    compiler = root.find("compiler")
+    total_mass = None if compiler is None else compiler.attrib.pop("settotalmass", None)
+    with quiet():
+        model = mujoco.MjModel.from_xml_string(ElementTree.tostring(root, encoding="unicode"))
+    if total_mass is not None:
+        mujoco.mj_setTotalmass(model, float(total_mass))
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+    return model
+
+
+def load_model(path: str | Path) -> mujoco.MjModel:
+    """A user's model. Its includes and meshes are found relative to the file."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise UsageError(f"There is no model file at {path}. Give the path of an MJCF (.xml) file.")
+    if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        raise UsageError(f"{path} is saved as UTF-16, which MuJoCo cannot read. Save it as UTF-8.")
+    try:
+        with quiet(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*deprecated")
+            return mujoco.MjModel.from_xml_path(str(path.absolute()))
+    except ValueError as error:
+        raise UsageError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,68 @@
+"""MuJoCo's C engine on a thread pool."""
+
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+import torch
+from mujoco import batch
+from torch import Tensor
+
+from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
+from noeira_cli.envs.physics.models import quiet
+
+_WARNING = mujoco.mjtWarning
+_FATAL = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]
+_FATAL += [int(_WARNING.mjWARN_BADCTRL)]
+
+
+class NativePhysics(Physics):
+    """Float64 on the CPU. The state's tensors are views of the engine's own memory."""
+
+    name = "mujoco"
+
+    def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
+        super().__init__(model, num_envs, fields, torch.device("cpu"))
+        self._late = [name for name in self.derived if name in AFTER_CONSTRAINT]
+        threads = min(torch.get_num_threads(), num_envs)
+        # The late fields are computed from a whole MjData, so each simulation must then keep its own.
+        persistent = bool(self._late) or bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP)
+        self._batch = batch.Batch(model, num_envs, threads, persistent=persistent)
+        self._scratch = mujoco.MjData(model)
+        self._outputs = {name: self._batch.bind(name) for name in self.derived if name not in self._late}
+        self._arrays = {name: self._batch.bind(name) for name in STATE}
+        for name in self.derived:
+            self._arrays[name] = np.zeros((num_envs, *self.initial[name].shape), self.initial[name].dtype)
+        self.tensors = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
+
+    def step(self, ctrl: Tensor, substeps: int) -> None:
+        self.tensors["ctrl"].copy_(ctrl)
+        diverged = self.diverged.numpy()
+        diverged[:] = False
+        self._batch.warning[:] = 0
+        try:
+            with quiet():
+                self._batch.step(nstep=substeps)
+        except batch.SimulationError as error:
+            diverged[error.ids] = True
+        # The engine answers a blow-up by silently restarting the simulation. Only its counters tell.
+        diverged |= self._batch.warning[:, _FATAL].reshape(self.num_envs, -1).any(axis=1)
+        for name, output in self._outputs.items():
+            self._arrays[name][:] = output
+        for index in range(self.num_envs if self._late else 0):
+            mujoco.mj_rnePostConstraint(self.model, self._batch.get_data(index, self._scratch))
+            for name in self._late:
+                self._arrays[name][index] = getattr(self._scratch, name)
+
+    def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
+        chosen = mask.numpy()
+        with quiet():
+            self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
+            self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
+            self._arrays["qvel"][chosen] = qvel.numpy()[chosen]
+            if self._outputs:
+                self._batch.forward(chosen)
+        for name, output in self._outputs.items():
+            self._arrays[name][chosen] = output[chosen]
+        for name in self._late:
+            self._arrays[name][chosen] = 0

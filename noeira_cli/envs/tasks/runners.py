@@ -1,0 +1,179 @@
+"""Gymnasium's locomotion tasks: paid for speed along x and for staying up, charged for effort."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics.models import gymnasium_model
+from noeira_cli.ranges import Count, Interval, NonNegative
+
+
+class Runner(MujocoTask):
+    """What the tasks share. Each one's weights and ranges are in its YAML."""
+
+    xml: ClassVar[str]
+    fields: ClassVar[tuple[str, ...]] = ()
+    hidden_positions: ClassVar[int] = 1
+    """How many leading entries of qpos say where on the floor the body is."""
+    gaussian_start_velocity: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        num_envs: int,
+        frame_skip: Count,
+        forward_reward_weight: float,
+        ctrl_cost_weight: float,
+        reset_noise_scale: NonNegative,
+        terminate_when_unhealthy: bool,
+        contact_cost_weight: float = 0.0,
+        healthy_reward: float = 0.0,
+        healthy_z_range: Interval = (-math.inf, math.inf),
+        healthy_angle_range: Interval = (-math.inf, math.inf),
+    ) -> None:
+        super().__init__(num_envs, gymnasium_model(self.xml), frame_skip, self.fields, reset_noise_scale)
+        self.forward_reward_weight, self.ctrl_cost_weight = forward_reward_weight, ctrl_cost_weight
+        self.contact_cost_weight, self.healthy_reward = contact_cost_weight, healthy_reward
+        self.healthy_z_range, self.healthy_angle_range = healthy_z_range, healthy_angle_range
+        self.terminate_when_unhealthy = terminate_when_unhealthy
+
+    def start_state(self) -> tuple[Tensor, Tensor]:
+        noise = self.normal if self.gaussian_start_velocity else self.uniform
+        return self.init_qpos + self.uniform(self.model.nq), noise(self.model.nv)
+
+    def observe(self) -> Tensor:
+        return torch.cat([self.physics.qpos[:, self.hidden_positions :], *self.senses()], dim=1)
+
+    def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        before = self.position().clone()
+        self.simulate(action)
+        reward = (self.position() - before) * (self.forward_reward_weight / self.dt) - self.cost(action)
+        healthy = self.healthy()
+        return reward + self.healthy_reward * self.earns_bonus(healthy), ~healthy & self.terminate_when_unhealthy
+
+    def position(self) -> Tensor:
+        """How far along x the body is."""
+        return self.physics.qpos[:, 0]
+
+    def senses(self) -> list[Tensor]:
+        """What follows the positions in an observation."""
+        return [self.physics.qvel]
+
+    def cost(self, action: Tensor) -> Tensor:
+        """What a step is charged."""
+        return self.ctrl_cost_weight * action.square().sum(1)
+
+    def healthy(self) -> Tensor:
+        """Whether the body is still up."""
+        return torch.ones(self.num_envs, dtype=torch.bool, device=self.physics.device)
+
+    def earns_bonus(self, healthy: Tensor) -> Tensor:
+        """Where `healthy_reward` is paid."""
+        return healthy
+
+
+def between(value: Tensor, interval: Interval) -> Tensor:
+    """Strictly inside the interval."""
+    return (value > interval[0]) & (value < interval[1])
+
+
+class HalfCheetah(Runner):
+    """HalfCheetah-v5."""
+
+    xml = "half_cheetah.xml"
+    gaussian_start_velocity = True
+
+
+class Swimmer(Runner):
+    """Swimmer-v5."""
+
+    xml = "swimmer.xml"
+    hidden_positions = 2
+
+
+class Walker2d(Runner):
+    """Walker2d-v5."""
+
+    xml = "walker2d_v5.xml"
+
+    def senses(self) -> list[Tensor]:
+        return [self.physics.qvel.clamp(-10, 10)]
+
+    def healthy(self) -> Tensor:
+        qpos = self.physics.qpos
+        return between(qpos[:, 1], self.healthy_z_range) & between(qpos[:, 2], self.healthy_angle_range)
+
+
+class Hopper(Walker2d):
+    """Hopper-v5."""
+
+    xml = "hopper.xml"
+
+    def healthy(self) -> Tensor:
+        state = torch.cat([self.physics.qpos[:, 2:], self.physics.qvel], dim=1)
+        return super().healthy() & (state.abs() < 100).all(1)
+
+
+class Ant(Runner):
+    """Ant-v5."""
+
+    xml = "ant.xml"
+    fields = ("xpos", "cfrc_ext")
+    hidden_positions = 2
+    gaussian_start_velocity = True
+
+    def position(self) -> Tensor:
+        return self.physics.xpos[:, 1, 0]
+
+    def senses(self) -> list[Tensor]:
+        return [self.physics.qvel, self.physics.cfrc_ext[:, 1:].clamp(-1, 1).flatten(1)]
+
+    def cost(self, action: Tensor) -> Tensor:
+        contact = self.physics.cfrc_ext.clamp(-1, 1).square().sum((1, 2))
+        return super().cost(action) + self.contact_cost_weight * contact
+
+    def healthy(self) -> Tensor:
+        height = self.physics.qpos[:, 2]
+        return (height >= self.healthy_z_range[0]) & (height <= self.healthy_z_range[1])
+
+
+class Humanoid(Runner):
+    """Humanoid-v5: 348 observations."""
+
+    xml = "humanoid.xml"
+    fields = ("subtree_com", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
+    hidden_positions = 2
+    first_body: ClassVar[int] = 1
+    first_actuated: ClassVar[int] = 6
+
+    def position(self) -> Tensor:
+        return self.physics.subtree_com[:, 1, 0]
+
+    def senses(self) -> list[Tensor]:
+        physics, bodies = self.physics, slice(self.first_body, None)
+        return [
+            physics.qvel,
+            physics.cinert[:, bodies].flatten(1),
+            physics.cvel[:, bodies].flatten(1),
+            physics.qfrc_actuator[:, self.first_actuated :],
+            physics.cfrc_ext[:, bodies].flatten(1),
+        ]
+
+    def cost(self, action: Tensor) -> Tensor:
+        contact = self.contact_cost_weight * self.physics.cfrc_ext.square().sum((1, 2))
+        return super().cost(action) + contact.clamp(max=10)
+
+    def healthy(self) -> Tensor:
+        return between(self.physics.qpos[:, 2], self.healthy_z_range)
+
+
+class HumanoidV4(Humanoid):
+    """Humanoid-v4: 376 observations, no contact cost, and the bonus is paid for the fall too."""
+
+    first_body = 0
+    first_actuated = 0
+
+    def earns_bonus(self, healthy: Tensor) -> Tensor:
+        return healthy | self.terminate_when_unhealthy

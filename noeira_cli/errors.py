@@ -1,0 +1,29 @@
+"""The errors that users see without a traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the fix; the exit status is 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and could not go on; the exit status is 1."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    choices = sorted(set(known))
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    nearest = nearest or [choice for choice in choices if name.lower() in re.split(r"[._]", choice)][:4]
+    if nearest:
+        return f"Did you mean {' or '.join(prefix + choice for choice in nearest)}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def first_line(error: BaseException) -> str:
+    """An error from another library, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Layers, policy heads, the optimiser and schedules."""

@@ -1,0 +1,73 @@
+"""Adam and target tracking, with all state in buffers so that a kernel can hold them."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+# A dead unit's moments decay into denormal floats, which CPUs handle many times more slowly.
+# This keeps them normal, and is far too small to move a weight.
+_FLOOR = 1e-30
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Adam(nn.Module):
+    """Adam. It holds the moments only: the parameters are passed to each step."""
+
+    count: Tensor
+
+    def __init__(
+        self, parameters: Sequence[Tensor], betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+    ) -> None:
+        super().__init__()
+        self.betas, self.eps = betas, eps
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        for index, parameter in enumerate(parameters):
+            self.register_buffer(f"mean_{index}", torch.zeros_like(parameter))
+            self.register_buffer(f"square_{index}", torch.zeros_like(parameter))
+
+    @torch.no_grad()
+    def step(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], lr: float | Tensor) -> None:
+        """Move `parameters` one step against `gradients`."""
+        means = [self.get_buffer(f"mean_{index}") for index in range(len(parameters))]
+        squares = [self.get_buffer(f"square_{index}") for index in range(len(parameters))]
+        grads = list(gradients)
+        beta1, beta2 = self.betas
+        self.count += 1
+        torch._foreach_lerp_(means, grads, 1 - beta1)
+        torch._foreach_add_(means, _FLOOR)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        torch._foreach_add_(squares, _FLOOR)
+
+        count = self.count.double()
+        size = (lr / (1 - torch.exp(count * math.log(max(beta1, _FLOOR))))).to(means[0].dtype)
+        unbias = torch.rsqrt(1 - torch.exp(count * math.log(max(beta2, _FLOOR)))).to(means[0].dtype)
+        scales = torch._foreach_sqrt(squares)
+        torch._foreach_mul_(scales, unbias)
+        torch._foreach_add_(scales, self.eps)
+        steps = torch._foreach_div(means, scales)
+        torch._foreach_mul_(steps, size)
+        torch._foreach_sub_(list(parameters), steps)
+
+
+def clip_norm(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
+    """Scale the gradients down together until their joint norm is at most `limit`."""
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+    return [gradient * scale for gradient in gradients]
+
+
+def frozen_copy(module: M) -> M:
+    """A target network for `module`."""
+    return copy.deepcopy(module).requires_grad_(False)
+
+
+@torch.no_grad()
+def polyak(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """Move the target's parameters the share `tau` of the way to the online ones."""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)

@@ -1,0 +1,28 @@
+"""Where the package keeps things."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+CONF = Path(__file__).parent / "conf"
+
+
+def cache_dir(name: str) -> Path:
+    """A folder for compiled code. Where home is read-only, it lasts only as long as the process."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.path.expanduser(os.environ.get("NOEIRA_CACHE_DIR") or f"{base}/noeira")).absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return _scratch(name)
+    return folder if os.access(folder, os.W_OK) else _scratch(name)
+
+
+@functools.cache
+def _scratch(name: str) -> Path:
+    folder = tempfile.mkdtemp(prefix=f"noeira-{name}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

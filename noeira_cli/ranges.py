@@ -1,0 +1,57 @@
+"""Ranges for constructor arguments. The config is checked against these annotations."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values a number may take. An infinite end is allowed only if it is closed."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = True
+
+    def __contains__(self, value: float) -> bool:
+        above = value > self.low if self.open_low else value >= self.low
+        below = value < self.high if self.open_high else value <= self.high
+        return above and below
+
+    def __str__(self) -> str:
+        parts = []
+        if math.isfinite(self.low):
+            parts.append(f"{'above' if self.open_low else 'at least'} {self.low:,.15g}")
+        if math.isfinite(self.high):
+            parts.append(f"{'below' if self.open_high else 'at most'} {self.high:,.12g}")
+        return " and ".join(parts) or ("that is finite" if self.open_high else "or ±inf")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A condition on a list or a text, and its wording."""
+
+    holds: Callable[[Any], object]
+    wording: str
+
+
+_ORDERED = Rule(lambda pair: pair[0] < pair[1], "with the lower first")
+_RISING = Rule(lambda points: len(points) > 0 and all(a[0] < b[0] for a, b in pairwise(points)), "with rising steps")
+
+Count = Annotated[int, Range(1, 10**15)]
+Natural = Annotated[int, Range(0, 10**15)]
+Seed = Annotated[int, Range(0, 2**64)]
+Positive = Annotated[float, Range(0, open_low=True)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1, open_high=False)]
+Rate = Annotated[float, Range(0, 1, open_low=True, open_high=False)]
+Bound = Annotated[float, Range(open_high=False)]
+Interval = Annotated[tuple[Bound, Bound], _ORDERED]
+Scheduled = float | Sequence[tuple[int, float]]
+LearningRate = Positive | Annotated[Sequence[tuple[Natural, NonNegative]], _RISING]
+Probability = Fraction | Annotated[Sequence[tuple[Natural, Fraction]], _RISING]
+Device = Annotated[str, Rule(re.compile(r"(auto|cpu|cuda(:\d+)?)\Z").match, "that is auto, cpu, cuda or cuda:N")]

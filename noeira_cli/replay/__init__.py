@@ -1,0 +1,1 @@
+"""Stores of experience that live on the learner's device."""

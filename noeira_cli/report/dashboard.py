@@ -1,0 +1,154 @@
+"""The live display for terminals."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from noeira_cli.report.curve import chart
+from noeira_cli.report.display import Display, Plan, agent_metrics, duration, number
+from noeira_cli.report.logger import Row
+
+_CURVES = ("mean_reward", "episode_return", "eval_return")
+_RATE_SECONDS = 10
+_FIXED_LINES = 15
+
+
+def choose_display() -> Display:
+    """The dashboard on a terminal that can redraw, and plain lines anywhere else."""
+    console = Console()
+    live = sys.stdout.isatty() and not console.is_dumb_terminal and console.encoding.startswith("utf")
+    return Dashboard(console) if live else Display()
+
+
+class Dashboard(Display):
+    """Rich redraws it from a thread of its own, which only reads the plain values kept here."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._live = Live(self, console=console, refresh_per_second=2, vertical_overflow="crop")
+        self._spinner = Spinner("dots")
+        self._activity: tuple[str, float] | None = None
+        self._marks: deque[tuple[float, int, int]] = deque()
+        self._rates: tuple[float, float] | None = None
+        self._latest: Row = {}
+        self._curves: dict[str, list[tuple[float, float]]] = {name: [] for name in _CURVES}
+        self._chart: tuple[object, Text] = (None, Text())
+        self._phases: dict[str, float] = {}
+        self._kernels = "preparing"
+        self._steps = 0
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            self._live.stop()
+
+    def note(self, text: str) -> None:
+        self._print(Text(text))
+
+    def warn(self, text: str) -> None:
+        self._print(Text.assemble(("warning: ", "yellow"), text))
+
+    def _print(self, text: Text) -> None:
+        with contextlib.suppress(OSError):
+            self.console.print(text, soft_wrap=True)
+
+    def begin(self, plan: Plan) -> None:
+        self.plan, self._steps = plan, plan.first_step
+        for row in plan.earlier_rows:
+            self.log(row, {})
+        self._zero = time.monotonic() - self._latest.get("time", 0)
+        self._live.start(refresh=True)
+
+    @contextlib.contextmanager
+    def busy(self, activity: str) -> Iterator[None]:
+        self._activity = activity, time.monotonic()
+        try:
+            yield
+        finally:
+            self._activity = None
+
+    def prepared(self, ways: dict[str, str]) -> None:
+        self._kernels = ", ".join(f"{name} {way}" for name, way in ways.items())
+
+    def advance(self, steps: int, updates: int) -> None:
+        self._steps, now, marks = steps, time.monotonic(), self._marks
+        if marks and updates and not marks[-1][2]:
+            marks.clear()  # the warm-up's speed says nothing about the time left
+        if marks and now - marks[-1][0] < 0.25:
+            return
+        marks.append((now, steps, updates))
+        while len(marks) > 2 and now - marks[0][0] > _RATE_SECONDS:
+            marks.popleft()
+        then, steps_then, updates_then = marks[0]
+        self._rates = (
+            ((steps - steps_then) / (now - then), (updates - updates_then) / (now - then)) if now > then else None
+        )
+
+    def log(self, row: Row, phases: dict[str, float]) -> None:
+        self._latest, self._phases = self._latest | row, phases
+        for name in self._curves.keys() & row.keys():
+            self._curves[name].append((row["step"], row[name]))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        plan, total = self.plan, sum(self._phases.values()) or 1
+        facts = Table.grid(padding=(0, 1), expand=True)
+        facts.add_column(style="dim", width=7)
+        facts.add_column(ratio=1)
+        learned = "  ".join(f"{name}\xa0{number(value)}" for name, value in agent_metrics(self._latest).items())
+        facts.add_row("learner", Text(learned or f"random actions until step {plan.learning_starts:,}"))
+        for label, text in (
+            ("time", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
+            ("where", plan.placement),
+            ("ratio", plan.ratio),
+            ("kernels", self._kernels),
+        ):
+            facts.add_row(label, _line(text))
+        height = max(2, min(12, console.height - _FIXED_LINES))
+        body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
+        yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")
+
+    def _progress(self) -> Table:
+        total = self.plan.total_steps
+        row = Table.grid(padding=(0, 1), expand=True)
+        row.add_column(ratio=1)
+        row.add_column(no_wrap=True)
+        row.add_row(ProgressBar(total, self._steps), f"{min(self._steps / total, 1):.0%}  {self._steps:,}/{total:,}")
+        return row
+
+    def _speed(self) -> Spinner | Text:
+        now = time.monotonic()
+        if activity := self._activity:
+            self._spinner.update(text=_line(f"{activity[0]}: {now - activity[1]:.0f} s (cached for next time)"))
+            return self._spinner
+        text = f"{duration(now - self._zero)} elapsed"
+        if rates := self._rates:
+            if rates[1]:
+                text += f"  {duration(max(self.plan.total_steps - self._steps, 0) / rates[0])} left"
+            text += f"  {rates[0]:,.0f} steps/s  {rates[1]:,.0f} updates/s"
+        return _line(text)
+
+    def _returns(self, width: int, height: int) -> tuple[Text, Text]:
+        """Returns once episodes have ended. Until then the reward per step shows whether it learns."""
+        styles = {"episode_return": "cyan", "eval_return": "green"}
+        drawn = styles if self._curves["episode_return"] else {"mean_reward": "magenta"}
+        legend = _line("")
+        for name, label in zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True):
+            value = number(self._latest[name]) if name in self._latest else "-"
+            legend.append(f"{'━ ' if name in drawn else ''}{label} {value}   ", drawn.get(name))
+        key = (width, height, self._latest.get("step"))
+        if self._chart[0] != key:
+            self._chart = key, chart([(list(self._curves[n]), style) for n, style in drawn.items()], width, height)
+        return legend, self._chart[1]
+
+
+def _line(text: str) -> Text:
+    return Text(text, no_wrap=True, overflow="ellipsis")

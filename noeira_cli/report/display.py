@@ -1,0 +1,117 @@
+"""What a person sees during a run. This is the plain form, for logs and pipes."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from noeira_cli.report.logger import Row
+
+HEARTBEAT_SECONDS = 10
+_SHOWN = ("mean_reward", "episode_return", "eval_return")
+_UNSHOWN = {"step", "time", "updates", "steps_per_second", "episode_length", "eval_std", *_SHOWN}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is about to run, and where."""
+
+    title: str
+    folder: str
+    total_steps: int
+    num_envs: int
+    updates_per_step: int
+    learning_starts: int
+    devices: dict[str, str]
+    first_step: int
+    earlier_rows: list[Row]
+
+    @property
+    def ratio(self) -> str:
+        """How much learning each sample gets."""
+        each = self.updates_per_step / self.num_envs
+        return f"{self.num_envs} envs, {self.updates_per_step} updates a step ({each:.3g} a transition)"
+
+    @property
+    def placement(self) -> str:
+        """Where each part runs."""
+        return ", ".join(f"{part} {place}" for part, place in self.devices.items())
+
+
+def number(value: float) -> str:
+    """Short, and with no exponent in the range where returns lie."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    """H:MM:SS."""
+    whole = int(seconds)
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def agent_metrics(row: Row) -> Row:
+    """The losses and the like, whatever the agent calls them."""
+    return {name: value for name, value in row.items() if name not in _UNSHOWN}
+
+
+class Display:
+    """Flushed lines with no escape codes."""
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        """Say something."""
+        _write(sys.stdout, text)
+
+    def warn(self, text: str) -> None:
+        """Say that something is wrong."""
+        _write(sys.stderr, f"warning: {text}")
+
+    def begin(self, plan: Plan) -> None:
+        """The run is built."""
+        self.plan = plan
+        self.note(f"{plan.title}: {plan.total_steps:,} steps, {plan.ratio}\n{plan.placement}\nfolder: {plan.folder}")
+
+    @contextlib.contextmanager
+    def busy(self, activity: str) -> Iterator[None]:
+        """Show that a long job, which reports no progress of its own, is alive."""
+        began, finished = time.monotonic(), threading.Event()
+
+        def beat() -> None:
+            while not finished.wait(HEARTBEAT_SECONDS):
+                self.note(f"{activity}: {time.monotonic() - began:.0f} s")
+
+        self.note(f"{activity} ...")
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+
+    def prepared(self, ways: dict[str, str]) -> None:
+        """The kernels are ready."""
+        self.note("kernels: " + ", ".join(f"{name} {way}" for name, way in ways.items()))
+
+    def advance(self, steps: int, updates: int) -> None:
+        """Called at every step."""
+
+    def log(self, row: Row, phases: dict[str, float]) -> None:
+        """A new row, and the seconds spent in each phase so far."""
+        shown = {name: row[name] for name in _SHOWN if name in row} | agent_metrics(row)
+        parts = [f"step {row['step']:,}/{self.plan.total_steps:,}", duration(row["time"])]
+        parts += [f"{row['steps_per_second']:,.0f} steps/s", *(f"{k} {number(v)}" for k, v in shown.items())]
+        self.note("  ".join(parts))
+
+
+def _write(stream: TextIO, text: str) -> None:
+    # A closed pipe or a full log file must not end a run.
+    with contextlib.suppress(OSError, ValueError):
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

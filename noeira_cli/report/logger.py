@@ -1,0 +1,67 @@
+"""Where metrics go."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from noeira_cli.errors import first_line
+
+Row = dict[str, float]
+"""Plain numbers, always with `step` and `time`."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a logger learns before step 0, or before the first step of a resume."""
+
+    folder: Path
+    config: dict[str, Any]
+    step: int
+    warn: Callable[[str], None]
+    note: Callable[[str], None]
+
+
+class Logger:
+    """Takes rows. Only `log` is needed: any object that has it will do."""
+
+    def start(self, run: RunInfo) -> None:
+        """The run begins."""
+
+    def log(self, row: Row) -> None:
+        """One row. The loop waits for this, so it must be quick."""
+
+    def flush(self) -> None:
+        """A checkpoint is about to be saved."""
+
+    def close(self, status: str, outcome: str) -> None:
+        """The run ended as `done`, `stopped` or `failed`."""
+
+
+class Loggers(Logger):
+    """Several at once. One that fails is reported and dropped: it never stops training."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self.members = list(members)
+
+    def start(self, run: RunInfo) -> None:
+        self._warn = run.warn
+        self._each("start", run)
+
+    def log(self, row: Row) -> None:
+        self._each("log", dict(row))
+
+    def flush(self) -> None:
+        self._each("flush")
+
+    def close(self, status: str, outcome: str) -> None:
+        self._each("close", status, outcome)
+
+    def _each(self, method: str, *arguments: Any) -> None:
+        for member in list(self.members):
+            try:
+                if hasattr(member, method):
+                    getattr(member, method)(*arguments)
+            except Exception as error:
+                self.members.remove(member)
+                self._warn(f"{type(member).__name__} failed and is switched off. {first_line(error)}")

@@ -1,0 +1,1 @@
+"""The loop, the kernel runner, evaluation and checkpoints."""

@@ -1,0 +1,103 @@
+"""The checkpoint format: a small file of tensors and plain values, and the replay's rows beside it."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noeira_cli.errors import UsageError, first_line
+from noeira_cli.files import atomic
+
+FORMAT_VERSION = 1
+_KEYS = {"config", "spaces", "progress", "state", "replay"}
+_CHUNK_BYTES = 8 << 20
+
+Checkpoint = dict[str, Any]
+
+
+class DamagedError(UsageError):
+    """A file that is not, or is no longer, a checkpoint."""
+
+
+def write(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
+    """Save atomically. Raises OSError, and changes nothing, if the disk is full."""
+    content = io.BytesIO()
+    torch.save({"format_version": FORMAT_VERSION} | checkpoint, content)
+    with atomic(path, keep_as) as file:
+        file.write(content.getbuffer())
+
+
+def read(path: Path) -> Checkpoint:
+    """Load onto the CPU, running none of the file's code."""
+    try:
+        content = io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be read ({error.strerror}).") from None
+    try:
+        # Torch writes checksums but does not verify them.
+        if zipfile.ZipFile(content).testzip() is not None:
+            raise zipfile.BadZipFile("a checksum is wrong")
+        content.seek(0)
+        checkpoint = torch.load(content, map_location="cpu", weights_only=True)
+    except Exception as error:  # damage can surface as nearly any error
+        cause = "it holds pickled objects" if "Weights only load" in str(error) else first_line(error)
+        raise DamagedError(f"{path} is damaged, or is not a noeira checkpoint ({cause}).") from None
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, and this noeira reads up to {FORMAT_VERSION}. Upgrade noeira.")
+    if version != FORMAT_VERSION or not checkpoint.keys() >= _KEYS or not isinstance(checkpoint["config"], dict):
+        raise DamagedError(f"{path} is not a noeira checkpoint.")
+    return checkpoint
+
+
+def rows_name(steps: int) -> str:
+    """The name of the replay file for a step."""
+    return f"replay-{steps}.bin"
+
+
+def write_rows(path: Path, rows: Tensor) -> None:
+    """Save raw float32 rows and then their CRC-32, a piece at a time so that memory never doubles."""
+    checksum = 0
+    with atomic(path) as file:
+        for piece in _pieces(rows):
+            data = piece.cpu().numpy().data
+            checksum = zlib.crc32(data, checksum)
+            file.write(data)
+        file.write(checksum.to_bytes(4, "little"))
+
+
+def rows_path(path: Path, checkpoint: Checkpoint) -> Path | None:
+    """The replay file of the checkpoint at `path`, if it has one that is whole."""
+    entry = checkpoint["replay"]
+    if not entry or not re.fullmatch(r"replay-\d+\.bin", str(entry["file"])):
+        return None
+    rows, left, checksum = path.with_name(entry["file"]), 4 * entry["rows"] * entry["width"], 0
+    try:
+        if rows.stat().st_size != left + 4:
+            return None
+        with rows.open("rb") as file:
+            while data := file.read(min(left, _CHUNK_BYTES)):
+                checksum, left = zlib.crc32(data, checksum), left - len(data)
+            return rows if file.read() == checksum.to_bytes(4, "little") else None
+    except OSError:
+        return None
+
+
+def read_rows(path: Path, rows: Tensor) -> None:
+    """Fill `rows` from a file that `rows_path` found whole."""
+    with path.open("rb") as file:
+        for piece in _pieces(rows):
+            host = torch.empty(piece.shape)
+            file.readinto(host.numpy().data)
+            piece.copy_(host)
+
+
+def _pieces(rows: Tensor) -> Iterator[Tensor]:
+    if len(rows):
+        yield from rows.split(max(1, _CHUNK_BYTES // (4 * rows.shape[1])))

@@ -1,0 +1,1 @@
+"""The kernel runner: one piece of eager PyTorch, run as it is, traced, compiled or captured."""

@@ -1,0 +1,83 @@
+"""Compiles a traced program with Inductor."""
+
+import functools
+import os
+import shutil
+import subprocess
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noeira_cli.paths import cache_dir
+from noeira_cli.training.kernels import cache
+from noeira_cli.training.kernels.trace import Program
+
+# Torch's own generator, not Inductor's: a compiled kernel then draws the numbers an eager one does.
+_OPTIONS: dict[str, Any] = {"fallback_random": True}
+
+
+@functools.cache
+def _find(name: str) -> str | None:
+    path = shutil.which(name)
+    if path is None:
+        return None
+    try:
+        probe = subprocess.run([path, "-x", "c++", "-fsyntax-only", "-"], input=b"int x;", capture_output=True)
+    except OSError:
+        return None
+    return path if probe.returncode == 0 else None
+
+
+def find_compiler() -> str | None:
+    """The C++ compiler that Inductor would use, if it works."""
+    return _find(os.environ.get("CXX") or "g++")
+
+
+def compile_program(program: Program) -> Callable[[], Any]:
+    """Native code for `program`, from the cache if it is there. The program's graph is used up."""
+    if program.tensors[0].device.type == "cpu":
+        return _for_cpu(program)
+    # The Python wrapper needs no CUDA toolkit, and a CUDA graph removes its overhead.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("inductor"))
+    with torch.no_grad():
+        compiled = torch._inductor.compile(program.graph, list(program.tensors), options=_OPTIONS)
+    return torch.no_grad()(functools.partial(compiled, *program.tensors))
+
+
+def _for_cpu(program: Program) -> Callable[[], Any]:
+    """One shared library for the whole program: no guards, and no Python between its operations."""
+    from noeira_cli.training.kernels import dense
+
+    options = dict(_OPTIONS)
+    compiler = find_compiler()
+    if compiler and dense.load(compiler):
+        dense.fuse(program.graph)
+        options |= dense.inductor_options()
+
+    def build(folder: Path) -> Path:
+        from torch._inductor import aot_compile
+
+        library = folder / "kernel.so"
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about torch's own internals
+            aot_compile(
+                program.graph, tuple(program.tensors), options=options | {"aot_inductor.output_path": str(library)}
+            )
+        return library
+
+    path = cache.library(_describe(program, options), build)
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)  # type: ignore[call-arg]
+    return functools.partial(runner.run, program.tensors)
+
+
+def _describe(program: Program, options: dict[str, Any]) -> str:
+    """All that the generated code depends on."""
+    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in program.tensors]
+    attributes = [getattr(program.graph, str(node.target)) for node in program.graph.graph.find_nodes(op="get_attr")]
+    constants = [(value.dtype, value.tolist()) if isinstance(value, Tensor) else value for value in attributes]
+    modes = (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    return repr((program.graph.code, layouts, constants, options, modes))

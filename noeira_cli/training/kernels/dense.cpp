@@ -1,0 +1,165 @@
+// Small float32 matrix products with the bias, ReLU or ReLU's gradient applied in registers.
+//
+// Compiled kernels call this through torch's stable C interface; dense.py says when. Each output
+// element is summed in one fixed order, so the result does not depend on the number of threads.
+
+#include <omp.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace {
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16, kVectors = 4;  // 24 accumulators of the 32 registers
+#else
+constexpr int kLanes = 8, kVectors = 2;  // 12 of the 16
+#endif
+constexpr int kRows = 6, kPanel = kLanes * kVectors;
+constexpr int kMaxDepth = 1024;  // MAX_DEPTH in dense.py
+
+using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
+
+// A matrix, or a stack of them, with any strides. An axis of size 1 broadcasts.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stack = 1, rows = 1, columns = 1, stack_stride = 0, row_stride = 0, column_stride = 0;
+
+  explicit Matrix(AtenTensorHandle tensor) {
+    if (!tensor) return;
+    int64_t dim, *sizes, *strides;
+    aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&data));
+    aoti_torch_get_dim(tensor, &dim);
+    aoti_torch_get_sizes(tensor, &sizes);
+    aoti_torch_get_strides(tensor, &strides);
+    auto read = [&](int64_t axis, int64_t& size, int64_t& stride) {
+      if (axis >= 0 && sizes[axis] > 1) size = sizes[axis], stride = strides[axis];
+    };
+    read(dim - 3, stack, stack_stride);
+    read(dim - 2, rows, row_stride);
+    read(dim - 1, columns, column_stride);
+  }
+
+  float* at(int64_t member, int64_t row, int64_t column) const {
+    return data + member * stack_stride + row * row_stride + column * column_stride;
+  }
+};
+
+// Copies `width` columns into rows of `padded` floats, so that the inner loop reads in order.
+void pack(const Matrix& b, const float* source, int64_t width, int64_t padded, float* panel) {
+  if (width < padded) std::memset(panel, 0, b.rows * padded * sizeof(float));
+  for (int64_t first = 0; first < width; first += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, width - first);
+    for (int64_t k = 0; k < b.rows; ++k) {
+      const float* from = source + k * b.row_stride + first * b.column_stride;
+      float* to = panel + k * padded + first;
+      if (count < kLanes) {
+        for (int64_t j = 0; j < count; ++j) to[j] = from[j * b.column_stride];
+      } else if (b.column_stride == 1) {
+        std::memcpy(to, from, sizeof(Vector));
+      } else {
+        for (int j = 0; j < kLanes; ++j) to[j] = from[j * b.column_stride];
+      }
+    }
+  }
+}
+
+// One panel of the output. `out` and `gate` are contiguous, with rows `stride` apart.
+struct Block {
+  const float *a, *panel, *bias, *gate;
+  float* out;
+  int64_t a_row_stride, a_column_stride, depth, stride, width;
+  bool relu;
+};
+
+template <int Rows, int Vectors>
+void tile(const Block& block, int64_t row) {
+  Vector sums[Rows][Vectors] = {};
+  const float* a = block.a + row * block.a_row_stride;
+  const Vector* b = reinterpret_cast<const Vector*>(block.panel);
+  for (int64_t k = 0; k < block.depth; ++k, a += block.a_column_stride, b += Vectors) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const float value = a[i * block.a_row_stride];
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += value * b[j];
+    }
+  }
+  const Vector zero = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      const int64_t offset = (row + i) * block.stride + j * kLanes;
+      Vector value = sums[i][j] + reinterpret_cast<const Vector*>(block.bias)[j];
+      if (block.relu) value = value < zero ? zero : value;  // keeps a NaN, as torch does
+      if (block.gate) value = *reinterpret_cast<const Vector*>(block.gate + offset) <= zero ? zero : value;
+      *reinterpret_cast<Vector*>(block.out + offset) = value;
+    }
+  }
+}
+
+// Whole vectors are stored in place. A ragged last panel goes through a scratch tile.
+template <int Rows, int Vectors>
+void tile_or_edge(const Block& block, int64_t row) {
+  constexpr int kWidth = Vectors * kLanes;
+  if (block.width == kWidth) return tile<Rows, Vectors>(block, row);
+  float scratch[Rows * kWidth];
+  Block edge = block;
+  edge.a += row * block.a_row_stride, edge.out = scratch, edge.stride = kWidth, edge.gate = nullptr;
+  tile<Rows, Vectors>(edge, 0);
+  for (int i = 0; i < Rows; ++i) {
+    for (int64_t j = 0; j < block.width; ++j) {
+      const int64_t offset = (row + i) * block.stride + j;
+      block.out[offset] = block.gate && block.gate[offset] <= 0 ? 0 : scratch[i * kWidth + j];
+    }
+  }
+}
+
+template <int Vectors>
+void multiply(const Block& block, int64_t row, int64_t end) {
+  if constexpr (Vectors > 1) {
+    if (block.width <= (Vectors - 1) * kLanes) return multiply<Vectors - 1>(block, row, end);
+  }
+  for (; end - row >= kRows && end - row != kRows + 2; row += kRows) tile_or_edge<kRows, Vectors>(block, row);
+  for (; end - row >= 4; row += 4) tile_or_edge<4, Vectors>(block, row);
+  for (; row < end; ++row) tile_or_edge<1, Vectors>(block, row);
+}
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
+    AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* bias_or_null,
+    AtenTensorHandle* gate_or_null, int32_t relu, AtenTensorHandle* result) {
+  const Matrix a(left), b(right);
+  const Matrix bias(bias_or_null ? *bias_or_null : nullptr), gate(gate_or_null ? *gate_or_null : nullptr);
+  if (b.rows > kMaxDepth) return AOTI_TORCH_FAILURE;
+  int64_t dim;
+  aoti_torch_get_dim(left, &dim);
+  const int64_t sizes[] = {a.stack, a.rows, b.columns}, strides[] = {a.rows * b.columns, b.columns, 1};
+  const AOTITorchError error = aoti_torch_empty_strided(
+      dim, sizes + 3 - dim, strides + 3 - dim, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), -1, result);
+  if (error) return error;
+  const Matrix out(*result);
+
+  // Threads split the stack first, then the rows, so each finds the last layer's output in its cache.
+  const int64_t panels = divide_up(b.columns, kPanel);
+  const int64_t bands = std::clamp<int64_t>(divide_up(omp_get_max_threads(), a.stack), 1, divide_up(a.rows, 64));
+  const int64_t jobs = a.stack * bands * panels;
+#pragma omp parallel for schedule(static) if (a.stack * a.rows * b.columns * b.rows > 100000)
+  for (int64_t job = 0; job < jobs; ++job) {
+    const int64_t member = job / (bands * panels), band = job / panels % bands, column = job % panels * kPanel;
+    const int64_t width = std::min<int64_t>(kPanel, b.columns - column);
+    alignas(64) float panel[kMaxDepth * kPanel], offsets[kPanel];
+    pack(b, b.at(member, 0, column), width, divide_up(width, kLanes) * kLanes, panel);
+    for (int j = 0; j < kPanel; ++j) offsets[j] = bias.data && j < width ? *bias.at(member, 0, column + j) : 0;
+    const Block block = {a.at(member, 0, 0), panel, offsets, gate.data ? gate.at(member, 0, column) : nullptr,
+                         out.at(member, 0, column), a.row_stride, a.column_stride, b.rows, b.columns, width,
+                         relu != 0};
+    multiply<kVectors>(block, a.rows * band / bands, a.rows * (band + 1) / bands);
+  }
+  return AOTI_TORCH_SUCCESS;
+}

@@ -1,0 +1,63 @@
+"""Prepares a kernel in one of its ways. The code inside never knows which."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from noeira_cli.training.kernels.compiler import compile_program
+from noeira_cli.training.kernels.trace import trace
+
+Kernel = Callable[[], Any]
+"""A function of no arguments, whose state is the parameters and buffers of one module."""
+
+
+def prepare(owner: nn.Module, function: Kernel, *, compiled: bool = False, captured: bool = False) -> Kernel:
+    """`function`, compiled, captured as a CUDA graph, both or neither. No state changes."""
+    if not (compiled or captured):
+        return function
+    program = trace(owner, function)
+    kernel = compile_program(program) if compiled else program
+    return _capture(owner, kernel) if captured else kernel
+
+
+def _capture(owner: nn.Module, kernel: Kernel) -> Kernel:
+    device = next(owner.buffers()).device
+    side = torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        warm_up(owner, kernel)
+    torch.cuda.current_stream(device).wait_stream(side)
+
+    graph = torch.cuda.CUDAGraph()
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()  # a collection could free device memory in the middle of the capture
+    try:
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            kernel()
+    finally:
+        if collecting:
+            gc.enable()
+
+    def replay(_keeps_alive: Kernel = kernel) -> None:
+        graph.replay()
+
+    return replay
+
+
+def warm_up(owner: nn.Module, kernel: Kernel, calls: int = 2) -> None:
+    """Run the kernel so that libraries set themselves up, then put back all that it changed.
+
+    Non-persistent buffers (the replay's rows) are too large to copy. The loop prepares its kernels
+    before it loads or stores any row, and rows beyond the restored cursor count as empty.
+    """
+    state = [value for value in owner.state_dict().values() if isinstance(value, torch.Tensor)]
+    saved = [tensor.clone() for tensor in state]
+    with torch.random.fork_rng(devices={tensor.device for tensor in state if tensor.is_cuda}):
+        for _ in range(calls):
+            kernel()
+    for tensor, before in zip(state, saved, strict=True):
+        tensor.copy_(before)

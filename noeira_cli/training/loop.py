@@ -1,0 +1,227 @@
+"""The one loop: collect, update, then whatever is due."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from noeira_cli.envs import spaces
+from noeira_cli.envs.env import Env
+from noeira_cli.errors import RunError
+from noeira_cli.report.display import Display
+from noeira_cli.report.logger import Logger, Row
+from noeira_cli.training import checkpoint as fmt
+from noeira_cli.training.engine import Engine
+from noeira_cli.training.evaluation import Policy, run_episodes
+from noeira_cli.training.signals import Interrupted, Signals
+from noeira_cli.training.store import Opened, Store
+
+# A run fails when more than this share of its steps, and at least this many, diverge in one log interval.
+DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10
+
+
+@dataclass
+class Progress:
+    """The loop's own state. With the tensors, it is all that a resume needs."""
+
+    steps: int = 0
+    updates: int = 0
+    updates_from: int = 0
+    logged_at: int = 0
+    diverged: int = 0
+    eval_return: float | None = None
+    best_return: float | None = None
+    seconds: float = 0.0
+    learning_steps: int = 0
+    learning_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+@dataclass
+class Loop:
+    """Trains until a limit or a signal. It is the same for every agent."""
+
+    engine: Engine
+    eval_env: Env
+    total_steps: int
+    store: Store
+    logger: Logger
+    display: Display
+    signals: Signals
+    config: dict[str, Any]
+    """Stored in checkpoints, and never looked at."""
+    should_stop: Callable[[Row], bool] | None = None
+
+    def __post_init__(self) -> None:
+        self.settings, self.collector = self.engine.settings, self.engine.collector
+        self.env, self.learner = self.collector.env, self.collector.learner
+        self.policy = Policy(self.learner.agent.greedy(), self.env.observation_space, self.env.action_space)
+        self.progress = Progress(updates_from=self.settings.learning_starts)
+        self.saved_at: int | None = None
+        self._began = self._zero = time.monotonic()
+
+    def run(self, resumed: Opened | None) -> tuple[str, str]:
+        """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
+        if resumed is not None:
+            self.progress = Progress(**resumed.checkpoint["progress"])
+            self._zero -= self.progress.seconds
+            self.saved_at = self.progress.steps
+        try:
+            with self.signals.interruptible():
+                self._start(resumed)
+            outcome = None
+            while outcome is None and self.progress.steps < self.total_steps:
+                outcome = self._iterate()
+        except Interrupted:
+            return "stopped", f"signal {self.signals.number}"
+        finally:
+            self.progress.seconds = time.monotonic() - self._zero
+        if self.saved_at != self.progress.steps:
+            self._save(last_chance=True)
+        return outcome or ("done", "reached total_steps")
+
+    def _start(self, resumed: Opened | None) -> None:
+        if self.progress.steps < self.total_steps:
+            began = time.monotonic()
+            self.engine.prepare(self.total_steps, self.display)
+            self.progress.compile_seconds += time.monotonic() - began
+        self.engine.reset()
+        if resumed is not None:
+            self._restore(resumed)
+        self.display.prepared(self.engine.ways)
+        self._window = time.monotonic(), self.progress.steps
+
+    def _restore(self, resumed: Opened) -> None:
+        self.collector.load_state_dict(resumed.checkpoint["state"])
+        self.collector.synchronise()
+        self.progress.best_return = self.store.best_return()
+        self.display.note(f"Resumed from {resumed.path} at step {self.progress.steps}.")
+        if resumed.rows is not None:
+            fmt.read_rows(resumed.rows, self.learner.replay.filled())
+        else:
+            self.learner.replay.clear()
+            refill = min(self.settings.learning_starts, self.progress.steps)
+            self.progress.updates_from = max(self.progress.updates_from, self.progress.steps + refill)
+            self.display.warn(
+                f"{resumed.path} has no replay beside it, so this is not an exact continuation. "
+                f"The policy refills the replay, and updates go on from step {self.progress.updates_from}."
+            )
+        if not getattr(self.env.task, "restored", True):
+            self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
+            self.engine.reset()
+
+    def _iterate(self) -> tuple[str, str] | None:
+        progress, count = self.progress, self.env.num_envs
+        began, iteration = time.monotonic(), progress.steps // count
+        self.engine.collect(iteration)
+        progress.steps += count
+        learning = progress.steps >= progress.updates_from
+        if learning:
+            self.engine.learn(iteration)
+            progress.updates += self.settings.updates_per_step
+        self.display.advance(progress.steps, progress.updates)
+
+        self._evaluating = 0.0
+        outcome = self._limit_reached()
+        if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
+            outcome = self._report(outcome)
+        if outcome is None and self.signals.number is not None:
+            outcome = "stopped", f"signal {self.signals.number}"
+        if outcome is None and self._due(self.settings.checkpoint_every):
+            self._save()
+        if learning:
+            progress.learning_steps += count
+            progress.learning_seconds += time.monotonic() - began - self._evaluating
+        return outcome
+
+    def _due(self, interval: int) -> bool:
+        return interval > 0 and self.progress.steps % interval < self.env.num_envs
+
+    def _limit_reached(self) -> tuple[str, str] | None:
+        if self.progress.steps >= self.total_steps:
+            return "done", "reached total_steps"
+        minutes = self.settings.max_minutes
+        if minutes is not None and time.monotonic() - self._began >= 60 * minutes:
+            return "stopped", "reached trainer.max_minutes"
+        return None
+
+    def _report(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
+        """Log one row, with an evaluation if one is due or the run ends here."""
+        row = self._measure()
+        if outcome or self._due(self.settings.eval_every):
+            row |= self._evaluate()
+        target = self.settings.stop_at_return
+        if outcome is None and target is not None and row.get("eval_return", -float("inf")) >= target:
+            outcome = "done", "reached trainer.stop_at_return"
+        if self.should_stop is not None and self.should_stop(dict(row)) and outcome is None:
+            outcome = "stopped", "should_stop returned true"
+            if "eval_return" not in row:
+                row |= self._evaluate()
+        self.logger.log(row)
+        self.display.log(row, self.engine.timer.seconds())
+        self._window = time.monotonic(), self.progress.steps
+        return outcome
+
+    def _measure(self) -> Row:
+        progress = self.progress
+        self.learner.check_finite()
+        totals, steps = self.env.take_totals(), progress.steps - progress.logged_at
+        progress.logged_at = progress.steps
+        now, (since, steps_then) = time.monotonic(), self._window
+        row: Row = {"step": progress.steps, "time": round(now - self._zero, 3), "updates": progress.updates}
+        row["steps_per_second"] = (progress.steps - steps_then) / (now - since)
+        row["mean_reward"] = totals.reward / steps
+        if totals.episodes:
+            row["episode_return"] = totals.episode_return / totals.episodes
+            row["episode_length"] = totals.episode_length / totals.episodes
+        if diverged := int(totals.diverged):
+            row["diverged"] = diverged
+            progress.diverged += diverged
+            if diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
+                raise RunError(
+                    f"{diverged} of the {steps} steps up to step {progress.steps} diverged: the simulation blew up, "
+                    "or an observation or reward was non-finite. Check the task with noeira check-env, and try a "
+                    "smaller time step or weaker actuators."
+                )
+        return row | self.learner.take_means()
+
+    def _evaluate(self) -> Row:
+        progress, began = self.progress, time.monotonic()
+        with self.engine.timer.phase("evaluate"):
+            result = run_episodes(self.policy, self.eval_env, self.settings.eval_episodes, self.engine.seed)
+        progress.eval_return = score = result["mean_return"]
+        if progress.best_return is None or score > progress.best_return:
+            before, progress.best_return = progress.best_return, score
+            try:
+                self.store.save_best(self._snapshot())
+            except OSError as error:
+                progress.best_return = before
+                self.display.warn(f"best.pt could not be saved ({error.strerror}).")
+        self._evaluating = time.monotonic() - began
+        return {"eval_return": score, "eval_std": result["std_return"]}
+
+    def _snapshot(self) -> fmt.Checkpoint:
+        self.progress.seconds = time.monotonic() - self._zero
+        return {
+            "config": self.config,
+            "spaces": {
+                "observation": spaces.to_plain(self.env.observation_space),
+                "action": spaces.to_plain(self.env.action_space),
+            },
+            "progress": asdict(self.progress),
+            "state": dict(self.collector.state_dict()),
+        }
+
+    def _save(self, last_chance: bool = False) -> None:
+        self.learner.check_finite()
+        try:
+            with self.engine.timer.phase("save"):
+                self.logger.flush()
+                self.store.save(self._snapshot(), self.learner.replay.filled())
+        except OSError as error:
+            message = f"The checkpoint at step {self.progress.steps} could not be saved ({error.strerror})."
+            if last_chance:
+                raise RunError(f"{message} Free some space in {self.store.folder}.") from None
+            self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")
+        else:
+            self.saved_at = self.progress.steps

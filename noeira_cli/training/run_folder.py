@@ -1,0 +1,102 @@
+"""A run's folder, held by one process at a time."""
+
+import errno
+import fcntl
+import itertools
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from noeira_cli.errors import UsageError
+from noeira_cli.files import write_text
+
+OUTPUTS = Path("outputs")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints")
+
+
+def safe_name(text: str) -> str:
+    """`text` without the characters that shells and Hydra treat specially."""
+    return re.sub(r"[^\w.-]+", "-", text).strip("-.")[:100]
+
+
+def new_folder(label: str) -> Path:
+    """Make a folder under outputs/ that no other process has, even one started in the same second."""
+    stem = safe_name(f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
+    for attempt in itertools.count(1):
+        path = OUTPUTS / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            OUTPUTS.mkdir(exist_ok=True)
+            if not path.exists():
+                path.mkdir()
+                break
+        except OSError as error:
+            if not path.exists():
+                raise _unwritable(path, error) from None
+    return path
+
+
+def refuse_if_used(path: Path) -> None:
+    """A new run never overwrites an old one."""
+    found = [name for name in _RUN_FILES if (path / name).is_file() or any((path / name).glob("*"))]
+    if found:
+        raise UsageError(
+            f"{path} already holds a run's files ({', '.join(found)}). "
+            "Choose another run_dir, or continue that run with resume= in place of run_dir=."
+        )
+
+
+class RunFolder:
+    """Locks the folder while it is entered. The system drops the lock if the process dies."""
+
+    def __init__(self, path: Path, *, new: bool) -> None:
+        self.path, self._new = path, new
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+
+    def __enter__(self) -> "RunFolder":
+        try:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise _unwritable(self.path, error) from None
+        try:
+            self._acquire()
+            if self._new:
+                refuse_if_used(self.path)
+        except BaseException:
+            self._lock.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def _acquire(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"Another process is using {self.path}. Stop it first, or choose another run_dir."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
+                raise
+
+    def begin(self, config: str) -> None:
+        """Record the config. A run has a summary only once it has ended."""
+        try:
+            write_text(self.path / "config.yaml", config)
+            self.summary.unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(self.path, error) from None
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Write summary.json."""
+        write_text(self.summary, json.dumps(summary, indent=2) + "\n")
+
+
+def _unwritable(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"The run's folder {path} cannot be written ({error.strerror}). Choose another run_dir.")

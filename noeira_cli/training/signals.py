@@ -1,0 +1,58 @@
+"""Turns signals into a request to stop at the next step boundary."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+_SHOW_CURSOR = b"\x1b[?25h\n"
+
+
+class Interrupted(BaseException):
+    """A signal arrived during work that is safe to abandon."""
+
+
+class Signals:
+    """While it is entered, `number` is the first stop signal received. A second Ctrl-C exits at once."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self._raising = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it on purpose
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A signal raises `Interrupted` in this block, which must hold nothing worth saving."""
+        self._raising = True
+        try:
+            if self.number is not None:
+                raise Interrupted
+            yield
+        finally:
+            self._raising = False
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if self.number is not None:
+            if number == signal.SIGINT:
+                if os.isatty(1):
+                    os.write(1, _SHOW_CURSOR)
+                os._exit(128 + number)
+            return
+        self.number = number
+        if self._raising:
+            raise Interrupted
