@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
         env = trained.env(min(options.episodes, MAX_EVAL_ENVS), warn)
         refuse_misfit(policy, env)
         film = video.Film(env.task) if target or options.render else None
-        result = run_episodes(policy, env, options.episodes, options.seed, film and film.capture)
+        result = run_episodes(policy, env, options.episodes, options.seed, film.capture if film else None)
 
     steps = trained.checkpoint["progress"]["steps"]
     if options.json:

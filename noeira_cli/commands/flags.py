@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -48,12 +49,11 @@ class Parser(argparse.ArgumentParser):
 
 def read_options(argv: Sequence[str], spec: Callable[..., Any]) -> dict[str, Any]:
     """`key=value` arguments, checked against the annotations of `spec`. Text stays as it was typed."""
-    import typing
-
     from noeira_cli.config import overrides
     from noeira_cli.config.arguments import check_arguments
 
-    hints, given = typing.get_type_hints(spec), {}
+    hints = typing.get_type_hints(spec)
+    given: dict[str, Any] = {}
     for argument in argv:
         key, value = overrides.split(argument)
         if key not in hints or hints[key] in (str, str | None):

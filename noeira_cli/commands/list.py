@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
         return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
 
     def show(heads: list[str], rows: list[list[str]]) -> None:
-        table = Table(*heads, box=None, pad_edge=False)
+        table = Table(*heads, box=None, padding=(0, 1, 0, 0))
         table.columns[0].no_wrap = True
         for row in rows:
             table.add_row(*map(Text, row))
@@ -42,10 +42,10 @@ def main(argv: list[str]) -> int:
         try:
             config["env"] = validate_section("env", config)
         except MissingError:
-            rows.append([name, "", "", "by its actions", about("env", name)])
+            rows.append([name, "", "", "any", about("env", name)])
             continue
         env = build.reference_env(config, 1)
-        actions = f"{actions_for(env.action_space).count} {'discrete' if env.discrete else 'continuous'}"
+        actions = f"{actions_for(env.action_space).count} {'choices' if env.discrete else 'reals'}"
         fitting = ", ".join(agent for agent, cls in agents.items() if cls.discrete == env.discrete)
         rows.append([name, str(env.observation_size), actions, fitting, about("env", name)])
     show(["env=", "obs", "actions", "agents", ""], rows)

@@ -126,6 +126,7 @@ def build_agent(config: Config, observation_space: Space, action_space: Space, n
         return agent_class(*sizes, network, **class_arguments("agent", config))
 
 
+@functools.cache
 def built_in_agents() -> dict[str, Any]:
     """Each `agent=` choice and its class."""
     names = options("agent", Sources())

@@ -1,6 +1,7 @@
 """Configs that come out of checkpoints: what may be trusted in them, and what a resume may change."""
 
 import copy
+import json
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -120,8 +121,13 @@ def refuse_changes(config: Config, saved: Config, steps: int) -> None:
     for key in now:
         if now[key] != before.get(key) and not _MAY_CHANGE.fullmatch(key):
             raise UsageError(
-                f"{key}={now[key]} cannot apply to a resumed run, which has {key}={before.get(key)}. "
+                f"{_typed(key, now[key])} cannot apply to a resumed run, which has {_typed(key, before.get(key))}. "
                 "Drop it, or start a new run."
             )
     if config["total_steps"] <= steps - config["env"]["num_envs"]:
         raise UsageError(f"total_steps={config['total_steps']} cannot apply: the run is already at step {steps}.")
+
+
+def _typed(key: str, value: object) -> str:
+    """A setting as it is written on the command line."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"

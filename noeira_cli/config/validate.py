@@ -76,7 +76,7 @@ def class_of(section: str, config: Config) -> Any:
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys and their values."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
@@ -93,7 +93,7 @@ def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
 def validate(given: Config) -> Config:
     """Types, ranges, unknown keys and contradictions. Raises UsageError for the first fault."""
     _refuse_stray_keys(given)
-    config = {"run_dir": None, "resume": None, "trust": False} | check_arguments("", given, _run)
+    config: Config = {"run_dir": None, "resume": None, "trust": False} | check_arguments("", given, _run)
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = check_arguments("trainer", config["trainer"], Settings)

@@ -87,9 +87,12 @@ class TolerantSource(FileConfigSource):
         if not path.is_file():
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
+        header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
+        if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
+            header["package"] = header["package"] or "_global_"
         return ConfigResult(
             config=parse(text, path),
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text),
+            header=header,
         )

@@ -74,7 +74,7 @@ def write(folder: Path, out: Path) -> None:
     options = (
         {"duration": 1000 * seconds, "loop": 0} if suffix == ".gif" else {"fps": 1 / seconds, "macro_block_size": 2}
     )
-    with imageio.get_writer(plain, **options) as writer:  # type: ignore[arg-type]
+    with imageio.get_writer(plain, **options) as writer:
         for frame in frames:
             writer.append_data(frame)  # type: ignore[attr-defined]
     shutil.copyfile(plain, out)

@@ -40,7 +40,7 @@ class MjxPhysics(Physics):
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
         super().__init__(model, num_envs, fields, device)
-        if not jax.config.jax_compilation_cache_dir:
+        if not jax.config.values["jax_compilation_cache_dir"]:
             jax.config.update("jax_compilation_cache_dir", str(cache_dir("jax")))
         self._jax_device = _jax_device(device)
         model = copy.copy(model)

@@ -70,7 +70,7 @@ def _for_cpu(program: Program) -> Callable[[], Any]:
         return library
 
     path = cache.library(_describe(program, options), build)
-    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)  # type: ignore[call-arg]
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
     return functools.partial(runner.run, program.tensors)
 
 

@@ -126,4 +126,4 @@ def _is_bias(add: fx.Node, product: fx.Node) -> bool:
 
 def _is_gate(backward: fx.Node, product: fx.Node) -> bool:
     gate, out = _value(backward.args[1]), _value(product)
-    return backward.args[2] == 0 and gate.shape == out.shape and gate.dtype == out.dtype and gate.is_contiguous()
+    return bool(backward.args[2] == 0) and (gate.shape, gate.dtype) == (out.shape, out.dtype) and gate.is_contiguous()

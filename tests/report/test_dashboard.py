@@ -1,0 +1,83 @@
+import io
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+from rich.console import Console
+from support import NOEIRA, tiny
+
+from noeira_cli.report.curve import chart
+from noeira_cli.report.dashboard import Dashboard
+from noeira_cli.report.display import Plan
+
+ROW = {"step": 20_000, "time": 50.0, "steps_per_second": 200.0, "mean_reward": 0.25, "critic_loss": 1.5, "alpha": 0.02}
+ROW |= {"policy_loss": -1234.5, "mean_q": 1234.5, "entropy": -6.01}
+
+
+def screen(dashboard, width=80, height=24):
+    dashboard.console.size = (width, height)
+    with dashboard.console.capture() as capture:
+        dashboard.console.print(dashboard)
+    return capture.get()
+
+
+@pytest.fixture
+def dashboard():
+    board = Dashboard(Console(file=io.StringIO()))
+    places = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
+    with board:
+        board.begin(Plan("sac on [bold]x", "runs/[/red]", 600_000, 32, 32, 10_000, places, 0, []))
+    return board
+
+
+def test_it_shows_learning_before_any_episode_ends_and_text_stays_text(dashboard):
+    dashboard.log(ROW, {"update": 9.0, "physics": 1.0})
+    shown = screen(dashboard).replace("\xa0", " ")
+    for words in ("━ reward per step 0.25", "critic_loss 1.5", "update 90%", "replay cuda:0", "[bold]x", "runs/[/red]"):
+        assert words in shown
+    dashboard.log(ROW | {"step": 32_000, "episode_return": 4321.0}, {})
+    assert "━ episode return 4,321" in screen(dashboard)
+
+
+def test_rates_and_time_left_ignore_the_warm_up(dashboard, monkeypatch):
+    for now, steps, updates in [(0, 0, 0), (1, 9_000, 0), (2, 10_000, 32), (4, 10_400, 832)]:
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        dashboard.advance(steps, updates)
+    assert "0:49:08 left  200 steps/s  400 updates/s" in screen(dashboard)
+
+
+def test_it_shows_compiling(dashboard):
+    with dashboard.busy("compiling the update kernel"):
+        assert "compiling the update kernel: 0 s" in screen(dashboard)
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60), (60, 24)])
+def test_it_fits_the_terminal(dashboard, size):
+    dashboard.log(ROW, {"update": 9.0})
+    lines = screen(dashboard, *size).splitlines()
+    assert len(lines) < size[1] and max(map(len, lines)) == size[0]
+
+
+def test_a_rising_curve_runs_from_bottom_left_to_top_right():
+    top, _, bottom = chart([([(0, -5.0), (100, 20.0)], "")], 30, 3).plain.split("\n")
+    assert (top.split("│")[0].strip(), bottom.split("│")[0].strip()) == ("20", "-5")
+    assert bottom[10] != " " and top[-1] != " " and top[10] == bottom[-1] == " "
+
+
+@pytest.mark.parametrize("colour", [True, False])
+def test_a_real_terminal_gets_the_dashboard(colour):
+    ours, theirs = pty.openpty()
+    environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm", "PYTHONUTF8": "1"}
+    environment |= {} if colour else {"NO_COLOR": "1"}
+    process = subprocess.Popen([*NOEIRA, "train", *tiny()], stdout=theirs, stderr=theirs, env=environment)
+    os.close(theirs)
+    output = b""
+    with pytest.raises(OSError):  # how a terminal says that the other side has closed
+        while True:
+            output += os.read(ours, 65536)
+    os.close(ours)
+    assert process.wait() == 0
+    assert "╭" in output.decode() and "240/240" in output.decode() and "Done at step 240" in output.decode()
+    assert bool(re.search(rb"\x1b\[[\d;]*3\dm", output)) == colour

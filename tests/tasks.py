@@ -1,0 +1,154 @@
+"""Users' tasks, sound and faulty. A comment `# fault: WORDS` marks a line that check-env must name."""
+
+import time
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+
+from noeira_cli import Task
+
+
+class Match(Task):
+    """One step: the best action is 3 + the observation."""
+
+    def __init__(self, num_envs: int, scale: float = 1.0):
+        super().__init__()
+        self.observation_space, self.action_space = Box(-1, 1, (1,)), Box(1, 5, (1,))
+        self.scale = scale
+        self.register_buffer("x", torch.zeros(num_envs, 1))
+
+    def reset(self, mask):
+        self.x = torch.where(mask[:, None], 2 * torch.rand_like(self.x) - 1, self.x)
+
+    def observe(self):
+        return self.x
+
+    def step(self, action):
+        reward = -self.scale * (action - 3 - self.x).abs().sum(1)
+        return reward, torch.ones_like(reward, dtype=torch.bool)
+
+
+class Pair(Match):
+    """One step: name the observation's sign, from choices that start at 5, and always choose 2."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.action_space = MultiDiscrete([2, 3], start=[5, 0])
+
+    def step(self, action):
+        reward = (action[:, 0] - 5 == (self.x[:, 0] > 0)).float() + (action[:, 1] == 2)
+        return reward, torch.ones_like(reward, dtype=torch.bool)
+
+
+class Counter(Match):
+    """Observes its age and pays 1 a step. Environment i terminates after ends[i] steps."""
+
+    def __init__(self, num_envs, ends=(10**6,)):
+        super().__init__(num_envs)
+        self.register_buffer("ends", torch.tensor([ends[index % len(ends)] for index in range(num_envs)]))
+
+    def reset(self, mask):
+        self.x.masked_fill_(mask[:, None], 0)
+
+    def step(self, action):
+        self.x += 1
+        return torch.ones_like(self.x[:, 0]), self.x[:, 0] >= self.ends
+
+
+class Explodes(Counter):
+    """Environment 0 turns to NaN at the given age."""
+
+    def __init__(self, num_envs, age=3):
+        super().__init__(num_envs)
+        self.age = age
+
+    def step(self, action):
+        outcome = super().step(action)
+        self.x[:1] = torch.where(self.x[:1] == self.age, torch.nan, self.x[:1])
+        return outcome
+
+
+class Overflows(Counter):
+    """From its 30th step on, its rewards are finite but their squares are not."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.register_buffer("clock", torch.zeros(num_envs))
+
+    def step(self, action):
+        self.clock += 1
+        return torch.where(self.clock >= 30, 1e30, 1.0), super().step(action)[1]
+
+
+class Slow(Match):
+    """Takes long over one step, once a file named `hang` exists."""
+
+    external = True
+
+    def step(self, action):
+        import pathlib
+
+        if pathlib.Path("hang").exists():
+            pathlib.Path("hanging").touch()
+            time.sleep(60)
+        return super().step(action)
+
+
+class Faulty(Match):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.offset = torch.zeros(1)  # fault: self.offset is a tensor but not a buffer
+        self.steps = 0  # fault: self.steps is Python state
+
+    def reset(self, mask):
+        self.x[mask] = self.x[mask].uniform_(-1, 1)  # fault: data-dependent shape
+
+    def step(self, action):
+        self.steps += 1
+        size = action.abs().max().item()  # fault: host read (item)
+        if (action > 0).all():  # fault: branch on a tensor
+            size += len(action.nonzero())  # fault: data-dependent shape
+        size += action.numpy().sum()  # fault: host read (numpy)
+        reward = -(action - 3 - self.x).abs().sum(1) + 0 * size
+        return reward, torch.ones(len(action), dtype=torch.bool)  # fault: without a device
+
+
+class NoDevice(Match):
+    def step(self, action):
+        return super().step(action)[0], torch.ones(len(action), dtype=torch.bool)
+
+
+class ResetsAll(Match):
+    def reset(self, mask):
+        self.x.uniform_(-1, 1)
+
+
+class Unseeded(Match):
+    def reset(self, mask):
+        self.x = torch.where(mask[:, None], self.x * 0 + np.random.rand(), self.x)
+
+
+class WrongShape(Match):
+    def step(self, action):
+        reward, terminated = super().step(action)
+        return reward[:, None], terminated
+
+
+class WrongDtype(Match):
+    def step(self, action):
+        reward, terminated = super().step(action)
+        return reward, terminated.float()
+
+
+class Raises(Match):
+    def step(self, action):
+        return 1 / 0
+
+
+class UsesGlobal(Match):
+    def step(self, action):
+        return super().step(action + OUTSIDE)
+
+
+OUTSIDE = torch.zeros(1)

@@ -1,0 +1,103 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, last, run, tiny
+
+from noeira_cli import UsageError, load_policy
+
+FORMAT_1 = ROOT / "tests" / "data" / "format1"
+TASK = f"""
+import pathlib
+pathlib.Path("ran").touch()
+{(ROOT / "tests" / "tasks.py").read_text()}
+"""
+
+
+@pytest.mark.parametrize("name", ["sac", "dqn"])
+def test_runs_of_format_1_open_whole(name):
+    """These folders are never regenerated: every later release must open them."""
+    shutil.copytree(FORMAT_1 / name, "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    actions = load_policy("run")(torch.tensor(expected["obs"]))
+    torch.testing.assert_close(actions, torch.tensor(expected["actions"]))
+    result = run(["resume=run", "total_steps=88"])
+    assert (result["steps"], last("run")["replay"]["rows"]) == (88, 88)
+    assert [row["step"] for row in result["rows"]] == [40, 80, 88]
+    assert result["updates"] == expected["updates"] + 4
+
+
+def tampered(change):
+    run(tiny("run_dir=run", "total_steps=44"))
+    checkpoint = last("run")
+    change(checkpoint)
+    torch.save(checkpoint, "theirs.pt")
+    return "theirs.pt"
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_pickled_objects_are_refused(cli):
+    path = tampered(lambda checkpoint: checkpoint.update(extra=Payload()))
+    for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}"]):
+        status, _, err = cli(*command, "trust=true")
+        assert (status, "pickled" in err, os.path.exists("ran")) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("section", "values"),
+    [
+        ("env", {"task": "theirs.py:Match"}),
+        ("env", {"task": "theirs:Match"}),
+        ("env", {"task": "noeira_cli.envs.gymnasium_task.GymnasiumTask", "id": "theirs:Thing-v0"}),
+        ("agent", {"_target_": "theirs.Match"}),
+        ("network", {"_target_": "theirs.py:Match"}),
+        ("network", {"_target_": "noeira_cli.networks.mlp.Sequence"}),
+        ("network", {"_target_": "noeira_cli.networks.mlp.nn.Linear"}),
+    ],
+)
+def test_stored_class_paths_are_not_followed(cli, monkeypatch, tmp_path, section, values):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("theirs.py").write_text(TASK)
+    path = tampered(
+        lambda checkpoint: checkpoint["config"][section].update(values) or checkpoint["config"].update(trust=True)
+    )
+    for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}"]):
+        assert (cli(*command)[0], os.path.exists("ran")) == (2, False)
+
+
+def test_stored_interpolations_stay_text(cli, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    path = tampered(lambda checkpoint: checkpoint["config"]["env"].update(name="${oc.env:SECRET}"))
+    for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}", "run_dir=next", "total_steps=48"]):
+        status, out, err = cli(*command)
+        assert (status, "${oc.env:SECRET}" in out, "hunter2" in out + err) == (0, True, False)
+    assert "hunter2" not in Path("next/config.yaml").read_text()
+
+
+def test_a_task_file_runs_once_it_is_trusted_or_named(cli):
+    Path("mine.py").write_text(TASK)
+    _, out, _ = cli("train", *tiny("env=custom", "env.task=mine.py:Match", "run_dir=run"))
+    assert "env.task=" in out.split("To score it")[1]
+    assert load_policy("run")(torch.zeros(1, 1)).shape == (1, 1)
+    for command in (["eval", "checkpoint=run"], ["train", "resume=run"]):
+        status, _, err = cli(*command)
+        assert (status, "trust=true" in err) == (2, True)
+        assert cli(*command, "trust=true")[0] == cli(*command, "env.task=mine.py:Match")[0] == 0
+
+
+def test_a_newer_format_asks_for_an_upgrade():
+    with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
+        load_policy(tampered(lambda checkpoint: checkpoint.update(format_version=2)))
+
+
+def test_another_programs_file_is_named_as_such():
+    torch.save({"weight": torch.zeros(3)}, "other.pt")
+    with pytest.raises(UsageError, match="not a noeira checkpoint"):
+        load_policy("other.pt")

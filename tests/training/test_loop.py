@@ -1,0 +1,141 @@
+import os
+
+import pytest
+import torch
+import yaml
+from support import AGENTS, assert_same, assert_same_run, custom, last, make_collector, rows, run, summary, tiny
+from tasks import Counter, Match
+from torch import nn
+
+from noeira_cli import RunError, UsageError, evaluate, load_policy, make_env
+from noeira_cli.envs.env import Env
+from noeira_cli.randomness import stream
+from noeira_cli.training.evaluation import run_episodes
+
+
+def test_a_time_limit_bootstraps_from_the_true_last_observation():
+    collector = make_collector(tiny(*custom("Counter"), "env.ends=[2,9]", "env.num_envs=2", "env.max_episode_steps=3"))
+    for _ in range(4):
+        collector.collect()
+    stored = collector.learner.replay.filled()[:, [0, 3, 4]].tolist()  # obs, next_obs, terminated
+    assert stored[0::2] == [[0, 1, 0], [1, 2, 1], [0, 1, 0], [1, 2, 1]]
+    assert stored[1::2] == [[0, 1, 0], [1, 2, 0], [2, 3, 0], [0, 1, 0]]
+
+
+def test_a_run_writes_its_folder():
+    result = run(tiny("env=half_cheetah", "total_steps=230"))
+    (folder,) = os.listdir("outputs")
+    folder = f"outputs/{folder}"
+    assert result == summary(folder) | {"rows": rows(folder)}
+    assert (result["status"], result["steps"], result["updates"]) == ("done", 232, 2 * (232 - 36) // 4)
+    assert result["devices"] == {"physics": "mujoco on cpu", "replay": "cpu", "learner": "cpu"}
+    assert result["versions"]["torch"] == torch.__version__
+    assert [row["step"] for row in result["rows"]] == [40, 80, 120, 160, 200, 232]
+    scores = {row["step"]: row["eval_return"] for row in result["rows"] if "eval_return" in row}
+    assert list(scores) == [80, 160, 232]
+    assert {"policy_loss", "critic_loss", "alpha", "mean_q", "episode_return"} <= result["rows"][1].keys()
+    assert result["rows"][1]["episode_length"] == 13
+    assert last(folder, "best.pt")["progress"]["steps"] == max(scores, key=scores.get)
+    assert evaluate(folder, episodes=2)["mean_return"] == result["eval_return"] == scores[232]
+    with open(f"{folder}/config.yaml") as file:
+        assert yaml.safe_load(file)["trainer"]["updates_per_step"] == 2
+    assert os.listdir() == ["outputs"]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent):
+    run(tiny("run_dir=a", agent=agent))
+    torch.manual_seed(99)
+    generator = torch.get_rng_state()
+    run(tiny("run_dir=b", agent=agent))
+    assert torch.equal(generator, torch.get_rng_state())
+    assert_same_run("a", "b")
+    busy = tiny("run_dir=c", "trainer.eval_every=20", "trainer.log_every=8", agent=agent)
+    run(busy, should_stop=lambda row: bool(torch.rand(1) > 2))
+    assert_same(last("a")["state"], last("c")["state"])
+    run(tiny("run_dir=d", "seed=1", agent=agent))
+    assert not torch.equal(last("a")["state"]["env.obs"], last("d")["state"]["env.obs"])
+
+
+def test_neighbouring_seeds_and_streams_share_no_draws():
+    draws = []
+    for seed in range(3):
+        for name in ("exploration", "resets", "replay", "evaluation"):
+            for counter in range(50):
+                with stream(seed, name, counter):
+                    draws += torch.randint(2**62, (32,)).tolist()
+    assert len(set(draws)) == len(draws)
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    env = Env(Counter(2, ends=(1, 20)), 2)
+    result = run_episodes(lambda obs: obs, env, episodes=5, seed=0)
+    assert result["lengths"] == result["returns"] == [1, 20, 1, 20, 1]
+    assert (result["mean_return"], round(result["std_return"], 3)) == (8.6, 9.308)
+
+
+@pytest.mark.parametrize(
+    ("setting", "status", "steps"),
+    [("trainer.stop_at_return=-1e6", "done", 80), ("trainer.max_minutes=1e-9", "stopped", 4)],
+)
+def test_early_stops_evaluate_and_save(setting, status, steps):
+    result = run(tiny(setting, "run_dir=run"))
+    assert (result["status"], result["steps"], last("run")["progress"]["steps"]) == (status, steps, steps)
+    assert result["eval_return"] == rows("run")[-1]["eval_return"]
+
+
+def test_a_non_finite_loss_fails_the_run_and_spares_the_checkpoint(cli):
+    status, _, err = cli("train", *tiny(*custom("Overflows"), "run_dir=run", "trainer.log_every=1000"))
+    assert status == 1
+    assert "critic_loss" in err
+    assert any(f"non-finite at step {step}" in err for step in (120, 124, 128))
+    assert summary("run")["status"] == "failed"
+    checkpoint = last("run")
+    assert checkpoint["progress"]["steps"] == 80
+    assert all(tensor.isfinite().all() for tensor in checkpoint["state"].values())
+
+
+def test_a_diverged_step_is_counted_and_never_stored():
+    collector = make_collector(tiny(*custom("Explodes")))
+    for _ in range(9):
+        collector.collect()
+    stored = collector.learner.replay.filled()
+    assert len(stored) == 9 * 4 - 3
+    assert torch.equal(stored[:, 3], stored[:, 0] + 1)
+    assert run(tiny(*custom("Explodes"), "env.age=10"))["diverged"] == 6
+
+
+def test_frequent_divergence_fails_the_run():
+    with pytest.raises(RunError, match="10 of the 40 steps up to step 40 diverged"):
+        run(tiny(*custom("Explodes"), "env.age=1"))
+
+
+def test_ready_made_parts():
+    class Keeps(list):
+        log = list.append
+
+    def network(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 5), nn.Tanh(), nn.Linear(5, outputs))
+
+    logger = Keeps()
+    result = run(tiny("run_dir=run"), env=Match(8), network=network, logger=logger)
+    assert logger == result["rows"]
+    assert last("run")["state"]["learner.agent.actor.body.0.weight"].shape == (5, 1)
+    assert load_policy("run", network=network)(torch.zeros(3, 1)).shape == (3, 1)
+    with pytest.raises(UsageError, match="given in Python"):
+        load_policy("run")
+    assert run(["resume=run", "total_steps=320"], env=Match(8), network=network)["steps"] == 320
+
+
+def test_a_run_on_an_env_from_make_env_opens_by_its_path_alone():
+    result = run(tiny("run_dir=run"), env=make_env("hopper", 2, max_episode_steps=9))
+    assert evaluate("run", episodes=2)["mean_return"] == result["eval_return"]
+
+
+def test_a_failing_logger_does_not_stop_training(capsys):
+    class Broken:
+        def log(self, row):
+            raise ConnectionError("gone")
+
+    assert run(tiny(), logger=Broken())["status"] == "done"
+    assert capsys.readouterr().err.count("Broken failed") == 1

@@ -1,0 +1,237 @@
+import errno
+import os
+import resource
+import shlex
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import AGENTS, ROOT, assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
+
+from noeira_cli import RunError, evaluate, load_policy
+from noeira_cli.training import checkpoint
+from noeira_cli.training.kernels.compiler import find_compiler
+
+
+def interrupt_at(step):
+    """Sends this process a real signal, once the given step is logged."""
+    return lambda row: row["step"] == step and os.kill(os.getpid(), signal.SIGUSR1)
+
+
+JOBS = {agent: tiny(agent=agent) for agent in AGENTS}
+JOBS |= {f"{agent} compiled": tiny("trainer.compile=true", agent=agent) for agent in AGENTS}
+JOBS |= {name: tiny(f"env={name}") for name in ("hopper", "ant", "humanoid", "reacher")}
+JOBS["schedule"] = tiny("agent.actor_lr=[[0,0],[200,1e-2]]")
+JOBS["gymnasium"] = tiny("env=gymnasium", "env.id=Acrobot-v1", agent="dqn")
+JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_stopped_and_resumed_run_is_the_unbroken_one(name):
+    if "compiled" in name and find_compiler() is None:
+        pytest.skip("no C++ compiler: install g++")
+    job = [*JOBS[name], "trainer.learning_starts=44"] if name == "hopper" else JOBS[name]
+    whole = run([*job, "run_dir=whole"])
+    assert (whole["kernels"]["update"] == "compiled") == ("compiled" in name)
+    assert run([*job, "run_dir=parts"], should_stop=interrupt_at(40))["steps"] == 40
+    assert run(["resume=parts", "trust=true"], should_stop=interrupt_at(200))["status"] == "stopped"
+    assert run(["resume=parts", "trust=true"])["status"] == "done"
+    assert_same_run("whole", "parts")
+
+
+@pytest.fixture
+def whole():
+    run(tiny("run_dir=whole"))
+    return "whole"
+
+
+@pytest.fixture
+def part():
+    run(tiny("run_dir=part", "total_steps=160"))
+    return Path("part")
+
+
+def test_total_steps_extends_a_finished_run(cli, whole, part):
+    assert cli("train", "resume=part")[0] == 0
+    assert summary(part)["steps"] == 160
+    assert cli("train", *tiny("resume=part"))[0] == 0  # the first command again, with resume= added
+    assert_same_run(whole, part)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=1",
+        "env.num_envs=2",
+        "network.hidden=[8]",
+        "replay.capacity=999",
+        "env=hopper",
+        "agent=dqn",
+        "total_steps=80",
+    ],
+)
+def test_a_change_that_cannot_apply_is_refused_by_name(cli, part, change):
+    before = {file: file.read_bytes() for file in part.rglob("*.*")}
+    status, _, err = cli("train", "resume=part", change)
+    assert (status, f"{change} cannot apply" in err) == (2, True)
+    assert before == {file: file.read_bytes() for file in part.rglob("*.*")}
+
+
+def test_a_change_that_can_apply_does(part):
+    before = last(part)["state"]
+    run(["resume=part", "total_steps=200", "agent.alpha_lr=0", "trainer.updates_per_step=5"])
+    assert torch.equal(last(part)["state"]["learner.agent.log_alpha"], before["learner.agent.log_alpha"])
+    assert summary(part)["updates"] == before["learner.agent.actor_adam.count"] + 50
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    weights = last("part")["state"]["learner.agent.actor.body.weights.1"].numpy().tobytes()
+    data[max(data.find(weights), 0) + 9] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["last.pt", "replay-160.bin"])
+@pytest.mark.parametrize(
+    "damage", [flip_a_byte, lambda path: os.truncate(path, 999), lambda path: path.write_bytes(b"")]
+)
+def test_a_damaged_newest_file_falls_back_and_says_so(cli, whole, part, name, damage):
+    damage(part / "checkpoints" / name)
+    with (part / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 200, "ti')
+    status, out, err = cli("train", "resume=part", "total_steps=240")
+    assert status == 0
+    assert "damaged" in err and "previous.pt" in err and "at step 80" in out
+    assert_same_run(whole, part)
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(cli, part):
+    for file in (part / "checkpoints").glob("*.pt"):
+        file.write_bytes(b"junk")
+    status, _, err = cli("train", "resume=part")
+    assert (status, "damaged" in err, len(rows(part))) == (2, True, 4)
+
+
+def test_a_crash_at_any_rename_of_a_save_loses_nothing(whole, part, monkeypatch):
+    """Copies the folder as a kill would leave it, before and after each step of a save."""
+    copies, replace = [], Path.replace
+
+    def snapshot():
+        copies.append(shutil.copytree("part", f"crash{len(copies)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", lambda *paths: (snapshot(), replace(*paths), snapshot()))
+        run(["resume=part", "total_steps=240"])
+    assert len(copies) >= 12
+    for copy in copies:
+        run([f"resume={copy}", "total_steps=240"])
+        assert_same_run(whole, copy)
+
+
+def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, monkeypatch, capsys):
+    run(tiny("run_dir=part", "total_steps=80"))
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step 240 could not be saved.*No space"):
+        patch.setattr(checkpoint, "write_rows", full)
+        run(["resume=part", "total_steps=240"])
+    assert "step 160 could not be saved" in capsys.readouterr().err
+    run(["resume=part"])
+    assert "previous.pt at step 80" in capsys.readouterr().out
+    assert_same_run(whole, "part")
+
+
+def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
+    limit = (part / "metrics.jsonl").stat().st_size + 50
+    process = spawn(
+        *("train", "resume=part", "total_steps=240"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+    )
+    output, _ = process.communicate(timeout=90)
+    assert (process.returncode, "Traceback" in output) == (1, False), output
+    assert rows(part)[-1]["step"] == last(part)["progress"]["steps"] == 160
+    run(["resume=part"])
+    assert_same_run(whole, part)
+
+
+def test_a_checkpoint_file_alone_is_small_evaluates_and_resumes_with_a_warning(cli, part):
+    shutil.copy(part / "checkpoints/last.pt", "shared.pt")
+    assert "rows" not in " ".join(torch.load("shared.pt", weights_only=True)["state"])
+    assert evaluate("shared.pt", episodes=2)["mean_return"] == summary(part)["eval_return"]
+    status, _, err = cli("train", "resume=shared.pt", "total_steps=240", "run_dir=next")
+    assert (status, "no replay" in err) == (0, True)
+    assert summary("next")["updates"] == summary(part)["updates"] + 2 * 11
+    assert last("next")["replay"]["rows"] == 80
+
+
+def test_resuming_an_older_file_branches_and_spares_the_run(whole, part):
+    result = run(["resume=part/checkpoints/previous.pt", "total_steps=240"])
+    assert_same_run(whole, result["run_dir"])
+    assert summary(part)["steps"] == 160
+
+
+def test_a_run_stopped_before_its_first_save_starts_again(whole, part):
+    for file in (part / "checkpoints").iterdir():
+        file.unlink()
+    run(["resume=part", "total_steps=240"])
+    assert_same_run(whole, part)
+
+
+def test_a_checkpoint_moves_between_physics_back_ends():
+    run(tiny("env=inverted_pendulum", "run_dir=run", "total_steps=80", "env.terminate_when_unhealthy=false"))
+    shutil.copytree("run", "native")
+    assert run(["resume=run", "total_steps=84", "env.physics=mjx"])["devices"]["physics"] == "mjx on cpu"
+    run(["resume=run", "total_steps=88", "env.physics=mujoco"])
+    run(["resume=native", "total_steps=88"])
+    torch.testing.assert_close(last("run")["state"]["env.obs"], last("native")["state"]["env.obs"], atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
+def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
+    folder = Path("my runs/lr=3e-4,seed=[1] é")
+    process = spawn("train", *tiny("total_steps=1e9", f"run_dir={folder}"))
+    try:
+        wait_for((folder / "checkpoints/previous.pt").exists)
+        status, _, err = cli("train", f"resume={folder}")
+        assert (status, "Another process" in err) == (2, True)
+        process.send_signal(number)
+        output, _ = process.communicate(timeout=30)
+    finally:
+        process.kill()
+    command = ["train", f"resume={folder}"]
+    if number != signal.SIGKILL:
+        assert (process.returncode, summary(folder)["status"]) == (128 + number, "stopped")
+        assert last(folder)["progress"]["steps"] == summary(folder)["steps"]
+        assert shlex.split(output.split("To continue: noeira")[1]) == command
+    total = f"total_steps={torch.load(max(folder.glob('*/*.pt'), key=os.path.getmtime))['progress']['steps'] + 200}"
+    assert cli(*command, total)[0] == 0
+    run(tiny("run_dir=whole", total))
+    assert_same_run("whole", folder)
+
+
+def test_a_second_ctrl_c_leaves_at_once():
+    process = spawn("train", *tiny(*custom("Slow"), "total_steps=1e9", "run_dir=run"))
+    try:
+        wait_for(Path("run/checkpoints/previous.pt").exists)
+        Path("hang").touch()
+        wait_for(Path("hanging").exists)
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.3)
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=5) == 130
+    finally:
+        process.kill()
+    assert load_policy("run")(torch.zeros(1, 1)).isfinite().all()
+
+
+def test_a_new_run_never_overwrites_an_old_one(cli, part):
+    status, _, err = cli("train", *tiny("run_dir=part"))
+    assert (status, "resume=" in err, summary(part)["steps"]) == (2, True, 160)
+    assert len({run(tiny("total_steps=4"))["run_dir"] for _ in range(3)}) == 3
