@@ -22,7 +22,7 @@ NOEIRA = [sys.executable, "-m", "noeira_cli"]
 
 TINY = "device=cpu network.hidden=[16,16] agent.batch_size=16 replay.capacity=150 env.num_envs=4 total_steps=240"
 TINY += " trainer.learning_starts=40 trainer.updates_per_step=2 trainer.log_every=40 trainer.eval_every=80"
-TINY += " trainer.eval_episodes=2 trainer.checkpoint_every=80 env.max_episode_steps=13"
+TINY += " trainer.compile=false trainer.eval_episodes=2 trainer.checkpoint_every=80 env.max_episode_steps=13"
 
 
 def tiny(*more, agent="sac"):

@@ -202,7 +202,7 @@ class Job:
 
 
 def _listed(logger: Any) -> list[Any]:
-    loggers = list(logger) if isinstance(logger, list | tuple) else [logger]
+    loggers = list(logger) if isinstance(logger, list | tuple) and not hasattr(logger, "log") else [logger]
     if not all(hasattr(member, "log") for member in loggers):
         raise UsageError("A logger needs a method log(row), which takes a dict of numbers.")
     return loggers

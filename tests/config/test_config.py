@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import AGENTS, assert_same_run, custom, run, tiny
+from support import AGENTS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env
 from noeira_cli.config import build, overrides, stored, yaml_files
@@ -216,4 +216,5 @@ def test_cfg_job_prints_the_config_and_runs_nothing(cli):
     assert (status, yaml.safe_load(out)["trainer"]["updates_per_step"], os.listdir()) == (0, 5, [])
     assert "???" in cli("train", "--cfg", "job", "env=custom")[1]
     assert "gamma" in cli("train", "--cfg", "job", "--package", "agent")[1]
-    assert "agent/sac" in cli("train", "--info", "defaults")[1]
+    # In a process of its own, because Hydra prints this by reconfiguring `logging`.
+    assert "agent/sac" in spawn("train", "--info", "defaults").communicate()[0]

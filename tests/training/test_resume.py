@@ -156,7 +156,7 @@ def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
     output, _ = process.communicate(timeout=90)
     assert (process.returncode, "Traceback" in output) == (1, False), output
     assert rows(part)[-1]["step"] == last(part)["progress"]["steps"] == 160
-    run(["resume=part"])
+    run(["resume=part", "total_steps=240"])
     assert_same_run(whole, part)
 
 

@@ -45,8 +45,10 @@ def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
 
     graph = make_fx(flat, tracing_mode="fake")(*state.values())
     for node in graph.graph.nodes:
-        # Some releases record a host read as a symbol where others refuse it.
-        if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+        # Torch records a host read, or a shape that depends on data, as a symbol.
+        value = node.meta.get("val")
+        numbers = value.shape if isinstance(value, Tensor) else [value]
+        if any(isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) for number in numbers):
             raise RuntimeError(f"{node.target} depends on a tensor's value")
 
     tensors = []
