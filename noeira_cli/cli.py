@@ -14,6 +14,9 @@ COMMANDS = {
     "eval": "score a checkpoint, and film or watch it",
     "list": "show the environments, agents and experiments",
     "check-env": "check that a task is sound and stays on the GPU",
+    "doctor": "find out why a GPU is not used",
+    "compare": "tabulate and plot runs, grouped by their settings",
+    "sync": "send a run's missing metrics to the remote server",
 }
 
 HELP = """noeira: fast deep reinforcement learning from the command line

@@ -6,8 +6,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 os.environ["NOEIRA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "compiled")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-for variable in ("NOEIRA_CLOUD_URL", "NOEIRA_CLOUD_API_KEY"):
-    os.environ.pop(variable, None)
+# Tests talk only to servers that they start, whatever the developer's own settings are.
+for variable in [name for name in os.environ if name.startswith(("NOEIRA_CLOUD", "WANDB_", "MLFLOW_"))]:
+    del os.environ[variable]
+os.environ |= {"NOEIRA_CLOUD_URL": "", "NO_PROXY": "127.0.0.1,localhost", "no_proxy": "127.0.0.1,localhost"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 
 try:
     from hypothesis import settings

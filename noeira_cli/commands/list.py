@@ -5,6 +5,7 @@ Shows the environments, the agents that fit each, and the other groups' choices.
 
 from noeira_cli.commands.flags import Parser
 from noeira_cli.errors import UsageError
+from noeira_cli.files import read_text
 from noeira_cli.paths import CONF
 
 
@@ -18,7 +19,7 @@ def main(argv: list[str]) -> int:
     from rich.table import Table
     from rich.text import Text
 
-    from noeira_cli.config import build, compose, yaml_files
+    from noeira_cli.config import build, compose
     from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.validate import to_plain, validate_section
     from noeira_cli.envs.spaces import actions_for
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
     def about(group: str, name: str) -> str:
         """A config's first comment."""
         files = (folder / group / f"{name}.yaml" for folder in (sources.folder, CONF) if folder)
-        lines = yaml_files.read_text(next(file for file in files if file.exists())).splitlines()
+        lines = read_text(next(file for file in files if file.exists())).splitlines()
         return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
 
     def show(heads: list[str], rows: list[list[str]]) -> None:

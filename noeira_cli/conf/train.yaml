@@ -8,7 +8,7 @@ defaults:
   - network: mlp
   - replay: uniform
   - trainer: null
-  - logger: none
+  - logger: remote
   - experiment: null
 
 seed: 0

@@ -79,6 +79,11 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        if (group, name.lower()) == ("logger", "neptune"):
+            raise UsageError(
+                "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, or logger=mlflow, "
+                "which you can host yourself."
+            ) from None
         hint = suggest(name, error.options or options(group, sources))
         raise UsageError(f"There is no {group or 'config'} named {name!r}. {hint}") from None
     except (HydraException, OmegaConfBaseException) as error:

@@ -23,8 +23,10 @@ from noeira_cli.envs.task import Task
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.networks.mlp import Network
 from noeira_cli.report.display import Display, Plan, number
+from noeira_cli.report.identity import Identity
 from noeira_cli.report.logger import Loggers, Row, RunInfo
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
+from noeira_cli.report.system import SystemGauge
 from noeira_cli.training import devices, run_folder, store
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
@@ -92,13 +94,12 @@ class Job:
         return config
 
     def _choose_device(self) -> torch.device:
-        device, reason, fault = devices.choose(self.config["device"])
+        device, reason, faults = devices.choose(self.config["device"])
         if self.settings.cuda_graph is True and device.type != "cuda":
             raise UsageError(f"trainer.cuda_graph=true needs a GPU, but the device is cpu ({reason}). Use auto.")
-        if fault is not None:
+        self.display.note(f"device: {device} ({reason})")
+        for fault in faults:
             self.display.warn(f"Training on the CPU, because {fault.cause}. {fault.fix}")
-        else:
-            self.display.note(f"device: {device} ({reason})")
         return device
 
     def _open_checkpoint(self) -> store.Opened | None:
@@ -152,8 +153,11 @@ class Job:
         step = resumed.checkpoint["progress"]["steps"] if resumed else 0
         history = read_rows(resumed.path.parent.parent / "metrics.jsonl") if resumed else ()
         earlier = [row for row in history if row["step"] <= step]
-        folder.begin(yaml_files.dump(record))
-        metrics = MetricsFile(folder.metrics, earlier)
+        identity = Identity.of(folder.path)
+        identity.restart(step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
+        with folder.beginning(yaml_files.dump(record)):
+            identity.save(folder.path)
+            metrics = MetricsFile(folder.metrics, earlier)
         logger = Loggers([metrics, *loggers])
         checkpoints = store.Store(folder.checkpoints, resumed)
         loop = Loop(
@@ -164,11 +168,13 @@ class Job:
         places = {"physics": f"{backend} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
         title = f"{config['agent']['name']} on {config['env']['name']}"
         counts = config["total_steps"], env.num_envs, self.settings.updates_per_step, self.settings.learning_starts
-        logger.start(RunInfo(folder.path, record, step, display.warn, display.note))
+        logger.start(RunInfo(folder.path, identity, yaml_files.flatten(record), step, display.warn, display.note))
+        gpu = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}" if self.device.type == "cuda" else None
+        gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": logger.status}
         status, reason = "failed", "an unexpected error"
         try:
             with display:
-                display.begin(Plan(title, str(folder.path), *counts, places, step, list(earlier)))
+                display.begin(Plan(title, str(folder.path), *counts, places, step, list(earlier), gauges))
                 status, reason = loop.run(resumed)
         except BaseException as error:
             reason = str(error) if isinstance(error, RunError) else first_line(error)

@@ -7,7 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from noeira_cli.config import overrides, stored
 from noeira_cli.config.compose import Sources, compose
-from noeira_cli.config.validate import flatten, to_plain, validate
+from noeira_cli.config.validate import to_plain, validate
+from noeira_cli.config.yaml_files import flatten
 from noeira_cli.errors import UsageError
 
 

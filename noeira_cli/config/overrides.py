@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from noeira_cli.config.yaml_files import literal
 from noeira_cli.errors import UsageError
 
-TEXT_KEYS = frozenset({"run_dir", "resume", "env.task", "env.model", "env.id"})
+TEXT_KEYS = frozenset({"run_dir", "resume", "env.task", "env.model", "env.id", "logger.mlflow.tracking_uri"})
 """Keys whose value is taken as it stands, so that a path needs only the shell's quoting."""
 
 

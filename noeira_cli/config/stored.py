@@ -12,9 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import classes, overrides, yaml_files
 from noeira_cli.config.compose import GROUPS, Sources, compose
-from noeira_cli.config.validate import PARTS, Config, flatten, to_plain
+from noeira_cli.config.validate import PARTS, Config, to_plain
+from noeira_cli.config.yaml_files import flatten
 from noeira_cli.errors import UsageError
-from noeira_cli.paths import CONF
 from noeira_cli.training import store
 
 _PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
@@ -25,7 +25,7 @@ _MAY_CHANGE = re.compile(
 
 
 def foreign_code(config: Config) -> dict[str, str]:
-    """The settings that would import code from outside noeira."""
+    """The settings that would import code from outside noeira, or contact a server."""
     found = {}
     for key, value in flatten(config).items():
         section = key.partition(".")[0]
@@ -36,7 +36,7 @@ def foreign_code(config: Config) -> dict[str, str]:
             )
             if not own and value != classes.READY_MADE:
                 found[key] = str(value)
-        elif key in ("env.id", "env.kwargs.env_id") and ":" in str(value):  # Gymnasium imports what precedes it
+        elif (key in ("env.id", "env.kwargs.env_id") and ":" in str(value)) or (key == "logger.mlflow.tracking_uri" and value):  # Gymnasium imports what precedes it
             found[key] = str(value)
     return found
 
@@ -49,8 +49,8 @@ def refuse_foreign_code(config: Config, named: Collection[str], sections: Collec
     for key, value in foreign_code(config).items():
         if key.partition(".")[0] in sections and key not in named:
             raise UsageError(
-                f"This checkpoint asks to run code from outside noeira: {key}={value}. "
-                f"If you trust it, add trust=true, or name the code yourself with {key}=..."
+                f"This checkpoint reaches outside noeira, with {key}={value}. "
+                f"If you trust it, add trust=true, or name it yourself with {key}=..."
             )
 
 
@@ -72,8 +72,7 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
     """The saved run's config, with the arguments applied."""
     folder = store.run_of(path)
     if folder is not None and not store.candidates(path):  # it was stopped before its first save
-        file = folder / "config.yaml"
-        saved = _unescaped(yaml_files.parse(yaml_files.read_text(file), file))
+        saved = yaml_files.read_literal(folder / "config.yaml")
     else:
         saved = copy.deepcopy(store.open_checkpoint(path).checkpoint["config"])
     saved |= {"run_dir": None, "resume": None, "trust": False}
@@ -88,31 +87,10 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
     config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
     if config["trust"] is not True:
         refuse_foreign_code(config, named, config.keys())
-        config["logger"] = {name: _built_in_logger(name) for name in config.get("logger") or {}}
     if "logger" in named:
         config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.folder))).get("logger")
     config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
     return OmegaConf.create(yaml_files.literal(config))
-
-
-def _built_in_logger(name: str) -> Config:
-    """A stranger's logger settings could send the run to their server, so the defaults are used."""
-    if name not in {file.stem for file in (CONF / "logger").glob("*.yaml")}:
-        raise UsageError(f"This run used a logger named {name!r}. Add trust=true, or choose one with logger=NAME.")
-    return to_plain(compose([f"logger={name}"], Sources()))["logger"][name]
-
-
-def _unescaped(config: DictConfig) -> Config:
-    """The inverse of `yaml_files.literal`, which resolves nothing."""
-
-    def undo(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: undo(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [undo(item) for item in value]
-        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
-
-    return undo(OmegaConf.to_container(config, resolve=False))  # type: ignore[return-value]
 
 
 def refuse_changes(config: Config, saved: Config, steps: int) -> None:

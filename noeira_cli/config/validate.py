@@ -12,6 +12,7 @@ from torch import nn
 from noeira_cli.agents.base import Agent
 from noeira_cli.config import classes
 from noeira_cli.config.arguments import MISSING, MissingError, check_arguments
+from noeira_cli.config.yaml_files import flatten
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.ranges import Count, Device, Range, Seed
@@ -72,14 +73,6 @@ def class_of(section: str, config: Config) -> Any:
     if spec == classes.READY_MADE:
         raise UsageError(f"This run's {section} was given in Python. Pass it again, or name it with {section}.{key}=.")
     return classes.locate(f"{section}.{key}", spec, base)
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys and their values."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:

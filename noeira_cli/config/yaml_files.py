@@ -1,8 +1,8 @@
 """Reading YAML as people save it, and writing it so that it reads back the same."""
 
-import codecs
 import io
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.errors import UsageError
-
-
-def read_text(path: Path) -> str:
-    """A text file with any byte-order mark and any line ends."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+from noeira_cli.files import read_text
 
 
 def parse(text: str, path: Path) -> DictConfig:
@@ -68,6 +54,27 @@ def literal(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [literal(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def read_literal(path: Path) -> dict[str, Any]:
+    """The inverse of `dump`. It resolves nothing, so the file may be a stranger's."""
+
+    def unescape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: unescape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [unescape(item) for item in value]
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+    return unescape(OmegaConf.to_container(parse(read_text(path), path), resolve=False))
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys and their values."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def dump(config: dict[str, Any]) -> str:

@@ -110,8 +110,10 @@ class Dashboard(Display):
             ("where", plan.placement),
             ("ratio", plan.ratio),
             ("kernels", self._kernels),
+            *((label, gauge()) for label, gauge in plan.gauges.items()),
         ):
-            facts.add_row(label, _line(text))
+            if text is not None:
+                facts.add_row(label, _line(text))
         height = max(2, min(12, console.height - _FIXED_LINES))
         body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
         yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -28,6 +28,8 @@ class Plan:
     devices: dict[str, str]
     first_step: int
     earlier_rows: list[Row]
+    gauges: dict[str, Callable[[], str | None]]
+    """Further lines for the dashboard, by label."""
 
     @property
     def ratio(self) -> str:

@@ -1,14 +1,27 @@
 """Where metrics go."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from noeira_cli.errors import first_line
 
+if TYPE_CHECKING:
+    from noeira_cli.report.identity import Identity
+
 Row = dict[str, float]
 """Plain numbers, always with `step` and `time`."""
+
+
+def measurements(row: Row) -> Row:
+    """A row's finite values, without its two coordinates."""
+    return {
+        name: value
+        for name, value in row.items()
+        if name not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value)
+    }
 
 
 @dataclass(frozen=True)
@@ -16,7 +29,9 @@ class RunInfo:
     """What a logger learns before step 0, or before the first step of a resume."""
 
     folder: Path
+    identity: "Identity"
     config: dict[str, Any]
+    """Flat, with dotted keys."""
     step: int
     warn: Callable[[str], None]
     note: Callable[[str], None]
@@ -33,6 +48,10 @@ class Logger:
 
     def flush(self) -> None:
         """A checkpoint is about to be saved."""
+
+    def status(self) -> str | None:
+        """A line for the dashboard, which asks from its own thread."""
+        return None
 
     def close(self, status: str, outcome: str) -> None:
         """The run ended as `done`, `stopped` or `failed`."""
@@ -57,11 +76,14 @@ class Loggers(Logger):
     def close(self, status: str, outcome: str) -> None:
         self._each("close", status, outcome)
 
+    def status(self) -> str | None:
+        return next(filter(None, (member.status() for member in self.members if isinstance(member, Logger))), None)
+
     def _each(self, method: str, *arguments: Any) -> None:
-        for member in list(self.members):
+        for member in self.members:
             try:
                 if hasattr(member, method):
                     getattr(member, method)(*arguments)
             except Exception as error:
-                self.members.remove(member)
+                self.members = [other for other in self.members if other is not member]
                 self._warn(f"{type(member).__name__} failed and is switched off. {first_line(error)}")

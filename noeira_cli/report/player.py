@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -71,12 +72,13 @@ def write(folder: Path, out: Path) -> None:
         frames = iter(episode["frames"][::stride])
     # Under a plain name first: ffmpeg and imageio both read meaning into odd characters.
     plain = folder / f"video{suffix}"
-    options = (
+    options: dict[str, Any] = (
         {"duration": 1000 * seconds, "loop": 0} if suffix == ".gif" else {"fps": 1 / seconds, "macro_block_size": 2}
     )
-    with imageio.get_writer(plain, **options) as writer:
+    writer: Any = imageio.get_writer(plain, **options)
+    with writer:
         for frame in frames:
-            writer.append_data(frame)  # type: ignore[attr-defined]
+            writer.append_data(frame)
     shutil.copyfile(plain, out)
 
 

@@ -6,6 +6,8 @@ import itertools
 import json
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,18 +80,18 @@ class RunFolder:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UsageError(
-                f"Another process is using {self.path}. Stop it first, or choose another run_dir."
-            ) from None
+            raise UsageError(f"Another process is using {self.path}. Wait for it to end, or stop it.") from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
                 raise
 
-    def begin(self, config: str) -> None:
-        """Record the config. A run has a summary only once it has ended."""
+    @contextmanager
+    def beginning(self, config: str) -> Iterator[None]:
+        """Record the config, and refuse the run if the block cannot write. A live run has no summary."""
         try:
             write_text(self.path / "config.yaml", config)
             self.summary.unlink(missing_ok=True)
+            yield
         except OSError as error:
             raise _unwritable(self.path, error) from None
 

@@ -39,6 +39,8 @@ REFUSALS = {
     "env=HalfCheetah": "half_cheetah",
     "agent=sca": "sac",
     "experiment=smok": "Did you mean smoke?",
+    "logger=neptune": "closed in March 2026. Use logger=wandb",
+    "logger=[wandb,tensorbord]": "Did you mean tensorboard?",
     "agnet=sac": "Did you mean agent?",
     "agent.gama=0.9": "Did you mean agent.gamma?",
     "+agent.gama=0.9": "Did you mean agent.gamma?",
@@ -137,8 +139,9 @@ def test_any_path_reaches_the_config_unchanged(text):
 @given(TEXT)
 def test_any_text_survives_config_yaml(text):
     assume(text != "???")
-    parsed = yaml_files.parse(yaml_files.dump({"key": text}), Path("config.yaml"))
-    assert parsed.key == stored._unescaped(parsed)["key"] == text
+    file, content = Path("config.yaml"), yaml_files.dump({"key": text})
+    file.write_text(content, encoding="utf-8")
+    assert yaml_files.parse(content, file).key == yaml_files.read_literal(file)["key"] == text
 
 
 @pytest.mark.parametrize(

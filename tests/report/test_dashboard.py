@@ -11,6 +11,7 @@ from support import NOEIRA, tiny
 from noeira_cli.report.curve import chart
 from noeira_cli.report.dashboard import Dashboard
 from noeira_cli.report.display import Plan
+from noeira_cli.report.system import SystemGauge
 
 ROW = {"step": 20_000, "time": 50.0, "steps_per_second": 200.0, "mean_reward": 0.25, "critic_loss": 1.5, "alpha": 0.02}
 ROW |= {"policy_loss": -1234.5, "mean_q": 1234.5, "entropy": -6.01}
@@ -27,8 +28,9 @@ def screen(dashboard, width=80, height=24):
 def dashboard():
     board = Dashboard(Console(file=io.StringIO()))
     places = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
+    gauges = {"system": SystemGauge(), "remote": lambda: "5 sent, 0 waiting, 2 dropped"}
     with board:
-        board.begin(Plan("sac on [bold]x", "runs/[/red]", 600_000, 32, 32, 10_000, places, 0, []))
+        board.begin(Plan("sac on [bold]x", "runs/[/red]", 600_000, 32, 32, 10_000, places, 0, [], gauges))
     return board
 
 
@@ -37,6 +39,7 @@ def test_it_shows_learning_before_any_episode_ends_and_text_stays_text(dashboard
     shown = screen(dashboard).replace("\xa0", " ")
     for words in ("━ reward per step 0.25", "critic_loss 1.5", "update 90%", "replay cuda:0", "[bold]x", "runs/[/red]"):
         assert words in shown
+    assert re.search(r"CPU \d+% of \d+ cores", shown) and "2 dropped" in shown
     dashboard.log(ROW | {"step": 32_000, "episode_return": 4321.0}, {})
     assert "━ episode return 4,321" in screen(dashboard)
 

@@ -5,7 +5,7 @@ import copy
 import functools
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mujoco
@@ -25,6 +25,7 @@ import jax.numpy as jnp
 
 with contextlib.redirect_stdout(io.StringIO()):  # it prints a notice about its optional Warp back end
     from mujoco import mjx
+    from mujoco.mjx._src import collision_driver
 
 _TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
 
@@ -101,7 +102,8 @@ class MjxPhysics(Physics):
                 data = mjx.rne_postconstraint(self._model, data)
             return self._pack(data)
 
-        return jax.vmap(one)(rows)
+        with _native_friction_axes():
+            return jax.vmap(one)(rows)
 
     def _refresh_all(self, rows: jax.Array, mask: jax.Array) -> jax.Array:
         def one(row: jax.Array) -> jax.Array:
@@ -110,7 +112,39 @@ class MjxPhysics(Physics):
                 row = row.at[self._spans[name]].set(fresh[self._spans[name]])
             return row
 
-        return jax.lax.cond(mask.any(), lambda: jnp.where(mask[:, None], jax.vmap(one)(rows), rows), lambda: rows)
+        with _native_friction_axes():
+            return jax.lax.cond(mask.any(), lambda: jnp.where(mask[:, None], jax.vmap(one)(rows), rows), lambda: rows)
+
+
+@contextlib.contextmanager
+def _native_friction_axes() -> Iterator[None]:
+    """While tracing, turn a capsule's friction pyramid on a plane the way the C engine does.
+
+    C aligns it with the capsule. MJX uses the world's axes once the capsule is within 30° of upright,
+    as Ant's shins often are, and a pyramid's grip depends on how it is turned.
+    """
+    table = getattr(collision_driver, "_COLLISION_FUNC", {})
+    pair = (mujoco.mjtGeom.mjGEOM_PLANE, mujoco.mjtGeom.mjGEOM_CAPSULE)
+    key = next((key for key in table if tuple(map(int, key)) == tuple(map(int, pair))), None)
+    if key is None:
+        yield
+        return
+    original = table[key]
+
+    @functools.wraps(original)
+    def collide(model: Any, data: Any, group: Any, geoms: jax.Array) -> tuple[jax.Array, ...]:
+        distance, position, frame = original(model, data, group, geoms)
+        normal, axis = frame[:, 0], jnp.repeat(data.geom_xmat[geoms[:, 1], :, 2], original.ncon, axis=0)
+        along = axis - normal * (normal * axis).sum(1, keepdims=True)
+        length = jnp.linalg.norm(along, axis=1, keepdims=True)
+        along = jnp.where(length > 1e-4, along / jnp.maximum(length, 1e-4), frame[:, 1])
+        return distance, position, jnp.stack([normal, along, jnp.cross(normal, along)], axis=1)
+
+    table[key] = collide
+    try:
+        yield
+    finally:
+        table[key] = original
 
 
 def _field(data: Any, name: str) -> jax.Array:

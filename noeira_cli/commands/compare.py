@@ -1,0 +1,109 @@
+"""usage: noeira compare RUN_OR_SWEEP... [out=curves.png]
+
+Compares runs, finished or live. A folder stands for every run below it. Runs that differ
+only in their seed form one row, with the mean and a 95% bootstrap interval over seeds.
+
+  out=FILE   plot return against steps and against time: .png, .svg or .pdf
+"""
+
+import importlib.util
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from noeira_cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from noeira_cli.report.comparison import Run
+
+
+def main(argv: list[str]) -> int:
+    """Print the table, and draw the plot."""
+    paths, out = _read(argv)
+
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from noeira_cli.config import records
+    from noeira_cli.config.yaml_files import flatten
+    from noeira_cli.report.comparison import Run, group, plot
+    from noeira_cli.report.metrics_file import read_rows
+
+    folders = {folder.resolve(): folder for path in paths for folder in records.find_runs(path)}
+    runs = []
+    for folder in folders.values():
+        status = records.read_summary(folder).get("status", "unfinished")
+        runs.append(
+            Run(folder, flatten(records.read_config(folder)), list(read_rows(folder / "metrics.jsonl")), status)
+        )
+    groups = group(runs)
+
+    table = Table(
+        "settings", "seeds", "final return", "best return", "steps", "time", "status", box=None, pad_edge=False
+    )
+    for column in table.columns:
+        column.overflow = "fold"
+    for label, members in groups.items():
+        table.add_row(*map(Text, [label, *_cells(members)]))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    print("Returns are evaluations: the mean over seeds [95% bootstrap interval]. Steps and time are means.")
+    if any(not run.evaluated and len(run.curve()) for run in runs):
+        print("* includes training episodes, from a run with no evaluation yet.")
+    if out is not None:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            plot(groups, out)
+        except OSError as error:
+            raise UsageError(f"out={out} cannot be written ({error.strerror}). Choose another folder.") from None
+        print(f"plot: {out}")
+    return 0
+
+
+def _read(argv: list[str]) -> tuple[list[Path], Path | None]:
+    paths, out = [], None
+    for argument in argv:
+        key, equals, value = argument.partition("=")
+        if key == "out" and not Path(argument).is_dir():
+            out = Path(value).expanduser()
+        elif equals and key.isidentifier() and not Path(argument).exists():
+            raise UsageError(
+                f"There is no folder or setting {argument}. Give folders by their path, and a plot as out=FILE."
+            )
+        else:
+            paths.append(Path(argument).expanduser())
+    if not paths:
+        raise UsageError("Name the runs to compare, as in: noeira compare outputs/")
+    if out is not None and out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"out={out} must end in .png, .svg or .pdf.")
+    if out is not None and importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("out= needs the `plot` extra. Run: pip install matplotlib")
+    return paths, out
+
+
+def _cells(runs: "list[Run]") -> list[str]:
+    import numpy as np
+
+    from noeira_cli.report.comparison import bootstrap
+    from noeira_cli.report.display import duration, number
+
+    scored = [run for run in runs if len(run.curve())]
+    returns = [run.curve()[:, 2] for run in scored]
+
+    def interval(values: list[float]) -> str:
+        if not values:
+            return "-"
+        mean, low, high = map(number, bootstrap(np.array(values)))
+        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + "*" * any(not run.evaluated for run in scored)
+
+    steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
+    seeds, statuses = len({run.config.get("seed") for run in runs}), Counter(run.status for run in runs)
+    return [
+        str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)",
+        interval([curve[-1] for curve in returns]),
+        interval([curve.max() for curve in returns]),
+        f"{steps:,.0f}",
+        duration(seconds),
+        ", ".join(f"{count} {status}" if len(statuses) > 1 else status for status, count in statuses.items()),
+    ]

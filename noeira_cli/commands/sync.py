@@ -1,0 +1,81 @@
+"""usage: noeira sync run=RUN
+
+Sends a run's metrics to NOEIRA_CLOUD_URL: those the server has not acknowledged, so all
+of them for a run made offline. A sweep's folder stands for every run below it.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from noeira_cli.commands.flags import read_options
+from noeira_cli.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from noeira_cli.report.remote.settings import Server
+
+ATTEMPTS = 7
+LONGEST_WAIT = 300
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command's own keys."""
+
+    run: str
+
+
+def main(argv: list[str]) -> int:
+    """Send what is missing. It can be interrupted and run again."""
+    options = Options(**read_options(argv, Options))
+    if not options.run:
+        raise UsageError("run= needs a run's folder.")
+
+    from noeira_cli.config import records
+    from noeira_cli.report.remote.settings import KEY, URL, find_server
+    from noeira_cli.training.run_folder import RunFolder
+
+    folders, server = records.find_runs(Path(options.run).expanduser()), find_server()
+    if server is None:
+        raise UsageError(f"There is no server to sync to. Set {URL} and {KEY}, in the environment or in .env.")
+    for folder in folders:
+        with RunFolder(folder, new=False):  # a live run sends for itself, and both would send some rows twice
+            _sync(folder, server)
+    return 0
+
+
+def _sync(folder: Path, server: "Server") -> None:
+    from noeira_cli.config import records
+    from noeira_cli.config.yaml_files import flatten
+    from noeira_cli.report.identity import Identity
+    from noeira_cli.report.logger import measurements
+    from noeira_cli.report.metrics_file import read_rows
+    from noeira_cli.report.remote.client import Client, Refused, Unavailable, batches
+
+    def insist(request: Callable[[], None]) -> None:
+        for attempt in range(ATTEMPTS):
+            try:
+                return request()
+            except Unavailable as error:
+                if attempt == ATTEMPTS - 1 or error.wait(attempt) > LONGEST_WAIT:
+                    raise
+                time.sleep(error.wait(attempt))
+
+    identity, rows = Identity.of(folder), list(read_rows(folder / "metrics.jsonl"))
+    identity.save(folder)
+    client, summary, sent = Client(server, folder, identity), records.read_summary(folder), 0
+    ending = summary.get("status", "stopped"), summary.get("reason", "killed"), int(rows[-1]["step"]) if rows else 0
+    try:
+        insist(functools.partial(client.register, flatten(records.read_config(folder))))
+        for batch in batches(row for row in rows if row["step"] not in client.acknowledged):
+            insist(functools.partial(client.ingest, batch))
+            sent += sum(len(measurements(row)) for row in batch)
+        insist(functools.partial(client.finish, *ending))
+    except (Refused, Unavailable) as error:
+        raise RunError(
+            f"{error}. {sent:,} points of {folder} were sent: run the same command again for the rest."
+        ) from None
+    print(f"{folder}: {sent:,} points sent to {server.url}, which now has all of run {identity.id}.")

@@ -1,0 +1,102 @@
+"""Groups runs by their settings, and sums up each group's seeds."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from noeira_cli.report.logger import Row
+
+RESAMPLES = 10_000
+_NAMES = ("env.name", "agent.name")
+_INCIDENTAL = ("seed", "run_dir", "resume", "trust", "logger", "trainer.log_every", "trainer.checkpoint_every")
+
+
+@dataclass(frozen=True)
+class Run:
+    """`config` is flat. `status` is a summary's, or `unfinished` for a run that is live or was killed."""
+
+    folder: Path
+    config: dict[str, Any]
+    rows: list[Row]
+    status: str
+
+    def curve(self) -> np.ndarray:
+        """[points, 3] of step, time and return: evaluations, or training episodes until there is one."""
+        name = "eval_return" if self.evaluated else "episode_return"
+        return np.array([(row["step"], row["time"], row[name]) for row in self.rows if name in row]).reshape(-1, 3)
+
+    @property
+    def evaluated(self) -> bool:
+        """Whether it has an evaluation yet."""
+        return any("eval_return" in row for row in self.rows)
+
+
+def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Runs that differ only in their seed, under a label of the settings that tell the groups apart."""
+    settings = [
+        {
+            key: _text(value)
+            for key, value in run.config.items()
+            if key not in _INCIDENTAL and not key.startswith("logger.")
+        }
+        for run in runs
+    ]
+    # A key is shown only if it varies among runs of one env and agent. Otherwise their names account for it.
+    families: dict[tuple[Any, ...], list[dict[str, str]]] = {}
+    for one in settings:
+        families.setdefault(tuple(one.get(name) for name in _NAMES), []).append(one)
+    keys = dict.fromkeys(key for one in settings for key in one)
+    shown = [key for key in keys if any(len({one.get(key) for one in family}) > 1 for family in families.values())]
+    names = [name for name in _NAMES if len({one.get(name) for one in settings}) > 1]
+    shown = [*(names if names or shown else _NAMES), *shown]
+
+    groups: dict[str, list[Run]] = {}
+    for run, one in zip(runs, settings, strict=True):
+        label = " ".join(f"{key.removesuffix('.name')}={one[key]}" for key in shown if key in one)
+        groups.setdefault(label, []).append(run)
+    return groups
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def bootstrap(values: np.ndarray) -> np.ndarray:
+    """The mean over axis 0 and its 95% percentile-bootstrap interval: [mean, low, high]."""
+    count = len(values)
+    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES) / count
+    return np.stack([values.mean(0), *np.percentile(weights @ values, [2.5, 97.5], axis=0)])
+
+
+def plot(groups: dict[str, list[Run]], out: Path) -> None:
+    """Mean return against steps and against time, with the interval as a band, as far as all seeds go."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(10, 3.8 + 0.2 * len(groups)), layout="constrained")
+        by_step, by_time = figure.subplots(1, 2, sharey=True)
+        for index, (label, runs) in enumerate(groups.items()):
+            curves = [curve for run in runs if len(curve := run.curve())]
+            for axes, column, unit in ((by_step, 0, 1), (by_time, 1, 60)) if curves else ():
+                x = np.unique(np.concatenate([curve[:, column] for curve in curves]))
+                end = min(curve[-1, column] for curve in curves)
+                x = x[(x >= min(end, max(curve[0, column] for curve in curves))) & (x <= end)]
+                x = x if len(x) <= 400 else np.linspace(x[0], x[-1], 400)
+                mean, low, high = bootstrap(np.stack([np.interp(x, curve[:, column], curve[:, 2]) for curve in curves]))
+                name = f"{label} ({len(curves)} seed{'s' * (len(curves) > 1)})" if axes is by_step else None
+                axes.plot(x / unit, mean, color=f"C{index}", marker="." if len(x) <= 20 else "", label=name)
+                axes.fill_between(x / unit, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
+        by_step.set(xlabel="environment steps", ylabel="return")
+        by_step.xaxis.set_major_formatter(EngFormatter(sep=""))
+        by_time.set(xlabel="minutes")
+        for axes in (by_step, by_time):
+            axes.grid(alpha=0.3)
+        if by_step.lines:
+            figure.legend(loc="outside lower center", frameon=False)
+        figure.savefig(out, dpi=110)

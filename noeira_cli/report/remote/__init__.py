@@ -1,0 +1,1 @@
+"""Metrics for the server at NOEIRA_CLOUD_URL: live, or afterwards."""

@@ -1,0 +1,170 @@
+"""The wire format, one attempt at a request, and the record of what the server has acknowledged."""
+
+import contextlib
+import hashlib
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+
+from noeira_cli.report.identity import Identity
+from noeira_cli.report.logger import Row, measurements
+from noeira_cli.report.remote.settings import KEY, URL, Server
+
+MAX_POINTS = 200
+TIMEOUT = (5, 15)
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+
+
+class Unavailable(Exception):
+    """A failure that is worth a retry. `retry_after` is the least wait that the server asked for."""
+
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+    def wait(self, attempt: int) -> float:
+        """Seconds until the next try, after `attempt` earlier failures."""
+        return max(self.retry_after, min(_FIRST_WAIT * 2 ** min(attempt, 10), _LONGEST_WAIT))
+
+
+class Refused(Exception):
+    """A failure that a retry would repeat."""
+
+    def __init__(self, cause: str, status: int) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Whole rows, as many as fit in a request."""
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        count = len(measurements(row))
+        if batch and size + count > MAX_POINTS:
+            yield batch
+            batch, size = [], 0
+        batch.append(row)
+        size += count
+    if batch:
+        yield batch
+
+
+class Client:
+    """Speaks for one run to one server. Each acknowledgement is appended to the run's remote.jsonl."""
+
+    def __init__(self, server: Server, folder: Path, identity: Identity) -> None:
+        self.server, self.identity = server, identity
+        self._ledger, self._session = folder / "remote.jsonl", requests.Session()
+        self._tag = hashlib.sha256(f"{server.url} {identity.id}".encode()).hexdigest()[:12]
+        self.registered = False
+        self.finished: list[Any] | None = None
+        """The status and step of the last `finish`."""
+        self.acknowledged: set[int] = set()
+        """The steps whose rows the server had before this client was made."""
+        for line in self._ledger.read_bytes().splitlines() if self._ledger.is_file() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line torn by a crash
+                if (entry := json.loads(line))["server"] == self._tag:
+                    self.registered, self.finished = True, entry.get("finished", self.finished)
+                    self.acknowledged.update(entry.get("steps", ()))
+
+    def register(self, config: dict[str, Any]) -> None:
+        """Announce the run, unless the server knows it. `config` is flat."""
+        if self.registered:
+            return
+        text = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
+        try:
+            self._post("/runs", {"run_name": self.identity.name, "config": text})
+        except Refused as error:
+            if error.status != 409:  # it has the run already: an earlier answer was lost
+                raise
+        self.registered = True
+        self._record()
+
+    def ingest(self, rows: Sequence[Row]) -> None:
+        """Send one of `batches`."""
+        points = [
+            {
+                "step": row["step"],
+                "wall_time_ms": round(1000 * self.identity.unix_time(row)),
+                "name": name,
+                "value": value,
+            }
+            for row in rows
+            for name, value in measurements(row).items()
+        ]
+        for first in range(0, len(points), MAX_POINTS):
+            self._post("/ingest", {"metrics": points[first : first + MAX_POINTS]})
+        self._record(steps=[row["step"] for row in rows])
+
+    def ping(self) -> None:
+        """Say that the run is alive."""
+        self._post(f"/runs/{self.identity.id}/ping", {})
+
+    def finish(self, status: str, outcome: str, step: int) -> None:
+        """Say that the run has ended, with a summary's status."""
+        if self.finished != [status, step]:
+            body = {"status": "done" if status == "done" else "killed", "outcome": outcome}
+            self._post(f"/runs/{self.identity.id}/finish", body)
+            self._record(finished=[status, step])
+
+    def _record(self, **entry: Any) -> None:
+        # If this is lost, `sync` only sends those rows twice. The newline comes first, to end a torn line.
+        with contextlib.suppress(OSError), self._ledger.open("a") as file:
+            file.write("\n" * bool(file.tell()) + json.dumps({"server": self._tag} | entry))
+
+    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        # As `auth`, not as a header, which ~/.netrc would replace.
+        if self.server.key:
+            request.headers["Authorization"] = f"Bearer {self.server.key}"
+        return request
+
+    def _post(self, path: str, body: dict[str, Any]) -> None:
+        """Messages quote neither the library nor the server, since either might repeat the key."""
+        url, body = self.server.url + path, {"run_id": self.identity.id} | body
+        for _ in range(4):
+            try:
+                response = self._session.post(
+                    url, json=body, auth=self._authorise, timeout=TIMEOUT, allow_redirects=False
+                )
+                target = urljoin(url, response.headers.get("Location", ""))
+                followed = response.status_code in (307, 308) and _same_server(url, target)
+            except (OSError, ValueError) as error:
+                raise Unavailable(f"{self.server.url} did not answer ({type(error).__name__})") from None
+            if not followed:
+                break
+            url = target
+        status = response.status_code
+        if status in (408, 425, 429) or status >= 500:
+            raise Unavailable(f"{self.server.url} answered {status}", _seconds(response.headers.get("Retry-After", "")))
+        if status in (401, 403):
+            raise Refused(f"{self.server.url} refused the key ({status}). Check {KEY}", status)
+        if 300 <= status < 400:
+            raise Refused(f"{self.server.url} redirects elsewhere ({status}). Set {URL} to the final address", status)
+        if status >= 400:
+            raise Refused(f"{self.server.url} refused {path} ({status}). Check {URL}", status)
+
+
+def _same_server(url: str, target: str) -> bool:
+    old, new = urlsplit(url), urlsplit(target)
+    upgrade = (old.scheme, new.scheme) == ("http", "https") and old.port is None
+    return (old.hostname, old.port) == (new.hostname, new.port) and (old.scheme == new.scheme or upgrade)
+
+
+def _seconds(retry_after: str) -> float:
+    """The header is a number of seconds, or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0.0
+    return min(max(seconds, 0.0), 86_400.0) if math.isfinite(seconds) else 0.0

@@ -1,0 +1,202 @@
+"""TensorBoard, Weights & Biases and MLflow, each through its own library and on a thread of its own."""
+
+import importlib
+import importlib.util
+import json
+import os
+import threading
+from collections import deque
+from typing import Any, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from noeira_cli.errors import UsageError, first_line
+from noeira_cli.report.logger import Logger, Row, RunInfo, measurements
+
+QUEUE_ROWS, BATCH_ROWS = 10_000, 40
+RETRY_SECONDS, CLOSE_SECONDS = 30.0, 30.0
+
+
+class Tracker(Logger):
+    """A slow or failing tracker costs the loop nothing. A resumed run continues the same tracker run."""
+
+    package: ClassVar[str]
+    module: ClassVar[str]
+
+    def __init__(self) -> None:
+        if importlib.util.find_spec(self.package) is None:
+            name = self.package
+            raise UsageError(f"logger={name} needs the `{name}` extra. Run: pip install {name}")
+        self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._work, name=f"noeira-{self.package}", daemon=True)
+
+    def open(self) -> None:
+        """Start the tracker's run, and give it the config."""
+        raise NotImplementedError
+
+    def write(self, rows: list[Row]) -> None:
+        """Hand over some rows."""
+        raise NotImplementedError
+
+    def finish(self, status: str) -> None:
+        """End the tracker's run."""
+        raise NotImplementedError
+
+    def start(self, run: RunInfo) -> None:
+        self.run = run
+        self.library: Any = importlib.import_module(self.module)  # here, since imports can race between threads
+        self._thread.start()
+
+    def log(self, row: Row) -> None:
+        self._queue.append(row)
+
+    def close(self, status: str, outcome: str) -> None:
+        self._status = status
+        self._closing.set()
+        self._thread.join(CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self.run.warn(f"{self.package} did not finish in {CLOSE_SECONDS:.0f} s. Every row is in metrics.jsonl.")
+
+    def _work(self) -> None:
+        opened = warned = False
+        rows: list[Row] = []
+        while True:
+            closing, pause = self._closing.is_set(), 1.0
+            try:
+                if not opened:
+                    self.open()
+                    opened = True
+                while rows := rows or [self._queue.popleft() for _ in range(min(len(self._queue), BATCH_ROWS))]:
+                    self.write(rows)
+                    rows = []
+                if closing:
+                    self.finish(self._status)
+            except Exception as error:
+                if not warned:
+                    self.run.warn(f"{self.package} failed, and training goes on. {first_line(error)[:300]}")
+                warned, pause = True, RETRY_SECONDS
+            if closing:
+                return
+            self._closing.wait(pause)
+
+
+class TensorBoard(Tracker):
+    """Event files in the run's tensorboard/ folder."""
+
+    package, module = "tensorboard", "torch.utils.tensorboard"
+
+    def open(self) -> None:
+        run = self.run
+        # On a resume, TensorBoard forgets what the run logged after its checkpoint.
+        self._writer = self.library.SummaryWriter(run.folder.absolute() / "tensorboard", purge_step=run.step + 1)
+        lines = (f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in run.config.items())
+        self._writer.add_text("config", "\n".join(lines), run.step)
+
+    def write(self, rows: list[Row]) -> None:
+        for row in rows:
+            for name, value in measurements(row).items():
+                self._writer.add_scalar(name, value, row["step"], self.run.identity.unix_time(row))
+        self._writer.flush()
+
+    def finish(self, status: str) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Tracker):
+    """Its local files go in the run's wandb/ folder."""
+
+    package = module = "wandb"
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        group: str | None = None,
+        mode: Literal["online", "offline"] | None = None,
+    ) -> None:
+        super().__init__()
+        self._names = {
+            "project": project or os.environ.get("WANDB_PROJECT", "noeira"),
+            "entity": entity,
+            "group": group,
+        }
+        self._mode = mode or os.environ.get("WANDB_MODE", "online")
+
+    def open(self) -> None:
+        wandb, run = self.library, self.run
+        # Without a login it would prompt, from this thread and under the dashboard.
+        if self._mode == "online" and not wandb.login(prompt=False, verify=False):
+            self._mode = "offline"
+            run.warn(
+                "wandb is not logged in, so it logs offline. Run wandb login, then wandb sync on the run's wandb/."
+            )
+        self._run = wandb.init(
+            **self._names,
+            id=run.identity.id,
+            name=run.identity.name,
+            dir=run.folder.absolute(),
+            config=run.config,
+            allow_val_change=True,
+            mode=self._mode,
+            resume="allow" if self._mode == "online" else None,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        if self._mode == "online":
+            run.note(f"wandb: {self._run.url}")
+
+    def write(self, rows: list[Row]) -> None:
+        for row in rows:
+            self._run.log(measurements(row), step=row["step"], commit=True)
+
+    def finish(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
+
+class MLflow(Tracker):
+    """Logs to `tracking_uri`, or wherever MLflow's own settings say."""
+
+    package = module = "mlflow"
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+        super().__init__()
+        if tracking_uri and urlsplit(tracking_uri).password:
+            raise UsageError(
+                "logger.mlflow.tracking_uri is saved with the run, so put one with a password in MLFLOW_TRACKING_URI."
+            )
+        self._uri, self._experiment = tracking_uri, experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "noeira")
+        # By default it retries one request for minutes. The thread retries anyway.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+    def open(self) -> None:
+        client = self._client = self.library.MlflowClient(self._uri)
+        identity = self.run.identity
+        found = client.get_experiment_by_name(self._experiment)
+        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        earlier = client.search_runs([experiment], f"tags.noeira_run_id = '{identity.id}'")
+        tags = {"noeira_run_id": identity.id}
+        run = earlier[0] if earlier else client.create_run(experiment, run_name=identity.name, tags=tags)
+        self._id = run.info.run_id
+        client.update_run(self._id, "RUNNING")
+        self._logged = max((metric.step for metric in client.get_metric_history(self._id, "updates")), default=-1)
+        # A parameter can be set only once, so what a resume changes becomes a tag.
+        config, entities = {key: str(value) for key, value in self.run.config.items()}, self.library.entities
+        params = [entities.Param(key, value) for key, value in config.items() if key not in run.data.params]
+        changed = [
+            entities.RunTag(key, value) for key, value in config.items() if run.data.params.get(key, value) != value
+        ]
+        client.log_batch(self._id, params=params, tags=changed)
+
+    def write(self, rows: list[Row]) -> None:
+        metrics = [
+            self.library.entities.Metric(name, value, round(1000 * self.run.identity.unix_time(row)), row["step"])
+            for row in rows
+            if row["step"] > self._logged
+            for name, value in measurements(row).items()
+        ]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def finish(self, status: str) -> None:
+        self._client.set_terminated(self._id, {"done": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])

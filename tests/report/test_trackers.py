@@ -1,0 +1,120 @@
+"""Each tracker, read back through its own library."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from server import Server
+from support import NOEIRA, rows, run, tiny, wait_for
+
+
+def series(folder, name):
+    return [(row["step"], pytest.approx(row[name], rel=1e-6)) for row in rows(folder) if name in row]
+
+
+def crash_and_resume(*arguments):
+    """Steps 80 to 160 are logged twice."""
+    run(tiny("run_dir=run", *arguments), should_stop=lambda row: row["step"] == 160)
+    Path("run/checkpoints/last.pt").unlink()
+    run(["resume=run", "total_steps=280", "trust=true"])
+
+
+def test_tensorboard():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    crash_and_resume("logger=tensorboard")
+    events = EventAccumulator("run/tensorboard").Reload()
+    for name in ("critic_loss", "eval_return"):
+        assert [(event.step, event.value) for event in events.Scalars(name)] == series("run", name)
+    assert b"agent.gamma: 0.99" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+
+
+def wandb_records(file):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, pending = file.read_bytes(), 7, b""  # LevelDB's log format, after a 7-byte header
+    while position + 7 <= len(data):
+        if (left := -position % 32768) and left < 7:
+            position += left
+            continue
+        length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
+        pending += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
+    homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    command = [*NOEIRA, "train", "-m", *tiny("seed=0,1", "run_dir=sweep", "logger=[wandb,tensorboard]")]
+    result = subprocess.run(command, env=os.environ | homes, capture_output=True, text=True)
+    assert (result.returncode, "warning" in result.stderr) == (0, False), result.stderr
+    for seed, folder in enumerate(sorted(Path("sweep").iterdir())):
+        (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+        records = list(wandb_records(file))
+        start = next(record.run for record in records if record.HasField("run"))
+        assert start.run_id == json.loads((folder / "run.json").read_text())["id"]
+        assert {item.key: item.value_json for item in start.config.update}["seed"] == str(seed)
+        history = [record.history for record in records if record.HasField("history")]
+        logged = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item} for row in history]
+        assert [(row["_step"], row["mean_q"]) for row in logged] == series(folder, "mean_q")
+        assert len(list(folder.glob("tensorboard/events.*"))) == 1
+
+
+@pytest.fixture
+def mlflow_server(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (tmp_path / "server.log").open("w") as log:
+        command.append("--backend-store-uri=sqlite:///mlflow.db")
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+
+    def healthy():
+        assert process.poll() is None, (tmp_path / "server.log").read_text()
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port)) and requests.get(f"{url}/health", timeout=60).ok
+
+    try:
+        wait_for(healthy, 120)
+        yield url
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_mlflow_on_a_real_server(mlflow_server, cli):
+    from mlflow import MlflowClient
+
+    crash_and_resume("logger=mlflow", f"logger.mlflow.tracking_uri={mlflow_server}")
+    client = MlflowClient(mlflow_server)
+    (tracked,) = client.search_runs([client.get_experiment_by_name("noeira").experiment_id])
+    assert (tracked.info.status, tracked.data.params["agent.gamma"]) == ("FINISHED", "0.99")
+    assert (tracked.data.params["total_steps"], tracked.data.tags["total_steps"]) == ("240", "280")
+    history = client.get_metric_history(tracked.info.run_id, "critic_loss")
+    assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
+    status, _, err = cli("train", "resume=run")
+    assert (status, "tracking_uri" in err) == (2, True)  # a stored server is contacted only on trust
+
+
+def test_a_tracker_that_fails_does_not_stop_training(cli):
+    gone = Server()
+    gone.stop()
+    status, out, err = cli("train", *tiny("logger=mlflow", f"logger.mlflow.tracking_uri={gone.url}"))
+    assert (status, "Done at step 240" in out, err.count("mlflow failed")) == (0, True, 1)
+
+
+def test_a_missing_library_is_named_before_training(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    status, _, err = cli("train", *tiny("logger=wandb"))
+    assert (status, "pip install wandb" in err, os.listdir()) == (2, True, [])
