@@ -5,6 +5,7 @@ seeded from the run's seed, the stream's name and a counter, and afterwards it i
 stream never disturbs another, or the caller, and the counter alone resumes a stream, on any device.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 import torch
 
 
+@functools.lru_cache(maxsize=64)
 def derive_seed(seed: int, name: str) -> int:
     """A seed for the named purpose, unrelated to those of neighbouring seeds and other names."""
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()

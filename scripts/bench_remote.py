@@ -72,9 +72,7 @@ def main(rounds: int, root: Path) -> bool:
             turns[name].append([float(value) for value in workers[name].stdout.readline().split()])
     whole = True
 
-    print(
-        "| server | time, to no logger | logger's CPU | peak MB: start, end | after `sync` |\n|---|--:|--:|--:|---|"
-    )
+    print("| server | time, to no logger | logger's CPU | peak MB: start, end | after `sync` |\n|---|--:|--:|--:|---|")
     for name, worker in workers.items():
         worker.stdin.close()
         worker.wait()

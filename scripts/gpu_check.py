@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+ENVIRONMENT.setdefault("NOEIRA_CACHE_DIR", str(ROOT / ".pytest_cache" / "compiled"))  # shared with the tests
 # Physics, graphs, compiled. The slowest to start come last, so that running out of time costs least.
 WAYS = [("mujoco", False, False), ("mujoco", True, False), ("mjx", False, False), ("mjx", True, False)]
 WAYS += [("mujoco", True, True), ("mjx", True, True)]
@@ -59,7 +60,7 @@ def main(minutes: float) -> int:
     except UsageError as error:
         print(f"gpu-check needs a GPU. {error}", file=sys.stderr)
         return 2
-    tests = run(["-m", "pytest", "-q", "-m", "gpu", "tests/gpu"], min(deadline, time.monotonic() + 30 * minutes))
+    tests = run(["-m", "pytest", "-v", "-m", "gpu", "tests/gpu"], min(deadline, time.monotonic() + 35 * minutes))
     passed = tests is not None and tests.returncode == 0
     print(f"GPU tests: {'passed' if passed else 'FAILED' if tests else 'out of time'}\n", flush=True)
     for physics, graphs, compiled in WAYS:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-os.environ["NOEIRA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "compiled")
+os.environ.setdefault("NOEIRA_CACHE_DIR", str(ROOT / ".pytest_cache" / "compiled"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # Tests talk only to servers that they start, whatever the developer's own settings are.
 for variable in [name for name in os.environ if name.startswith(("NOEIRA_CLOUD", "WANDB_", "MLFLOW_"))]:

@@ -119,6 +119,11 @@ class NoDevice(Match):
         return super().step(action)[0], torch.ones(len(action), dtype=torch.bool)
 
 
+class CopiesIn(Match):
+    def step(self, action):
+        return super().step(action[:, [0]] * action.new_tensor([1.0]))
+
+
 class ResetsAll(Match):
     def reset(self, mask):
         self.x.uniform_(-1, 1)

@@ -41,9 +41,15 @@ def main(argv: list[str]) -> int:
     folders, server = records.find_runs(Path(options.run).expanduser()), find_server()
     if server is None:
         raise UsageError(f"There is no server to sync to. Set {URL} and {KEY}, in the environment or in .env.")
+    failures: list[UsageError | RunError] = []
     for folder in folders:
-        with RunFolder(folder, new=False):  # a live run sends for itself, and both would send some rows twice
-            _sync(folder, server)
+        try:
+            with RunFolder(folder, new=False):  # a live run sends for itself, and both would send some rows twice
+                _sync(folder, server)
+        except (UsageError, RunError) as error:
+            failures.append(error)
+    if failures:
+        raise type(failures[0])("\n".join(map(str, failures)))
     return 0
 
 
@@ -68,12 +74,20 @@ def _sync(folder: Path, server: "Server") -> None:
     identity.save(folder)
     client, summary, sent = Client(server, folder, identity), records.read_summary(folder), 0
     ending = summary.get("status", "stopped"), summary.get("reason", "killed"), int(rows[-1]["step"]) if rows else 0
+    rejected = None
     try:
         insist(functools.partial(client.register, flatten(records.read_config(folder))))
         for batch in batches(row for row in rows if row["step"] not in client.acknowledged):
-            insist(functools.partial(client.ingest, batch))
-            sent += sum(len(measurements(row)) for row in batch)
+            try:
+                insist(functools.partial(client.ingest, batch))
+                sent += sum(len(measurements(row)) for row in batch)
+            except Refused as error:
+                if error.lasting:
+                    raise
+                rejected = error
         insist(functools.partial(client.finish, *ending))
+        if rejected is not None:
+            raise rejected
     except (Refused, Unavailable) as error:
         raise RunError(
             f"{error}. {sent:,} points of {folder} were sent: run the same command again for the rest."

@@ -13,7 +13,7 @@ import torch
 from omegaconf import DictConfig
 
 from noeira_cli import __version__
-from noeira_cli.config import build, stored, yaml_files
+from noeira_cli.config import build, records, stored, yaml_files
 from noeira_cli.config.classes import READY_MADE
 from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.envs import spaces
@@ -105,10 +105,17 @@ class Job:
     def _open_checkpoint(self) -> store.Opened | None:
         if self.source is None:
             return None
-        if not store.candidates(self.source):
+        resumed = store.open_checkpoint(self.source, with_replay=True) if store.candidates(self.source) else None
+        ended = records.read_summary(self.origin).get("status") if self.origin else "done"
+        if resumed is None and ended == "done":
+            raise UsageError(
+                f"The run in {self.source} is done, but its checkpoints are gone. Restore them from a copy."
+            )
+        # Killed before its first save was whole, a run has lost at most one interval, and can still be exact.
+        first_save = self.settings.checkpoint_every + self.config["env"]["num_envs"]
+        if resumed is None or (not ended and not resumed.rows and resumed.checkpoint["progress"]["steps"] < first_save):
             self.display.warn(f"{self.source} was stopped before its first checkpoint, so it starts from step 0.")
             return None
-        resumed = store.open_checkpoint(self.source, with_replay=True)
         stored.refuse_changes(self.config, resumed.checkpoint["config"], resumed.checkpoint["progress"]["steps"])
         for note in resumed.notes:
             self.display.warn(f"{note} Falling back to {resumed.path}.")
@@ -156,10 +163,10 @@ class Job:
         identity = Identity.of(folder.path)
         identity.restart(step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         with folder.beginning(yaml_files.dump(record)):
+            checkpoints = store.Store(folder.checkpoints, resumed)
             identity.save(folder.path)
             metrics = MetricsFile(folder.metrics, earlier)
         logger = Loggers([metrics, *loggers])
-        checkpoints = store.Store(folder.checkpoints, resumed)
         loop = Loop(
             engine, eval_env, config["total_steps"], checkpoints, logger, display, signals, record, self.should_stop
         )
@@ -191,16 +198,17 @@ class Job:
 
     def _conclude(self, summary: dict[str, Any], saved_at: int | None) -> None:
         path, steps = summary["run_dir"], summary["steps"]
-        named = [shlex.quote(f"{key}={value}") for key, value in stored.foreign_code(self.config).items()]
 
-        def command(words: str, key: str) -> str:
+        def command(words: str, key: str, sections: tuple[str, ...] = ("",)) -> str:
+            foreign = stored.foreign_code(self.config).items()
+            named = [shlex.quote(f"{name}={value}") for name, value in foreign if name.startswith(sections)]
             return " ".join([words, f"{key}={shlex.quote(path)}", *named])
 
         if summary["status"] == "done":
             speed = summary["steps_per_second"]
             rate = f", {speed:,.0f} steps/s while learning" if speed else ""
             self.display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
-            self.display.note(f"To score it: {command('noeira eval', 'checkpoint')}")
+            self.display.note(f"To score it: {command('noeira eval', 'checkpoint', ('env.', 'agent.', 'network.'))}")
         elif summary["status"] == "stopped" or saved_at is not None:
             saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
             self.display.note(f"The run {summary['status']} at step {steps:,}. {saved}.")

@@ -1,6 +1,5 @@
 """Configs that come out of checkpoints: what may be trusted in them, and what a resume may change."""
 
-import copy
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -13,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from noeira_cli.config import classes, overrides, yaml_files
 from noeira_cli.config.compose import GROUPS, Sources, compose
 from noeira_cli.config.validate import PARTS, Config, to_plain
-from noeira_cli.config.yaml_files import flatten
+from noeira_cli.config.yaml_files import flatten, leaves
 from noeira_cli.errors import UsageError
 from noeira_cli.training import store
 
@@ -26,19 +25,20 @@ _MAY_CHANGE = re.compile(
 
 def foreign_code(config: Config) -> dict[str, str]:
     """The settings that would import code from outside noeira, or contact a server."""
-    found = {}
-    for key, value in flatten(config).items():
-        section = key.partition(".")[0]
-        if key == "env.task" or key.endswith("._target_"):
-            # Only noeira's own modules are imported, and `locate` takes only the right base class from them.
-            own = isinstance(value, str) and re.fullmatch(
-                rf"noeira_cli\.{_PACKAGES.get(section)}(\.[a-z]\w*)+\.[A-Z]\w*", value
-            )
-            if not own and value != classes.READY_MADE:
-                found[key] = str(value)
-        elif (key in ("env.id", "env.kwargs.env_id") and ":" in str(value)) or (key == "logger.mlflow.tracking_uri" and value):  # Gymnasium imports what precedes it
-            found[key] = str(value)
-    return found
+    # Every pair, not the flattened dict, in which a literal key "agent._target_" could hide the real one.
+    return {key: str(value) for key, value in leaves(config) if _reaches_outside(key, value)}
+
+
+def _reaches_outside(key: str, value: object) -> bool:
+    if key == "env.task" or key.endswith("._target_"):
+        # Only noeira's own modules are imported, and `locate` takes only the right base class from them.
+        own = rf"noeira_cli\.{_PACKAGES.get(key.partition('.')[0])}(\.[a-z]\w*)+\.[A-Z]\w*"
+        is_own = re.fullmatch(own, str(value)) and ".py." not in str(value)  # that would name a file
+        return value != classes.READY_MADE and not is_own
+    if key in ("env.id", "env.kwargs.env_id"):
+        return ":" in str(value)  # Gymnasium imports the module that precedes it
+    # These would send the run, and perhaps the user's credentials, to someone else.
+    return bool(value and re.fullmatch(r"logger\..*\.(tracking_uri|entity)", key))
 
 
 def refuse_foreign_code(config: Config, named: Collection[str], sections: Collection[str]) -> None:
@@ -74,7 +74,9 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
     if folder is not None and not store.candidates(path):  # it was stopped before its first save
         saved = yaml_files.read_literal(folder / "config.yaml")
     else:
-        saved = copy.deepcopy(store.open_checkpoint(path).checkpoint["config"])
+        saved = store.open_checkpoint(path).checkpoint["config"]
+        if folder is not None:
+            saved = _with_later_changes(saved, folder)
     saved |= {"run_dir": None, "resume": None, "trust": False}
 
     named = dict(overrides.split(argument) for argument in arguments)
@@ -91,6 +93,23 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
         config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.folder))).get("logger")
     config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
     return OmegaConf.create(yaml_files.literal(config))
+
+
+def _with_later_changes(saved: Config, folder: Path) -> Config:
+    """A resume may have changed settings, and been stopped before it saved. config.yaml remembers them."""
+    try:
+        latest = yaml_files.read_literal(folder / "config.yaml")
+    except UsageError:
+        return saved
+    for key, value in leaves(latest):
+        section, _, name = key.partition(".")
+        if not _MAY_CHANGE.fullmatch(key) or "." in name:
+            continue
+        if not name:
+            saved[key] = value
+        elif isinstance(saved.get(section), dict):
+            saved[section][name] = value
+    return saved | {"logger": latest.get("logger", {})}
 
 
 def refuse_changes(config: Config, saved: Config, steps: int) -> None:

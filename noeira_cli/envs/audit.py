@@ -28,6 +28,8 @@ _READS |= {"equal", "allclose", "__contains__"}
 _SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 _FACTORIES = {"tensor", "as_tensor", "zeros", "ones", "full", "empty", "arange", "linspace", "eye"}
 _FACTORIES |= {"rand", "randn", "randint", "randperm", "normal"}
+_PASS_DEVICE = "Pass device=BUFFER.device, or use a *_like function."
+_MAKE_ONCE = "Make the tensor once, in __init__, and register it as a buffer."
 _STEPS = 12
 
 
@@ -105,7 +107,7 @@ class _Watcher(TorchFunctionMode):
             frames = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)
             if where := _innermost(frames):
                 self.findings.setdefault(
-                    (where, fault[0]), Finding(where, *fault, gpu_only="without a device" in fault[0])
+                    (where, fault[0]), Finding(where, *fault, gpu_only=fault[1] in (_PASS_DEVICE, _MAKE_ONCE))
                 )
         return func(*args, **kwargs)
 
@@ -124,6 +126,10 @@ def _judge(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[st
         dynamic = any(index.dtype == torch.bool for index in indices) and not fills
         if any(index.dim() == 0 for index in indices):
             return "a host read (a 0-d tensor as an index)", "Use index_select or gather."
+        if not dynamic and any(
+            isinstance(part, list) for part in (args[1] if isinstance(args[1], tuple) else args[1:2])
+        ):
+            return "a copy from the host (a list as an index)", _MAKE_ONCE
         name = "indexing with a mask"
     if dynamic:
         return f"a data-dependent shape ({name})", "Work on every row, and choose with torch.where(mask, new, old)."
@@ -132,8 +138,10 @@ def _judge(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[st
         if device is None or isinstance(device, str):
             return (
                 f"a tensor made without a device (torch.{name})",
-                "Pass device=BUFFER.device, or use a *_like function.",
+                _PASS_DEVICE,
             )
+    if name in ("tensor", "as_tensor", "new_tensor") and args and not isinstance(args[-1], Tensor):
+        return f"a copy from the host ({name})", _MAKE_ONCE
     return None
 
 

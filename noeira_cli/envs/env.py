@@ -101,21 +101,19 @@ class Env(nn.Module):
         with _fixed_buffers(self.task):
             reward, terminated = self.task.step(action)
             final_obs = self._observe()
-            diverged = ~torch.isfinite((final_obs + self.obs).sum(1) + reward)
+            diverged = ~((final_obs + self.obs).sum(1) + reward).isfinite()
             if (reported := self.task.diverged()) is not None:
                 diverged = diverged | reported
-            sound = ~diverged
-            reward = torch.where(sound, reward, 0).float()
-            final_obs = torch.where(sound[:, None], final_obs, self.obs)
-            terminated = terminated.bool() & sound
+            reward = reward.float().masked_fill(diverged, 0)
+            final_obs = torch.where(diverged.unsqueeze(1), self.obs, final_obs)
+            terminated = terminated.bool() & ~diverged
 
-            self.episode_return += reward
-            self.episode_length += 1
-            truncated = (self.episode_length >= self.max_episode_steps) | diverged
+            self.episode_return.add_(reward)
+            truncated = (self.episode_length.add_(1) >= self.max_episode_steps) | diverged
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
             done = terminated | truncated
-            self.totals[0] += reward.sum()
+            self.totals[0].add_(reward.sum())
 
             # On the host, looking is free and most steps reset nothing. A device never looks.
             if self.traceable or not done.is_cpu or done.any():
@@ -151,7 +149,7 @@ class Env(nn.Module):
     def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
         counted = (done & ~diverged).double()
         columns = [counted, counted * self.episode_return, counted * self.episode_length, diverged.double()]
-        self.totals[1:] += torch.stack(columns).sum(1)
+        self.totals[1:].add_(torch.stack(columns).sum(1))
         self.episode_return.masked_fill_(done, 0)
         self.episode_length.masked_fill_(done, 0)
         self.task.reset(done)

@@ -28,9 +28,16 @@ class DamagedError(UsageError):
 def write(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
     """Save atomically. Raises OSError, and changes nothing, if the disk is full."""
     content = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION} | checkpoint, content)
+    torch.save({"format_version": FORMAT_VERSION} | _on_cpu(checkpoint), content)
     with atomic(path, keep_as) as file:
         file.write(content.getbuffer())
+
+
+def _on_cpu(value: Any) -> Any:
+    """So that a plain `torch.load` works on a machine with no GPU."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def read(path: Path) -> Checkpoint:

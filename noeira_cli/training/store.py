@@ -1,11 +1,13 @@
 """A run's checkpoints: which are kept, and which one to open."""
 
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
 
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.files import atomic
 from noeira_cli.training import checkpoint as fmt
 from noeira_cli.training.checkpoint import Checkpoint, DamagedError
 
@@ -79,9 +81,15 @@ class Store:
 
     def __init__(self, folder: Path, resumed: Opened | None = None) -> None:
         self.folder = folder
-        ours = resumed is not None and resumed.path.parent.resolve() == folder.resolve()
-        self._last_is_good = bool(resumed and ours and resumed.path.name == LAST)
-        self._good_rows = resumed.rows.name if resumed and ours and resumed.rows else None
+        self._good_rows = resumed.rows.name if resumed and resumed.rows else None
+        self._last_is_good = resumed is not None and resumed.path.name == LAST
+        if resumed is not None and resumed.path.parent.resolve() != folder.resolve():
+            # A run that branches from another can be resumed by itself from its first instant.
+            for source, name in ((resumed.rows, self._good_rows), (resumed.path, LAST)):
+                if source and name:
+                    with source.open("rb") as original, atomic(folder / name) as copy:
+                        shutil.copyfileobj(original, copy)
+            self._last_is_good = True
 
     def save(self, checkpoint: Checkpoint, rows: Tensor) -> None:
         """Write last.pt and its replay, keeping the good checkpoint before it as previous.pt."""

@@ -102,9 +102,9 @@ def test_torch_tasks_follow_gymnasium(name):
 
 
 # After one step, each observation's error is |ours - theirs| / (1 + |theirs|), and a state's is its worst.
-# These bound the median and the 90th percentile over states. docs/environments.md has what is measured.
-MJX_BOUNDS = dict.fromkeys(MUJOCO, (1, 1))
-SLOW = {"walker2d", "ant", "humanoid", "humanoid_v4", "hopper"}
+# These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
+MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
+SLOW = {"walker2d", "humanoid", "humanoid_v4", "hopper", "swimmer", "inverted_double_pendulum"}
 STATES = 256
 
 
@@ -135,8 +135,7 @@ def test_mjx_follows_gymnasium_step_by_step(name):
     disagreements = int((step.terminated != terminated).sum())
     cells = [" / ".join(f"{error:.0e}" for error in row) for row in measured[1:]]
     print(f"\n| {name} | {' | '.join(cells)} | {disagreements} of {int(terminated.sum())} |")
-    for median, ninetieth, _ in measured:
-        assert median < MJX_BOUNDS[name][0] and ninetieth < MJX_BOUNDS[name][1]
+    assert (np.array(measured) < MJX_BOUNDS).all(), measured
     assert disagreements <= 1
     done = step.terminated | step.truncated
     assert torch.equal(step.obs[~done], step.final_obs[~done])

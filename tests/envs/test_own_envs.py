@@ -45,6 +45,8 @@ def test_check_env_names_the_line_of_every_fault(cli):
         ("Raises", "ZeroDivisionError"),
         ("UsesGlobal", "cannot be traced"),
         ("NoDevice", "without a device"),
+        ("CopiesIn", "copy from the host (new_tensor)"),
+        ("CopiesIn", "copy from the host (a list as an index)"),
     ],
 )
 def test_check_env_finds(cli, name, words):

@@ -26,8 +26,8 @@ def play(kernels, iterations=45):
                 kernel()
 
 
-@pytest.mark.parametrize(("agent", "compiled"), [*((agent, False) for agent in AGENTS), ("sac", True)])
-def test_a_graph_equals_eager(agent, compiled):
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_graph_equals_eager(agent, compiled=False):
     job = tiny("agent.critic_lr=[[0,0],[100,1e-3]]", agent=agent)
     (eager, plain), (graphed, graphs) = prepared(job), prepared(job, compiled=compiled, captured=True)
     play(plain)
@@ -84,3 +84,8 @@ def test_native_physics_feeds_a_gpu_learner_and_the_run_moves_between_devices():
     for device, steps in (("cpu", 280), ("cuda", 320)):
         assert run(["resume=run", f"device={device}", f"total_steps={steps}"])["steps"] == steps
     assert last("run")["state"]["learner.replay.added"] == 320
+
+
+def test_a_compiled_graph_equals_eager():
+    """Last, because it is the slowest."""
+    test_a_graph_equals_eager("sac", compiled=True)

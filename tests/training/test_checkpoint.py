@@ -57,6 +57,7 @@ def test_pickled_objects_are_refused(cli):
         ("env", {"task": "theirs:Match"}),
         ("env", {"task": "noeira_cli.envs.gymnasium_task.GymnasiumTask", "id": "theirs:Thing-v0"}),
         ("agent", {"_target_": "theirs.Match"}),
+        ("agent", {"_target_": "noeira_cli.agents.x.py.Match"}),
         ("network", {"_target_": "theirs.py:Match"}),
         ("network", {"_target_": "noeira_cli.networks.mlp.Sequence"}),
         ("network", {"_target_": "noeira_cli.networks.mlp.nn.Linear"}),
@@ -64,12 +65,28 @@ def test_pickled_objects_are_refused(cli):
 )
 def test_stored_class_paths_are_not_followed(cli, monkeypatch, tmp_path, section, values):
     monkeypatch.syspath_prepend(tmp_path)
-    Path("theirs.py").write_text(TASK)
+    for name in ("theirs.py", "noeira_cli.agents.x.py"):
+        Path(name).write_text(TASK)
     path = tampered(
         lambda checkpoint: checkpoint["config"][section].update(values) or checkpoint["config"].update(trust=True)
     )
     for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}"]):
         assert (cli(*command)[0], os.path.exists("ran")) == (2, False)
+
+
+def test_a_dotted_key_cannot_hide_a_class_path(cli):
+    def hide(checkpoint):
+        config = checkpoint["config"]
+        config["agent._target_"], config["agent"]["_target_"] = config["agent"]["_target_"], "theirs.py:Match"
+
+    Path("theirs.py").write_text(TASK)
+    assert (cli("eval", f"checkpoint={tampered(hide)}")[0], os.path.exists("ran")) == (2, False)
+
+
+def test_a_stored_server_is_not_contacted_under_any_name(cli):
+    logger = {"m": {"_target_": "noeira_cli.report.trackers.MLflow", "tracking_uri": "http://127.0.0.1:1"}}
+    status, _, err = cli("train", f"resume={tampered(lambda checkpoint: checkpoint['config'].update(logger=logger))}")
+    assert (status, "logger.m.tracking_uri" in err) == (2, True)
 
 
 def test_stored_interpolations_stay_text(cli, monkeypatch):

@@ -10,7 +10,7 @@ from torch import nn
 
 from noeira_cli.randomness import stream
 from noeira_cli.training.kernels import cache, dense
-from noeira_cli.training.kernels.compiler import find_compiler
+from noeira_cli.training.kernels.compiler import find_compiler, for_gpu
 from noeira_cli.training.kernels.runner import prepare, warm_up
 from noeira_cli.training.kernels.trace import trace
 
@@ -47,6 +47,14 @@ def test_traced_equals_eager_over_many_calls(arguments):
 def test_compiled_follows_eager_over_many_calls(agent):
     compiled = play(tiny(agent=agent), lambda *kernel: prepare(*kernel, compiled=True))
     torch.testing.assert_close(compiled, play(tiny(agent=agent), prepare), atol=2e-4, rtol=2e-4)
+
+
+@needs_compiler
+def test_the_gpus_way_of_compiling_follows_eager_and_still_sees_divergence():
+    job = tiny(*custom("Explodes"))
+    compiled, eager = play(job, lambda *kernel: for_gpu(trace(*kernel))), play(job, prepare)
+    assert eager["env.totals"][-1] == 15
+    torch.testing.assert_close(compiled, eager, atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize(

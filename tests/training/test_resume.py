@@ -13,6 +13,7 @@ from support import AGENTS, ROOT, assert_same_run, custom, last, rows, run, spaw
 
 from noeira_cli import RunError, evaluate, load_policy
 from noeira_cli.training import checkpoint
+from noeira_cli.training.engine import Engine
 from noeira_cli.training.kernels.compiler import find_compiler
 
 
@@ -176,11 +177,30 @@ def test_resuming_an_older_file_branches_and_spares_the_run(whole, part):
     assert summary(part)["steps"] == 160
 
 
-def test_a_run_stopped_before_its_first_save_starts_again(whole, part):
+@pytest.mark.parametrize("written", [[], ["best.pt"], ["best.pt", "last.pt"]])
+def test_a_run_killed_before_its_first_save_is_whole_starts_again(whole, written):
+    run(tiny("run_dir=part", "total_steps=80"))
+    for file in [*Path("part/checkpoints").iterdir(), Path("part/summary.json")]:
+        if file.name not in written:
+            file.unlink()
+    run(["resume=part", "total_steps=240"])
+    assert_same_run(whole, "part")
+
+
+def test_a_finished_run_without_checkpoints_is_not_wiped(cli, part):
     for file in (part / "checkpoints").iterdir():
         file.unlink()
-    run(["resume=part", "total_steps=240"])
-    assert_same_run(whole, part)
+    assert (cli("train", "resume=part")[0], len(rows(part))) == (2, 4)
+
+
+@pytest.mark.parametrize("folder", ["part", "branch"])
+def test_a_resume_that_is_stopped_while_it_compiles_keeps_its_place_and_its_changes(whole, part, monkeypatch, folder):
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "prepare", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        assert run(["resume=part", f"run_dir={folder}", "total_steps=240"])["status"] == "stopped"
+    assert last(folder)["progress"]["steps"] == 160
+    run([f"resume={folder}"])
+    assert_same_run(whole, folder)
 
 
 def test_a_checkpoint_moves_between_physics_back_ends():

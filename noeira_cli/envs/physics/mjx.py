@@ -81,9 +81,9 @@ class MjxPhysics(Physics):
 
     def _exchange(self, function: Callable[..., jax.Array], *tensors: Tensor) -> None:
         # Arrays, not capsules, so that DLPack orders the two libraries' streams. TF32 makes MJX diverge.
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), torch.cuda.device_of(self._rows):
             result = function(*(jax.dlpack.from_dlpack(tensor.clone()) for tensor in tensors))
-        shared = torch.from_dlpack(result)
+            shared = torch.from_dlpack(result)
         self._rows.copy_(shared)
         # JAX reuses a buffer once it is dropped, without waiting for torch's stream. By the end of the
         # next exchange JAX has waited for that stream, so the buffer is held until then.

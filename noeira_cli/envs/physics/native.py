@@ -28,7 +28,7 @@ class NativePhysics(Physics):
         # The late fields are computed from a whole MjData, so each simulation must then keep its own.
         persistent = bool(self._late) or bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(model, num_envs, threads, persistent=persistent)
-        self._scratch = mujoco.MjData(model)
+        self._scratch, self._blank = mujoco.MjData(model), self._batch.state[0].copy()
         self._outputs = {name: self._batch.bind(name) for name in self.derived if name not in self._late}
         self._arrays = {name: self._batch.bind(name) for name in STATE}
         for name in self.derived:
@@ -39,14 +39,15 @@ class NativePhysics(Physics):
         self.tensors["ctrl"].copy_(ctrl)
         diverged = self.diverged.numpy()
         diverged[:] = False
-        self._batch.warning[:] = 0
         try:
             with quiet():
                 self._batch.step(nstep=substeps)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine answers a blow-up by silently restarting the simulation. Only its counters tell.
-        diverged |= self._batch.warning[:, _FATAL].reshape(self.num_envs, -1).any(axis=1)
+        if self._batch.warning.any():
+            diverged |= self._batch.warning[:, _FATAL].reshape(self.num_envs, -1).any(axis=1)
+            self._batch.warning[:] = 0
         for name, output in self._outputs.items():
             self._arrays[name][:] = output
         for index in range(self.num_envs if self._late else 0):
@@ -55,12 +56,15 @@ class NativePhysics(Physics):
                 self._arrays[name][index] = getattr(self._scratch, name)
 
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
-        chosen = mask.numpy()
-        with quiet():
+        chosen = np.flatnonzero(mask.numpy()).astype(np.int32)
+        if self._batch.persistent:
             self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
-            self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
-            self._arrays["qvel"][chosen] = qvel.numpy()[chosen]
-            if self._outputs:
+        else:  # a simulation is just its row, and this spares waking the threads
+            self._batch.state[chosen] = self._blank
+        self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
+        self._arrays["qvel"][chosen] = qvel.numpy()[chosen]
+        if self._outputs:
+            with quiet():
                 self._batch.forward(chosen)
         for name, output in self._outputs.items():
             self._arrays[name][chosen] = output[chosen]

@@ -40,6 +40,8 @@ class Refused(Exception):
     def __init__(self, cause: str, status: int) -> None:
         super().__init__(cause)
         self.status = status
+        self.lasting = status < 400 or status in (401, 403)
+        """Whether other requests would be refused too."""
 
 
 def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -110,7 +110,7 @@ class RemoteLogger(Logger):
         try:
             self._insist(request, reserve=FINISH_SECONDS)
         except Refused as error:
-            if error.status < 400 or error.status in (401, 403):
+            if error.lasting:
                 raise
             self._warn_once(error.status, f"Remote metrics: {error}.")
             return False

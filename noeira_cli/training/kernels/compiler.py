@@ -39,12 +39,25 @@ def find_compiler() -> str | None:
 
 def compile_program(program: Program) -> Callable[[], Any]:
     """Native code for `program`, from the cache if it is there. The program's graph is used up."""
-    if program.tensors[0].device.type == "cpu":
-        return _for_cpu(program)
-    # The Python wrapper needs no CUDA toolkit, and a CUDA graph removes its overhead.
+    return _for_cpu(program) if program.tensors[0].is_cpu else for_gpu(program)
+
+
+def for_gpu(program: Program) -> Callable[[], Any]:
+    """Kernels called from Python: that needs no CUDA toolkit, and a CUDA graph removes the overhead.
+
+    Nothing here is particular to CUDA, so the tests also run it on CPU tensors.
+    """
+    from torch._inductor import standalone_compile
+
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("inductor"))
     with torch.no_grad():
-        compiled = torch._inductor.compile(program.graph, list(program.tensors), options=_OPTIONS)
+        # Unlike `torch._inductor.compile`, this goes through Inductor's cache of whole graphs.
+        compiled = standalone_compile(
+            program.graph,
+            list(program.tensors),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _OPTIONS},
+        )
     return torch.no_grad()(functools.partial(compiled, *program.tensors))
 
 

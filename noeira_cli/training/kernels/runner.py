@@ -36,7 +36,8 @@ def _capture(owner: nn.Module, kernel: Kernel) -> Kernel:
     gc.collect()
     gc.disable()  # a collection could free device memory in the middle of the capture
     try:
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+        # The outer block restores the stream, which a failed capture does not.
+        with torch.cuda.stream(side), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             kernel()
     finally:
         if collecting:
@@ -56,8 +57,10 @@ def warm_up(owner: nn.Module, kernel: Kernel, calls: int = 2) -> None:
     """
     state = [value for value in owner.state_dict().values() if isinstance(value, torch.Tensor)]
     saved = [tensor.clone() for tensor in state]
-    with torch.random.fork_rng(devices={tensor.device for tensor in state if tensor.is_cuda}):
-        for _ in range(calls):
-            kernel()
-    for tensor, before in zip(state, saved, strict=True):
-        tensor.copy_(before)
+    try:
+        with torch.random.fork_rng(devices={tensor.device for tensor in state if tensor.is_cuda}):
+            for _ in range(calls):
+                kernel()
+    finally:
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
