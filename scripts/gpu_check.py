@@ -5,6 +5,7 @@ if everything ran and passed.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -60,6 +61,8 @@ def main(minutes: float) -> int:
     except UsageError as error:
         print(f"gpu-check needs a GPU. {error}", file=sys.stderr)
         return 2
+    if importlib.util.find_spec("pytest") is None:
+        print("The GPU tests need pytest. Run: pip install pytest", file=sys.stderr)
     tests = run(["-m", "pytest", "-v", "-m", "gpu", "tests/gpu"], min(deadline, time.monotonic() + 35 * minutes))
     passed = tests is not None and tests.returncode == 0
     print(f"GPU tests: {'passed' if passed else 'FAILED' if tests else 'out of time'}\n", flush=True)

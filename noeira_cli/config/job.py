@@ -112,7 +112,7 @@ class Job:
                 f"The run in {self.source} is done, but its checkpoints are gone. Restore them from a copy."
             )
         # Killed before its first save was whole, a run has lost at most one interval, and can still be exact.
-        first_save = self.settings.checkpoint_every + self.config["env"]["num_envs"]
+        first_save = self.settings.save_interval + self.config["env"]["num_envs"]
         if resumed is None or (not ended and not resumed.rows and resumed.checkpoint["progress"]["steps"] < first_save):
             self.display.warn(f"{self.source} was stopped before its first checkpoint, so it starts from step 0.")
             return None

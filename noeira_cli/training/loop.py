@@ -13,6 +13,7 @@ from noeira_cli.report.logger import Logger, Row
 from noeira_cli.training import checkpoint as fmt
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.evaluation import Policy, run_episodes
+from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
 from noeira_cli.training.store import Opened, Store
 
@@ -58,7 +59,7 @@ class Loop:
         self.policy = Policy(self.learner.agent.greedy(), self.env.observation_space, self.env.action_space)
         self.progress = Progress(updates_from=self.settings.learning_starts)
         self.saved_at: int | None = None
-        self._began = self._zero = time.monotonic()
+        self._began = self._zero = self._no_save_before = time.monotonic()
 
     def run(self, resumed: Opened | None) -> tuple[str, str]:
         """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
@@ -70,6 +71,8 @@ class Loop:
             with self.signals.interruptible():
                 self._start(resumed)
             outcome = None
+            if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
+                self._evaluate()
             while outcome is None and self.progress.steps < self.total_steps:
                 outcome = self._iterate()
         except Interrupted:
@@ -127,7 +130,7 @@ class Loop:
             outcome = self._report(outcome)
         if outcome is None and self.signals.number is not None:
             outcome = "stopped", f"signal {self.signals.number}"
-        if outcome is None and self._due(self.settings.checkpoint_every):
+        if outcome is None and self._due(self.settings.save_interval) and began >= self._no_save_before:
             self._save()
         if learning:
             progress.learning_steps += count
@@ -214,6 +217,7 @@ class Loop:
 
     def _save(self, last_chance: bool = False) -> None:
         self.learner.check_finite()
+        began = time.monotonic()
         try:
             with self.engine.timer.phase("save"):
                 self.logger.flush()
@@ -225,3 +229,5 @@ class Loop:
             self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")
         else:
             self.saved_at = self.progress.steps
+            if self.settings.checkpoint_every == "auto":
+                self._no_save_before = began + (time.monotonic() - began) / AUTO_SAVE_SHARE

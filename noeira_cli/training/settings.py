@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 from noeira_cli.ranges import Count, Natural, Positive, Range
 
+# `checkpoint_every: auto` saves at this interval, but waits while saving would exceed this share of the time.
+AUTO_SAVE_STEPS, AUTO_SAVE_SHARE = 20_000, 0.015
+
 Switch = bool | Literal["auto"]
 
 
@@ -17,7 +20,7 @@ class Settings:
     log_every: Count
     eval_every: Natural
     eval_episodes: Count
-    checkpoint_every: Natural
+    checkpoint_every: Natural | Literal["auto"]
     compile: Switch
     cuda_graph: Switch
     precision: Literal["float32", "bfloat16"]
@@ -25,3 +28,8 @@ class Settings:
     threads: Annotated[int, Range(1, 1024, open_high=False)] | None
     stop_at_return: float | None
     max_minutes: Positive | None
+
+    @property
+    def save_interval(self) -> int:
+        """Steps between the moments at which a checkpoint may be due."""
+        return AUTO_SAVE_STEPS if self.checkpoint_every == "auto" else self.checkpoint_every

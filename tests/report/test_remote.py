@@ -92,7 +92,7 @@ def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, cap
     server.answer = lambda path: 200 if len(server.requests) <= healthy_requests else fault
 
     def pace(row):
-        if row["step"] == 40:
+        if row["step"] == 80:  # by now the first row is logged
             wait_for(lambda: len(server.stored) >= healthy_requests)
             if fault == "gone":
                 time.sleep(0.1)

@@ -1,10 +1,12 @@
 import errno
+import itertools
 import os
 import resource
 import shlex
 import shutil
 import signal
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,10 @@ import torch
 from support import AGENTS, ROOT, assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
 
 from noeira_cli import RunError, evaluate, load_policy
-from noeira_cli.training import checkpoint
+from noeira_cli.training import checkpoint, loop, settings
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.kernels.compiler import find_compiler
+from noeira_cli.training.store import Store
 
 
 def interrupt_at(step):
@@ -79,6 +82,31 @@ def test_a_change_that_cannot_apply_is_refused_by_name(cli, part, change):
     status, _, err = cli("train", "resume=part", change)
     assert (status, f"{change} cannot apply" in err) == (2, True)
     assert before == {file: file.read_bytes() for file in part.rglob("*.*")}
+
+
+def test_a_run_that_is_declared_finished_where_it_stopped_is_scored():
+    assert run(tiny("run_dir=run"), should_stop=interrupt_at(40))["eval_return"] is None
+    result = run(["resume=run", "total_steps=40"])
+    assert (result["status"], result["eval_return"]) == ("done", evaluate("run", episodes=2)["mean_return"])
+
+
+@pytest.mark.parametrize(("save_seconds", "saved"), [(0, [40, 80, 120, 160, 200, 240]), (0.5, [40, 240])])
+def test_automatic_saves_are_skipped_while_they_would_cost_too_much(monkeypatch, save_seconds, saved):
+    steps, clock = [], itertools.count()
+
+    def save(store, checkpoint, rows):
+        steps.append(checkpoint["progress"]["steps"])
+
+    def now():
+        """Each row takes a second to train."""
+        return len(steps) * save_seconds + next(clock) * 1e-6 + len(logged)
+
+    logged = []
+    monkeypatch.setattr(settings, "AUTO_SAVE_STEPS", 40)
+    monkeypatch.setattr(Store, "save", save)
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=now))
+    run(tiny("trainer.checkpoint_every=auto"), should_stop=logged.append)
+    assert steps == saved
 
 
 def test_a_change_that_can_apply_does(part):
@@ -147,13 +175,14 @@ def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, 
     assert_same_run(whole, "part")
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
     limit = (part / "metrics.jsonl").stat().st_size + 50
     process = spawn(
         *("train", "resume=part", "total_steps=240"),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
     )
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, limit))  # it is still importing
     output, _ = process.communicate(timeout=90)
     assert (process.returncode, "Traceback" in output) == (1, False), output
     assert rows(part)[-1]["step"] == last(part)["progress"]["steps"] == 160

@@ -4,7 +4,7 @@ learning_starts: 10_000  # random actions, and no updates, until this step
 log_every: 1_000
 eval_every: 10_000  # 0: only at the end
 eval_episodes: 10
-checkpoint_every: 20_000  # 0: only at the end and on a signal
+checkpoint_every: auto  # 20,000, or longer if saving would take over 1.5% of the time; 0: only at the end
 compile: auto  # true, false, or auto: when the run is long enough to repay it
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 precision: float32  # or bfloat16, for the updates' matrix products
