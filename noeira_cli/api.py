@@ -44,6 +44,8 @@ def train(
     `should_stop` sees each row. `env` is a Task or comes from `make_env`; `network` builds a module
     from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list of them.
     """
+    if not isinstance(config, Mapping):
+        raise UsageError('train takes a config, such as load_config(["env=hopper"]).')
     return Job(config, choose_display(), env, network, logger, should_stop).run()
 
 
@@ -57,7 +59,7 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     *,
-    env: Env | None = None,
+    env: Env | Task | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Score a run, a checkpoint or a policy: `mean_return`, `std_return`, `returns` and `lengths`.
@@ -65,6 +67,7 @@ def evaluate(
     A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
     """
     episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)
+    env = None if env is None else build.ready_made(env)
     if isinstance(checkpoint, torch.nn.Module):
         if env is None:
             raise UsageError("To score a policy, pass env=make_env(...) too.")

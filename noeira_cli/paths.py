@@ -10,10 +10,15 @@ from pathlib import Path
 CONF = Path(__file__).parent / "conf"
 
 
+def user_path(text: str | Path) -> Path:
+    """A path as a user gave it. A `~` that names nobody's home stays text."""
+    return Path(os.path.expanduser(text))
+
+
 def cache_dir(name: str) -> Path:
     """A folder for compiled code. Where home is read-only, it lasts only as long as the process."""
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folder = Path(os.path.expanduser(os.environ.get("NOEIRA_CACHE_DIR") or f"{base}/noeira")).absolute() / name
+    folder = user_path(os.environ.get("NOEIRA_CACHE_DIR") or f"{base}/noeira").absolute() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -1,12 +1,13 @@
 """Users' tasks, sound and faulty. A comment `# fault: WORDS` marks a line that check-env must name."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiDiscrete
 
-from noeira_cli import Task
+from noeira_cli import MujocoTask, Task
 
 
 class Match(Task):
@@ -87,10 +88,8 @@ class Slow(Match):
     external = True
 
     def step(self, action):
-        import pathlib
-
-        if pathlib.Path("hang").exists():
-            pathlib.Path("hanging").touch()
+        if Path("hang").exists():
+            Path("hanging").touch()
             time.sleep(60)
         return super().step(action)
 
@@ -157,3 +156,43 @@ class UsesGlobal(Match):
 
 
 OUTSIDE = torch.zeros(1)
+
+
+class SharedGoal(Match):
+    """What its constructor draws last depends on num_envs."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.x.uniform_()
+        self.register_buffer("goal", 100 * torch.rand(()))
+
+    def step(self, action):
+        return self.goal.expand(len(action)), super().step(action)[1]
+
+
+class Forgetful(Counter):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.register_buffer("x", torch.zeros(num_envs, 1), persistent=False)
+
+
+class OwnGenerator(Match):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.generator = torch.Generator()
+
+    def reset(self, mask):
+        self.x = torch.where(mask[:, None], self.x.clone().uniform_(generator=self.generator), self.x)
+
+
+class Endless(Match):
+    max_episode_steps = None
+
+
+class Weightless(MujocoTask):
+    def __init__(self, num_envs, fields: tuple[str, ...] = ("xpos",)):
+        super().__init__(num_envs, Path(__file__).parents[1] / "examples/quadruped/scene.xml", 2, fields)
+        self.model.opt.gravity[:], self.model.opt.timestep = 0, 0.001
+
+    def observe(self):
+        return self.physics.xpos[:, 1]

@@ -9,10 +9,12 @@ only in their seed form one row, with the mean and a 95% bootstrap interval over
 import importlib.util
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from noeira_cli.errors import UsageError
+from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
     from noeira_cli.report.comparison import Run
@@ -66,13 +68,13 @@ def _read(argv: list[str]) -> tuple[list[Path], Path | None]:
     for argument in argv:
         key, equals, value = argument.partition("=")
         if key == "out" and not Path(argument).is_dir():
-            out = Path(value).expanduser()
+            out = user_path(value)
         elif equals and key.isidentifier() and not Path(argument).exists():
             raise UsageError(
                 f"There is no folder or setting {argument}. Give folders by their path, and a plot as out=FILE."
             )
         else:
-            paths.append(Path(argument).expanduser())
+            paths.append(user_path(argument))
     if not paths:
         raise UsageError("Name the runs to compare, as in: noeira compare outputs/")
     if out is not None and out.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -85,24 +87,24 @@ def _read(argv: list[str]) -> tuple[list[Path], Path | None]:
 def _cells(runs: "list[Run]") -> list[str]:
     import numpy as np
 
-    from noeira_cli.report.comparison import bootstrap
+    from noeira_cli.report.comparison import bootstrap, by_seed
     from noeira_cli.report.display import duration, number
 
     scored = [run for run in runs if len(run.curve())]
-    returns = [run.curve()[:, 2] for run in scored]
 
-    def interval(values: list[float]) -> str:
+    def interval(score: Callable[[np.ndarray], float]) -> str:
+        values = [np.mean([score(run.curve()[:, 2]) for run in repeats]) for repeats in by_seed(scored)]
         if not values:
             return "-"
         mean, low, high = map(number, bootstrap(np.array(values)))
         return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + "*" * any(not run.evaluated for run in scored)
 
     steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
-    seeds, statuses = len({run.config.get("seed") for run in runs}), Counter(run.status for run in runs)
+    seeds, statuses = len(by_seed(runs)), Counter(run.status for run in runs)
     return [
         str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)",
-        interval([curve[-1] for curve in returns]),
-        interval([curve.max() for curve in returns]),
+        interval(lambda returns: returns[-1]),
+        interval(np.max),
         f"{steps:,.0f}",
         duration(seconds),
         ", ".join(f"{count} {status}" if len(statuses) > 1 else status for status, count in statuses.items()),

@@ -16,10 +16,10 @@ import contextlib
 import json
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from noeira_cli.commands.flags import read_options, warn
 from noeira_cli.errors import UsageError
+from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Seed
 
 
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.training import devices
     from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
 
-    target = None if options.video is None else video.check_target(Path(options.video).expanduser())
+    target = None if options.video is None else video.check_target(user_path(options.video))
     with contextlib.redirect_stdout(sys.stderr):  # a user's task may print
         trained = Trained(options.checkpoint, changes, options.trust, warn)
         policy = trained.policy().to(devices.choose(options.device)[0])
@@ -72,6 +72,7 @@ def main(argv: list[str]) -> int:
     sys.stdout.flush()
     try:
         if film and target:
+            print(f"filming {result['lengths'][0]:,} steps ...", file=sys.stderr, flush=True)
             film.save(target)
             print(f"video: {target}", file=sys.stderr if options.json else sys.stdout)
         if film and options.render:

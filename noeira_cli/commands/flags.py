@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
     from noeira_cli.config.compose import Sources
@@ -39,7 +40,7 @@ class Parser(argparse.ArgumentParser):
             )
         from noeira_cli.config.compose import Sources
 
-        folder, name = flags.config_dir and flags.config_dir.expanduser(), flags.config_name
+        folder, name = flags.config_dir and user_path(flags.config_dir), flags.config_name
         if folder is not None and folder.is_file():
             folder, name = folder.parent, folder.name
         elif folder is None and name is not None and Path(name).is_file():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from noeira_cli.commands.flags import read_options
 from noeira_cli.errors import RunError, UsageError
+from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
     from noeira_cli.report.remote.settings import Server
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.report.remote.settings import KEY, URL, find_server
     from noeira_cli.training.run_folder import RunFolder
 
-    folders, server = records.find_runs(Path(options.run).expanduser()), find_server()
+    folders, server = records.find_runs(user_path(options.run)), find_server()
     if server is None:
         raise UsageError(f"There is no server to sync to. Set {URL} and {KEY}, in the environment or in .env.")
     failures: list[UsageError | RunError] = []

@@ -28,11 +28,11 @@ import contextlib
 import gc
 import sys
 import traceback
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from noeira_cli.commands.flags import Parser
 from noeira_cli.errors import RunError, UsageError
+from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -80,7 +80,7 @@ def _multirun(arguments: list[str], sources: "Sources") -> int:
     configs = [load(job, sources) for job in jobs]
     if not all(config.get("resume") and not config.get("run_dir") for config in configs):
         asked = configs[0].get("run_dir")
-        root = Path(asked).expanduser() if asked else run_folder.new_folder("multirun")
+        root = user_path(asked) if asked else run_folder.new_folder("multirun")
         for index, (config, label) in enumerate(zip(configs, labels, strict=True)):
             folder = root / run_folder.safe_name(f"{index}-{label}")
             run_folder.refuse_if_used(folder)

@@ -1,5 +1,6 @@
 """Checks a section of the config against the annotated arguments of the class that it builds."""
 
+import dataclasses
 import inspect
 import math
 import sys
@@ -84,6 +85,8 @@ def _convert(value: Any, kind: Any, any_size: bool = False) -> Any:
         return kind(value)
     elif (origin or kind) in (bool, str, dict, type(None)):
         _require(isinstance(value, origin or kind))
+    else:
+        _require(not dataclasses.is_dataclass(kind))
     return value
 
 
@@ -110,5 +113,7 @@ def describe(kind: Any) -> str:
         if parts and typing.get_origin(parts[0]) is tuple:
             return "a list of [step, value] points"
         return f"a list, each entry {describe(parts[0])}" if parts else "a list"
+    if dataclasses.is_dataclass(kind):
+        return "left at its default (a config holds only plain values: make the dataclass's fields arguments)"
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
     return "null" if kind is type(None) else words.get(origin or kind, "anything")

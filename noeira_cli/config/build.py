@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,13 +33,8 @@ Warn = Callable[[str], None]
 def build_task(config: Config, num_envs: int) -> Task:
     """The task, on the CPU. Whatever it draws while it is constructed follows from the run's seed."""
     task_class = class_of("env", config)
-    try:
-        with stream(config["seed"], "task"):
-            return task_class(num_envs, **class_arguments("env", config))
-    except UsageError:
-        raise
-    except Exception as error:  # a user's class may fail in any way
-        raise UsageError(f"{task_class.__name__} could not be built. {classes.user_error(error)}") from None
+    with _users_code(task_class), stream(config["seed"], "task"):
+        return task_class(num_envs, **class_arguments("env", config))
 
 
 def reference_env(config: Config, num_envs: int) -> Env:
@@ -48,9 +44,31 @@ def reference_env(config: Config, num_envs: int) -> Env:
 
 def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
     """A task as an env on the CPU."""
-    if isinstance(task, MujocoTask):
-        task.attach("mujoco", CPU)
-    return Env(task, num_envs, max_episode_steps)
+    with _users_code(type(task)):
+        if isinstance(task, MujocoTask):
+            task.attach("mujoco", CPU)
+        return Env(task, num_envs, max_episode_steps)
+
+
+def ready_made(env: Any) -> Env:
+    """An env or a task that was given in Python."""
+    if isinstance(env, Env):
+        return env
+    if not isinstance(env, Task):
+        raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
+    with _users_code(type(env)):
+        count = getattr(env, "num_envs", None) or len(spaces.flatten(env.observation_space, env.observe()))
+    return wrap(env, count, None)
+
+
+@contextmanager
+def _users_code(task_class: type) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # a user's class may fail in any way
+        raise UsageError(f"{task_class.__name__} could not be built. {classes.user_error(error)}") from None
 
 
 def reference_copy(env: Env) -> Env:
@@ -101,9 +119,10 @@ def vet(env: Env, device: torch.device, warn: Warn) -> None:
         if finding.fatal:
             raise UsageError(str(finding))
     findings = [finding for finding in findings if device.type == "cuda" or not finding.gpu_only]
-    if findings and (env.traceable or device.type == "cuda"):
+    if findings and (env.traceable or device.type == "cuda" or any(finding.unsaved for finding in findings)):
         env.traceable = False
         how = "eagerly, on the host" if not env.task.external else "more slowly"
+        how += ", and will not resume exactly" * any(finding.unsaved for finding in findings)
         warn(f"{type(env.task).__name__} runs {how}. {findings[0]} For every cause, run noeira check-env.")
 
 

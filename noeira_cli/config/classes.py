@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from noeira_cli.errors import UsageError, first_line, suggest
+from noeira_cli.paths import user_path
 
 READY_MADE = "<given in Python>"
 """Stands in a stored config for an object that was passed to `train`."""
@@ -25,7 +26,7 @@ def split(spec: str) -> tuple[str, str]:
 def absolute(spec: str) -> str:
     """The same class, named so that it is found from any folder."""
     where, name = split(spec)
-    return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else spec
+    return f"{user_path(where).absolute()}:{name}" if where.endswith(".py") else spec
 
 
 def locate(key: str, spec: Any, base: type) -> Any:
@@ -33,10 +34,10 @@ def locate(key: str, spec: Any, base: type) -> Any:
     where, name = split(spec) if isinstance(spec, str) and not spec.endswith(".py") else ("", "")
     if not where or not name.isidentifier():
         raise UsageError(f"{key} must name a class, like {key}=my_file.py:MyClass, not {spec!r}.")
-    if where.endswith(".py") and not Path(where).expanduser().is_file():
+    if where.endswith(".py") and not user_path(where).is_file():
         raise UsageError(f"{key}: there is no file {where}.")
     try:
-        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else importlib.import_module(where)
+        module = _import_file(user_path(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:  # the user's file may fail in any way
         raise UsageError(f"{key}: {where} cannot be imported. {user_error(error)}") from None
     fitting = {n: value for n, value in vars(module).items() if inspect.isclass(value) and issubclass(value, base)}

@@ -18,12 +18,12 @@ from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import overrides
-from noeira_cli.config.yaml_files import TolerantSource
+from noeira_cli.config.yaml_files import GROUPS, TolerantSource
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.paths import CONF
 
-GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")
 PRIMARY = "train"
+_IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,15 @@ def make_hydra(sources: Sources) -> Hydra:
 
 def options(group: str, sources: Sources) -> list[str]:
     """The names that `group=` takes."""
-    return make_hydra(sources).config_loader.get_group_options(group)
+    folders = [folder for folder in (sources.folder, CONF) if folder]
+    return sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
 
 
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     """The arguments as Hydra wants them."""
+    keys = {overrides.split(argument)[0] for argument in arguments}
+    if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
+        arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
     return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
 
 
@@ -76,6 +80,7 @@ def plain_errors(sources: Sources) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
+            warnings.filterwarnings("ignore", message="(?s).*Support for .yml files")
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -84,6 +89,8 @@ def plain_errors(sources: Sources) -> Iterator[None]:
                 "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, or logger=mlflow, "
                 "which you can host yourself."
             ) from None
+        if sources.folder and (sources.folder / group / f"{name}.yml").exists():
+            raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
         hint = suggest(name, error.options or options(group, sources))
         raise UsageError(f"There is no {group or 'config'} named {name!r}. {hint}") from None
     except (HydraException, OmegaConfBaseException) as error:

@@ -16,12 +16,12 @@ from noeira_cli import __version__
 from noeira_cli.config import build, records, stored, yaml_files
 from noeira_cli.config.classes import READY_MADE
 from noeira_cli.config.validate import Config, to_plain, validate
-from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.networks.mlp import Network
+from noeira_cli.paths import user_path
 from noeira_cli.report.display import Display, Plan, number
 from noeira_cli.report.identity import Identity
 from noeira_cli.report.logger import Loggers, Row, RunInfo
@@ -53,9 +53,9 @@ class Job:
         """Train, and return the summary with the rows. Bad input is refused before any file is written."""
         config = self.config = validate(self._with_ready_made_parts(to_plain(self.given)))
         self.settings = Settings(**config["trainer"])
-        self.source = Path(config["resume"]).expanduser() if config["resume"] else None
+        self.source = user_path(config["resume"]) if config["resume"] else None
         self.origin = store.run_of(self.source) if self.source else None
-        asked = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
+        asked = user_path(config["run_dir"]) if config["run_dir"] else None
         in_place = self.origin is not None and (asked is None or asked.resolve() == self.origin.resolve())
 
         with contextlib.ExitStack() as stack:
@@ -75,14 +75,8 @@ class Job:
             return self._train(folder, engine, eval_env, loggers, resumed, signals)
 
     def _with_ready_made_parts(self, config: Config) -> Config:
-        if isinstance(self.env, Task):
-            count = getattr(self.env, "num_envs", None) or len(
-                spaces.flatten(self.env.observation_space, self.env.observe())
-            )
-            self.env = build.wrap(self.env, count, None)
         if self.env is not None:
-            if not isinstance(self.env, Env):
-                raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
+            self.env = build.ready_made(self.env)
             if config["trainer"]["updates_per_step"] == config["env"]["num_envs"]:
                 config["trainer"]["updates_per_step"] = self.env.num_envs
             config["env"] = dict(self.env.recipe or {"name": type(self.env.task).__name__, "task": READY_MADE})
@@ -208,10 +202,13 @@ class Job:
             speed = summary["steps_per_second"]
             rate = f", {speed:,.0f} steps/s while learning" if speed else ""
             self.display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
+            if "stop_at_return" in summary["reason"]:
+                self.display.note("It reached trainer.stop_at_return. To go on, resume with that set to null.")
             self.display.note(f"To score it: {command('noeira eval', 'checkpoint', ('env.', 'agent.', 'network.'))}")
         elif summary["status"] == "stopped" or saved_at is not None:
+            why = f" ({summary['reason']})" if summary["status"] == "stopped" else ""
             saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
-            self.display.note(f"The run {summary['status']} at step {steps:,}. {saved}.")
+            self.display.note(f"The run {summary['status']} at step {steps:,}{why}. {saved}.")
             self.display.note(f"To continue: {command('noeira train', 'resume')}")
 
 

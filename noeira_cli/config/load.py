@@ -1,7 +1,6 @@
 """From arguments to a validated config."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -10,6 +9,7 @@ from noeira_cli.config.compose import Sources, compose
 from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.config.yaml_files import flatten
 from noeira_cli.errors import UsageError
+from noeira_cli.paths import user_path
 
 
 def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
@@ -21,7 +21,7 @@ def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
         raise UsageError("resume= needs a run folder or a checkpoint file.")
     if resume == "null":
         return compose(arguments, sources)
-    return stored.for_resume(Path(overrides.unquote(resume)).expanduser(), arguments, sources)
+    return stored.for_resume(user_path(overrides.unquote(resume)), arguments, sources)
 
 
 def load(arguments: Sequence[str], sources: Sources) -> DictConfig:

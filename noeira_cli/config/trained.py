@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from noeira_cli.config import build, overrides, stored
 from noeira_cli.config.validate import validate_section
@@ -9,17 +10,18 @@ from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.mlp import Network
+from noeira_cli.paths import user_path
 from noeira_cli.training import store
 from noeira_cli.training.evaluation import Policy
 
-_AGENT = "learner.agent."
+_SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
 
 
 class Trained:
     """An opened checkpoint. `arguments` change its config; code it names runs only with `trust`."""
 
     def __init__(self, path: str | Path, arguments: Sequence[str], trust: bool, warn: Callable[[str], None]) -> None:
-        opened = store.open_checkpoint(Path(path).expanduser())
+        opened = store.open_checkpoint(user_path(path))
         for note in opened.notes:
             warn(f"{note} Falling back to {opened.path}.")
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
@@ -32,14 +34,17 @@ class Trained:
         for section in sections:
             self.config[section] = validate_section(section, self.config)
 
+    def _state(self, prefix: str) -> dict[str, Any]:
+        state = self.checkpoint["state"]
+        return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
     def policy(self, network: Network | None = None) -> Policy:
         """The deterministic policy, on the CPU. It needs no task: the spaces are in the checkpoint."""
         self._admit("agent", *(["network"] if network is None else []))
         observation, action = (spaces.from_plain(self.checkpoint["spaces"][key]) for key in ("observation", "action"))
         agent = build.build_agent(self.config, observation, action, network)
-        state = self.checkpoint["state"]
         try:
-            agent.load_state_dict({k.removeprefix(_AGENT): value for k, value in state.items() if k.startswith(_AGENT)})
+            agent.load_state_dict(self._state("learner.agent."))
         except RuntimeError:
             raise UsageError(
                 f"The weights in {self.path} do not fit this network. Use the one it was trained with."
@@ -50,6 +55,9 @@ class Trained:
         """The run's task. Its physics is native MuJoCo, the reference, unless the user names another."""
         self._admit("env")
         env = build.reference_env(self.config, num_envs)
+        # A task that the user has changed keeps what its own constructor made.
+        if {key for key in self._named if key.startswith("env.")} <= _SAME_TASK:
+            env.adopt(self._state("env.task."))
         return build.place(env, self.config["env"]["physics"], build.CPU, warn) if "env.physics" in self._named else env
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -12,9 +11,10 @@ from torch import nn
 from noeira_cli.agents.base import Agent
 from noeira_cli.config import classes
 from noeira_cli.config.arguments import MISSING, MissingError, check_arguments
-from noeira_cli.config.yaml_files import flatten
+from noeira_cli.config.yaml_files import flatten, read_literal
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import CONF, user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
 from noeira_cli.report.logger import Logger
 from noeira_cli.training.settings import Settings
@@ -108,11 +108,19 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
         return checked
     also = ENV_DEFAULTS if section == "env" else ()
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
+    _refuse_relabelling(section, checked["name"], key, checked[key])
     checked[key] = classes.absolute(checked[key])
     model = checked.get("model") if section == "env" else None
-    if isinstance(model, str) and Path(model).expanduser().is_file():
-        checked["model"] = str(Path(model).expanduser().absolute())
+    if isinstance(model, str) and user_path(model).is_file():
+        checked["model"] = str(user_path(model).absolute())
     return checked
+
+
+def _refuse_relabelling(section: str, name: str, key: str, target: str) -> None:
+    """`name` is only a label, so env.name=hopper would otherwise train HalfCheetah under that name."""
+    files = {file.stem: file for file in (CONF / section).glob("*.yaml")}
+    if name in files and target.startswith("noeira_cli.") and read_literal(files[name])[key] not in (target, MISSING):
+        raise UsageError(f"{section}.name is only a label. To choose {name}, write {section}={name}.")
 
 
 def _validate_logger(name: str, entry: Any) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from noeira_cli.errors import UsageError
 from noeira_cli.files import read_text
 
+GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")
+
 
 def parse(text: str, path: Path) -> DictConfig:
     """The mapping in a YAML file. A fault is named with its line."""
@@ -88,6 +90,19 @@ def dump(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(OmegaConf.create(literal(config)))
 
 
+def _with_group_choices(experiment: DictConfig) -> DictConfig:
+    """Hydra wants `defaults: [override /env: hopper]`. People also write `env: hopper`, there or at the top."""
+    plain: Any = OmegaConf.to_container(experiment)
+    defaults = plain.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        return experiment
+    defaults += [{group: plain.pop(group)} for group in GROUPS if isinstance(plain.get(group), str | list)]
+    choices = [entry for entry in defaults if isinstance(entry, dict) and len(entry) == 1 and set(entry) <= set(GROUPS)]
+    defaults = [entry for entry in defaults if entry not in choices]
+    defaults += [{f"override /{group}": name} for entry in choices for group, name in entry.items()]
+    return OmegaConf.create({"defaults": defaults} | plain) if choices else experiment
+
+
 class TolerantSource(FileConfigSource):
     """Hydra's folder source, reading through this module. Hydra's own misses a header after a BOM."""
 
@@ -100,11 +115,13 @@ class TolerantSource(FileConfigSource):
         if not path.is_file():
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
+        config = parse(text, path)
         header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
         if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
             header["package"] = header["package"] or "_global_"
+            config = _with_group_choices(config)
         return ConfigResult(
-            config=parse(text, path),
+            config=config,
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
             header=header,

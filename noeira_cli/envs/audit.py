@@ -44,6 +44,8 @@ class Finding:
     """The task cannot train at all."""
     gpu_only: bool = False
     """It does no harm on a CPU."""
+    unsaved: bool = False
+    """It is state that a checkpoint would miss."""
 
     def __str__(self) -> str:
         return f"{self.where}: {self.problem}. {self.fix}"
@@ -70,7 +72,11 @@ def audit(env: Env) -> list[Finding]:
                     return [misfit, *watcher.findings.values()]
         except Exception as error:  # a user's task may fail in any way
             where = _innermost(reversed(traceback.extract_tb(error.__traceback__))) or type(task).__name__
-            fix = "Define reset, observe and step." if isinstance(error, NotImplementedError) else "Fix this first."
+            fix = (
+                "Define reset, observe and step."
+                if isinstance(error, NotImplementedError) and not str(error)
+                else "Fix this first."
+            )
             problem = str(error) if isinstance(error, UsageError) else f"it raised {first_line(error)}"
             return [Finding(where, problem.rstrip("."), fix, fatal=True), *watcher.findings.values()]
     findings = [*watcher.findings.values(), *_loose_state(env, changed)]
@@ -194,20 +200,23 @@ def _plain_attributes(env: Env) -> Iterable[tuple[str, Any]]:
 
 
 def _attributes(env: Env) -> dict[str, str]:
-    """A fingerprint of each attribute that holds Python or numpy data."""
+    """A fingerprint of each attribute that holds data."""
 
     def fingerprint(value: Any) -> str:
         if isinstance(value, np.random.Generator):
             return repr(value.bit_generator.state)
         if isinstance(value, random.Random | np.random.RandomState):
             return repr(value.__getstate__())
+        if isinstance(value, torch.Generator | Tensor):
+            tensor = value.get_state() if isinstance(value, torch.Generator) else value
+            return str(hash(tensor.detach().double().numpy().tobytes()))
         if isinstance(value, np.ndarray):
             return str(hash(value.tobytes()))
         if isinstance(value, list | tuple | set | dict):
             return str([fingerprint(item) for item in (value.values() if isinstance(value, dict) else value)])
         return repr(value) if isinstance(value, int | float | str | np.generic) else ""
 
-    return {name: fingerprint(value) for name, value in _plain_attributes(env)}
+    return {name: fingerprint(value) for name, value in (*_plain_attributes(env), *env.task.named_buffers())}
 
 
 def _loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
@@ -221,7 +230,12 @@ def _loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
         else:
             continue
         where = line_with(env, rf"self\.{name}\b[^=(]*=(?!=)")
-        yield Finding(where, problem, f'Create it with self.register_buffer("{name}", ...).')
+        yield Finding(where, problem, f'Create it with self.register_buffer("{name}", ...).', unsaved=name in changed)
+    saved = env.task.state_dict()
+    for name, _ in env.task.named_buffers():
+        if name in changed and name not in saved:
+            problem = f"the buffer {name} changes but is not persistent, so a checkpoint would miss it"
+            yield Finding(line_with(env, rf"register_buffer\(.{name}"), problem, "Drop persistent=False.", unsaved=True)
 
 
 def _host_random() -> str:

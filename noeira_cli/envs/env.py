@@ -1,7 +1,7 @@
 """A task with a time limit, automatic resets and episode statistics."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -53,6 +53,11 @@ class Env(nn.Module):
                 raise UsageError(f"{type(task).__name__} must set self.{name}, a Gymnasium space, in __init__.")
         self.task, self.num_envs = task, num_envs
         self.max_episode_steps = max_episode_steps or task.max_episode_steps
+        if not isinstance(self.max_episode_steps, int) or self.max_episode_steps < 1:
+            raise UsageError(
+                f"{type(task).__name__}.max_episode_steps must be a whole number above 0, "
+                f"not {task.max_episode_steps}: evaluation needs every episode to end."
+            )
         self.observation_space, self.action_space = task.observation_space, task.action_space
         self.observation_size = spaces.observation_size(task.observation_space)
         self.discrete = spaces.is_discrete(task.action_space)
@@ -139,6 +144,15 @@ class Env(nn.Module):
             self.reset()
         physics.set_state(torch.ones(self.num_envs, dtype=torch.bool, device=self.device), qpos, qvel)
         return self.obs.copy_(self._observe()).clone()
+
+    def adopt(self, trained: Mapping[str, Any]) -> None:
+        """Before an evaluation, take what a trained task's copies share, such as a map that it drew.
+
+        `trained` is that task's state dict. Whatever has the same shape here is taken.
+        """
+        for name, tensor in (*self.task.named_parameters(), *self.task.named_buffers()):
+            if name in trained and trained[name].shape == tensor.shape:
+                tensor.detach().copy_(trained[name])
 
     def take_totals(self) -> Totals:
         """Read the statistics from the device and start them again."""

@@ -73,7 +73,8 @@ class MujocoTask(Task):
         return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)
 
     def attach(self, backend: str, device: torch.device) -> None:
-        """Choose the back end and device. The builder calls this once the task is constructed."""
+        """Choose the back end and device. The builder calls this last, so a constructor may edit the model."""
+        self.dt = float(self.model.opt.timestep) * self.frame_skip
         if not hasattr(self, "observation_space"):
             obs = self.observe()
             if not isinstance(obs, Tensor):
@@ -83,7 +84,7 @@ class MujocoTask(Task):
             from noeira_cli.envs.physics.mjx import MjxPhysics
 
             self.physics = MjxPhysics(self.model, self.num_envs, self.physics.derived, device)
-        elif self.physics.name != backend:
+        else:
             self.physics = NativePhysics(self.model, self.num_envs, self.physics.derived, device)
         self.to(self.physics.device)
 

@@ -65,6 +65,12 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
+def by_seed(runs: Sequence[Run]) -> list[list[Run]]:
+    """Repeats of one seed are not independent, so they are averaged before anything else."""
+    seeds = dict.fromkeys(_text(run.config.get("seed")) for run in runs)
+    return [[run for run in runs if _text(run.config.get("seed")) == seed] for seed in seeds]
+
+
 def bootstrap(values: np.ndarray) -> np.ndarray:
     """The mean over axis 0 and its 95% percentile-bootstrap interval: [mean, low, high]."""
     count = len(values)
@@ -82,14 +88,16 @@ def plot(groups: dict[str, list[Run]], out: Path) -> None:
         figure = Figure(figsize=(10, 3.8 + 0.2 * len(groups)), layout="constrained")
         by_step, by_time = figure.subplots(1, 2, sharey=True)
         for index, (label, runs) in enumerate(groups.items()):
-            curves = [curve for run in runs if len(curve := run.curve())]
+            seeds = [[run.curve() for run in repeats] for repeats in by_seed([r for r in runs if len(r.curve())])]
+            curves = [curve for repeats in seeds for curve in repeats]
             for axes, column, unit in ((by_step, 0, 1), (by_time, 1, 60)) if curves else ():
                 x = np.unique(np.concatenate([curve[:, column] for curve in curves]))
                 end = min(curve[-1, column] for curve in curves)
                 x = x[(x >= min(end, max(curve[0, column] for curve in curves))) & (x <= end)]
                 x = x if len(x) <= 400 else np.linspace(x[0], x[-1], 400)
-                mean, low, high = bootstrap(np.stack([np.interp(x, curve[:, column], curve[:, 2]) for curve in curves]))
-                name = f"{label} ({len(curves)} seed{'s' * (len(curves) > 1)})" if axes is by_step else None
+                returns = [np.mean([np.interp(x, c[:, column], c[:, 2]) for c in repeats], 0) for repeats in seeds]
+                mean, low, high = bootstrap(np.stack(returns))
+                name = f"{label} ({len(seeds)} seed{'s' * (len(seeds) > 1)})" if axes is by_step else None
                 axes.plot(x / unit, mean, color=f"C{index}", marker="." if len(x) <= 20 else "", label=name)
                 axes.fill_between(x / unit, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
         by_step.set(xlabel="environment steps", ylabel="return")

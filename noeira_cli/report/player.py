@@ -32,6 +32,13 @@ def aim(camera: mujoco.MjvCamera, model: mujoco.MjModel) -> None:
         camera.azimuth, camera.elevation = 110, -20
         camera.distance = min(camera.distance * 1.5, 20 * model.stat.meansize)
     else:
+        data = mujoco.MjData(model)
+        mujoco.mj_forward(model, data)
+        solid = model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE
+        centres, radii = data.geom_xpos[solid], model.geom_rbound[solid]
+        if solid.any():
+            camera.lookat[:] = centres.mean(0)
+            camera.distance = 2.8 * (np.linalg.norm(centres - centres.mean(0), axis=1) + radii).max()
         camera.azimuth, camera.elevation = 90, -35
 
 
@@ -45,6 +52,7 @@ def draw(model: mujoco.MjModel, poses: np.ndarray, width: int, height: int) -> I
     data, camera = mujoco.MjData(model), mujoco.MjvCamera()
     aim(camera, model)
     with mujoco.Renderer(model, height, width) as renderer:
+        renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False  # it would draw everything twice
         for pose in poses:
             data.qpos[:] = pose
             mujoco.mj_forward(model, data)
@@ -88,7 +96,7 @@ def show(folder: Path) -> None:
 
     model, episode = mujoco.MjModel.from_binary_path(str(folder / "model.mjb")), np.load(folder / "episode.npz")
     data, seconds = mujoco.MjData(model), float(episode["seconds"])
-    with viewer.launch_passive(model, data) as window:
+    with viewer.launch_passive(model, data, show_left_ui=False, show_right_ui=False) as window:
         aim(window.cam, model)
         for pose in itertools.takewhile(lambda _: window.is_running(), itertools.cycle(episode["poses"])):
             due = time.monotonic() + seconds

@@ -130,7 +130,7 @@ class Loop:
             outcome = self._report(outcome)
         if outcome is None and self.signals.number is not None:
             outcome = "stopped", f"signal {self.signals.number}"
-        if outcome is None and self._due(self.settings.save_interval) and began >= self._no_save_before:
+        if outcome is None and self._due(self.settings.save_interval) and time.monotonic() >= self._no_save_before:
             self._save()
         if learning:
             progress.learning_steps += count
@@ -191,6 +191,7 @@ class Loop:
     def _evaluate(self) -> Row:
         progress, began = self.progress, time.monotonic()
         with self.engine.timer.phase("evaluate"):
+            self.eval_env.adopt(self.env.task.state_dict())
             result = run_episodes(self.policy, self.eval_env, self.settings.eval_episodes, self.engine.seed)
         progress.eval_return = score = result["mean_return"]
         if progress.best_return is None or score > progress.best_return:

@@ -47,6 +47,12 @@ def test_seeds_are_grouped_under_the_settings_that_differ(cli):
     assert all(words in drawing for words in ("agent.lr=0.1 (3 seeds)", "minutes", "environment steps", "opacity: 0.2"))
 
 
+def test_repeats_of_a_seed_count_once(cli):
+    write_run("a", 0, [10])
+    write_run("b", 0, [20])
+    assert table(cli("compare", "a", "b", "out=curves.png")[1])[0][1:3] == ["1 (2 runs)", "15"]
+
+
 def test_the_interval_matches_scipys():
     values = np.random.default_rng(1).exponential(size=12)
     expected = stats.bootstrap((values,), np.mean, method="percentile", rng=0).confidence_interval

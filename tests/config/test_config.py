@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import AGENTS, assert_same_run, custom, run, spawn, tiny
+from support import AGENTS, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env
 from noeira_cli.config import build, overrides, stored, yaml_files
@@ -85,6 +85,8 @@ REFUSALS = {
     "env=custom env.task=absent.py": "like env.task=my_file.py:MyClass",
     " ".join(custom("Mach")): "Did you mean Match?",
     " ".join([*custom("Match"), "env.scael=2"]): "Did you mean env.scale?",
+    f"env.task={TASKS}:Endless": "max_episode_steps must be a whole number",
+    "env.name=hopper": "write env=hopper",
     "env=locomotion": "env.model has no value",
     "env=locomotion env.model=absent.xml": "no model file",
     "env=gymnasium env.id=Acrobat-v1": "Acrobot",
@@ -145,7 +147,7 @@ def test_any_text_survives_config_yaml(text):
 
 
 @pytest.mark.parametrize(
-    "folder", ["a b", "lr=3e-4,seed=1", "[bold]x[red]", "é ü 日本", "it's", "${x}", "2024", "true"]
+    "folder", ["a b", "lr=3e-4,seed=1", "[bold]x[red]", "é ü 日本", "it's", "~nobody-at-all", "${x}", "2024", "true"]
 )
 def test_odd_paths_work_in_every_command(cli, folder):
     assert cli("train", *tiny(f"run_dir={folder}", "total_steps=44"))[0] == 0
@@ -194,6 +196,19 @@ def test_yaml_reads_the_same_however_it_was_saved(data):
 def test_faults_in_yaml_are_named(data, words):
     with pytest.raises(UsageError, match=words):
         load_experiment(data)
+
+
+@pytest.mark.parametrize("text", ["env: ant", "defaults: [env: ant]", "defaults: [override /env: ant]"])
+def test_an_experiment_chooses_groups_in_any_natural_way(text):
+    config = load_experiment(f"{text}\nseed: 4\n".encode())
+    assert (config.env.name, config.env.frame_skip, config.seed) == ("ant", 5, 4)
+
+
+def test_a_yml_file_is_to_be_renamed(cli):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yml").write_text("seed: 1")
+    assert cli("train", "--config-dir", "conf", "experiment=mine")[2].startswith("error: Rename")
+    assert cli("list", "--config-dir", "conf")[0] == 0
 
 
 def test_a_users_trainer_file_wins_over_tuned_values():

@@ -260,3 +260,28 @@ def test_a_robot_without_a_floor_or_a_way_to_travel_is_refused():
     )
     with pytest.raises(UsageError, match=r"cannot travel.*arm"):
         make_env("locomotion", model="arm.xml")
+
+
+def test_evaluation_scores_the_task_that_was_trained():
+    result = run(tiny(*custom("SharedGoal"), "run_dir=run"))
+    scores = [result["eval_return"], evaluate("run", episodes=3, trust=True)["mean_return"]]
+    assert scores == pytest.approx([result["rows"][-1]["episode_return"]] * 2)
+
+
+@pytest.mark.parametrize("name", ["Forgetful", "OwnGenerator", "Faulty"])
+def test_state_that_a_checkpoint_misses_is_announced(cli, name):
+    status, _, err = cli("train", *tiny(*custom(name)))
+    assert (status, "will not resume exactly" in err) == (0, True)
+
+
+def test_a_constructors_edits_to_its_model_take_effect():
+    task = make_env("custom", task=f"{TASKS}:Weightless").task
+    for _ in range(20):
+        task.simulate(torch.zeros(1, 8))
+    assert (task.dt, task.physics.time.item()) == pytest.approx((0.002, 0.04))
+    assert task.physics.xpos[0, 1, 2] == pytest.approx(0.33, abs=3e-3)  # it would have fallen 8 mm
+
+
+def test_a_field_that_was_not_listed_is_named(cli):
+    status, _, err = cli("check-env", *custom("Weightless"), "env.fields=[]")
+    assert (status, "no field 'xpos'" in err, "tasks.py:" in err) == (2, True, True)

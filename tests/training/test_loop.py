@@ -122,6 +122,7 @@ def test_ready_made_parts():
     assert logger == result["rows"]
     assert last("run")["state"]["learner.agent.actor.body.0.weight"].shape == (5, 1)
     assert load_policy("run", network=network)(torch.zeros(3, 1)).shape == (3, 1)
+    assert evaluate(load_policy("run", network=network), 2, env=Match(8))["mean_return"] == result["eval_return"]
     with pytest.raises(UsageError, match="given in Python"):
         load_policy("run")
     assert run(["resume=run", "total_steps=320"], env=Match(8), network=network)["steps"] == 320

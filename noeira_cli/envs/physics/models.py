@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import mujoco
 
 from noeira_cli.errors import UsageError
+from noeira_cli.paths import user_path
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def gymnasium_model(name: str) -> mujoco.MjModel:
 
 def load_model(path: str | Path) -> mujoco.MjModel:
     """A user's model. Its includes and meshes are found relative to the file."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_file():
         raise UsageError(f"There is no model file at {path}. Give the path of an MJCF (.xml) file.")
     if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):

@@ -42,7 +42,6 @@ class Locomotion(MujocoTask):
     ) -> None:
         super().__init__(num_envs, model, 1, ("xpos", "xmat"), reset_noise_scale)
         self.frame_skip = frame_skip or max(1, round(CONTROL_PERIOD / self.dt))
-        self.dt *= self.frame_skip
         self.forward_reward_weight, self.ctrl_cost_weight = forward_reward_weight, ctrl_cost_weight
         self.healthy_reward, self.terminate_when_unhealthy = healthy_reward, terminate_when_unhealthy
         self.min_uprightness = math.cos(healthy_tilt) if healthy_tilt < math.pi else -math.inf

@@ -18,6 +18,8 @@ from noeira_cli.training.kernels.trace import Program
 
 # Torch's own generator, not Inductor's: a compiled kernel then draws the numbers an eager one does.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}
+if torch.__version__ < "2.13":  # these passes would change the order of the draws
+    _OPTIONS |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
 
 
 @functools.cache
