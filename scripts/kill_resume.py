@@ -46,14 +46,15 @@ def main(kills: int, seed: int, root: Path) -> bool:
         arguments = [f"resume={broken}"] if index else [*JOB.split(), f"run_dir={broken}", "total_steps=1e9"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen([*TRAIN, *arguments], text=True, **pipes) as process:
-            said = ""
-            while "device:" not in said:  # until then it is only importing
+            # One kill in five is timed from the end of its imports, and the rest from the start of training.
+            said, mark = "", "device:" if index % 5 == 4 else "kernels:"
+            while mark not in said:
                 said += process.stdout.readline() or sys.exit(f"The run did not start:\n{said}")
-            time.sleep(1.5 if index == 0 else chance.uniform(0, 1.5))
+            time.sleep(chance.uniform(0, 1))
             if process.poll() is not None:
                 sys.exit(f"The run ended by itself:\n{said}{process.stdout.read()}")
             process.kill()
-            fallbacks += "Falling back" in process.stdout.read()
+            fallbacks += "Falling back" in said + process.stdout.read()
         mid_save += any((broken / "checkpoints").glob(".*.partial"))
         print(f"kill {index + 1} of {kills}", end="\r", flush=True)
 

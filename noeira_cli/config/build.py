@@ -111,7 +111,9 @@ def vet(env: Env, device: torch.device, warn: Warn) -> None:
         return
     try:
         probe = reference_copy(env)
-    except UsageError:  # it holds something outside torch
+    except UsageError:
+        if env.traceable:
+            warn(f"{type(env.task).__name__} runs eagerly, on the host: it holds something that cannot be copied.")
         env.traceable = False
         return
     findings = inspect(probe)

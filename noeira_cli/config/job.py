@@ -152,7 +152,8 @@ class Job:
         # Where a run lives is not part of it: it can be moved, and its config repeats it elsewhere.
         record = config | {"run_dir": None, "resume": None, "trust": False}
         step = resumed.checkpoint["progress"]["steps"] if resumed else 0
-        history = read_rows(resumed.path.parent.parent / "metrics.jsonl") if resumed else ()
+        parent = store.run_of(resumed.path.parent) if resumed else None
+        history = read_rows(parent / "metrics.jsonl") if parent else ()
         earlier = [row for row in history if row["step"] <= step]
         identity = Identity.of(folder.path)
         identity.restart(step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)

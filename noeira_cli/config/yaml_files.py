@@ -22,6 +22,8 @@ def parse(text: str, path: Path) -> DictConfig:
     """The mapping in a YAML file. A fault is named with its line."""
     # Blanks at the end of a line mean nothing, but a tab among them would be an error.
     text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+    # Text pasted from a web page has no-break spaces in its indents and after its keys.
+    text = re.sub(r"^[ \xa0]*(\w+:\xa0)?", lambda start: start[0].replace("\xa0", " "), text, flags=re.MULTILINE)
     try:
         _refuse_repeats(yaml.compose(text, yaml.SafeLoader), path)
         config = OmegaConf.load(io.StringIO(text))

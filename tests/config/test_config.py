@@ -175,6 +175,7 @@ def load_experiment(data):
         EXPERIMENT.replace("\n", " \t\n").encode(),
         EXPERIMENT.replace("# @package _global_\n", "").encode(),
         f"---\n{EXPERIMENT}".encode(),
+        EXPERIMENT.replace(": ", ":\xa0").replace("  ", "\xa0\xa0").encode(),
     ],
 )
 def test_yaml_reads_the_same_however_it_was_saved(data):
