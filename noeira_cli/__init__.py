@@ -6,15 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from noeira_cli.api import evaluate, load_config, load_policy, make_env, train
     from noeira_cli.envs.mujoco_task import MujocoTask
+    from noeira_cli.envs.multi_agent import Group, MultiAgentTask
     from noeira_cli.envs.task import Task
     from noeira_cli.errors import RunError, UsageError
+    from noeira_cli.replay.advantage import compute_advantage
 
 __version__ = "0.1.0"
 __all__ = [
+    "Group",
     "MujocoTask",
+    "MultiAgentTask",
     "RunError",
     "Task",
     "UsageError",
+    "compute_advantage",
     "evaluate",
     "load_config",
     "load_policy",
@@ -22,7 +27,15 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"MujocoTask": "envs.mujoco_task", "Task": "envs.task", "RunError": "errors", "UsageError": "errors"}
+_HOMES = {
+    "Group": "envs.multi_agent",
+    "MultiAgentTask": "envs.multi_agent",
+    "compute_advantage": "replay.advantage",
+    "MujocoTask": "envs.mujoco_task",
+    "Task": "envs.task",
+    "RunError": "errors",
+    "UsageError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,12 +18,13 @@ from noeira_cli.config.validate import to_plain, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.mlp import Network
+from noeira_cli.networks.factory import Network
 from noeira_cli.ranges import Count, Device, Seed
 from noeira_cli.report.dashboard import choose_display
 from noeira_cli.report.logger import Row
 from noeira_cli.training import devices
-from noeira_cli.training.evaluation import MAX_EVAL_ENVS, Policy, run_episodes
+from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
+from noeira_cli.training.policies import Acting
 
 
 def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
@@ -49,8 +50,11 @@ def train(
     return Job(config, choose_display(), env, network, logger, should_stop).run()
 
 
-def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Policy:
-    """A module, on the CPU, from raw observations [B, O] to actions in the env's units."""
+def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
+    """A module, on the CPU, from raw observations [B, O] to actions in the env's units.
+
+    One with an LSTM or a planner has a memory: call its `reset(mask)` where episodes end.
+    """
     return Trained(checkpoint, (), trust, _warn).policy(network)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,18 @@ class Rule:
     wording: str
 
 
+COSINE = "cosine"
+
+
+def is_schedule(entries: Sequence[Any]) -> bool:
+    """Whether these are [step, value] points in order. A cosine needs two."""
+    cosine = len(entries) > 2 and entries[0] == COSINE
+    points = entries[cosine:]
+    return len(points) > 0 and COSINE not in points and all(a[0] < b[0] for a, b in pairwise(points))
+
+
 _ORDERED = Rule(lambda pair: pair[0] < pair[1], "with the lower first")
-_RISING = Rule(lambda points: len(points) > 0 and all(a[0] < b[0] for a, b in pairwise(points)), "with rising steps")
+_SCHEDULE = Rule(is_schedule, "with rising steps, after the word cosine if it is to be one")
 
 Count = Annotated[int, Range(1, 10**15)]
 Natural = Annotated[int, Range(0, 10**15)]
@@ -51,7 +61,11 @@ Fraction = Annotated[float, Range(0, 1, open_high=False)]
 Rate = Annotated[float, Range(0, 1, open_low=True, open_high=False)]
 Bound = Annotated[float, Range(open_high=False)]
 Interval = Annotated[tuple[Bound, Bound], _ORDERED]
-Scheduled = float | Sequence[tuple[int, float]]
-LearningRate = Positive | Annotated[Sequence[tuple[Natural, NonNegative]], _RISING]
-Probability = Fraction | Annotated[Sequence[tuple[Natural, Fraction]], _RISING]
+Beta = Annotated[float, Range(0, 1)]
+Scheduled = float | Sequence[tuple[int, float] | Literal["cosine"]]
+_Points = Annotated[Sequence[tuple[Natural, NonNegative] | Literal["cosine"]], _SCHEDULE]
+LearningRate = Positive | _Points
+Amount = NonNegative | _Points
+Probability = Fraction | Annotated[Sequence[tuple[Natural, Fraction] | Literal["cosine"]], _SCHEDULE]
 Device = Annotated[str, Rule(re.compile(r"(auto|cpu|cuda(:\d+)?)\Z").match, "that is auto, cpu, cuda or cuda:N")]
+Members = Annotated[int, Range(1, 1000, open_high=False)]

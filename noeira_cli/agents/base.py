@@ -1,35 +1,102 @@
 """What the loop asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from noeira_cli.replay.uniform import Batch
+from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.norms import Normaliser, Unchanged
+from noeira_cli.replay.base import Layout
+
+
+class Problem(NamedTuple):
+    """What an agent is told of its task and its run."""
+
+    observation_size: int
+    action_size: int
+    choices: tuple[int, ...] = ()
+    """How many there are in each dimension of a discrete action. Empty for actions in [-1, 1]."""
+    max_episode_steps: int = 1000
+    total_steps: int = 1_000_000
+    num_envs: int = 1
+    agents: int = 1
+    """How many in each environment this one acts for."""
+
+
+class Recurrent(nn.Module, ABC):
+    """A policy that remembers. Its memory, [B, memory_size], is zero at the start of an episode."""
+
+    memory_size: int
+
+    @abstractmethod
+    def forward(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions and the next memory."""
 
 
 class Agent(nn.Module, ABC):
     """An algorithm: no loop, no logging and no choice of device.
 
-    Its constructor starts with `(observation_size, actions, network)`. `act` and `update` run
-    inside kernels, so they keep all state in parameters and buffers, change it in place, and never
-    read a tensor's value. `step` is the run's count of environment steps, on the device.
+    Its constructor starts with `(problem, networks)`. Its methods run inside kernels, so they keep
+    all state in parameters and buffers, change it in place, and never read a tensor's value. They
+    get observations already normalised, and `step`, the run's count of environment steps, on the
+    device. The module is in training mode during updates only.
     """
 
-    discrete: ClassVar[bool]
-    """Whether it chooses among actions, or gives continuous ones in [-1, 1]."""
-    metrics: ClassVar[tuple[str, ...]]
-    """The names of the values that `update` returns."""
-    batch_size: int
+    actions: ClassVar[tuple[str, ...]] = ("continuous",)
+    """The kinds that it can take: continuous, discrete or both."""
+    replay_kind: ClassVar[str]
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The settings that shape its state, which a resumed run cannot change."""
+    metrics: tuple[str, ...]
+    """The names of the scalars that its updates return."""
 
-    @abstractmethod
-    def act(self, obs: Tensor, step: Tensor) -> Tensor:
-        """Exploring actions for a batch of observations."""
-
-    @abstractmethod
-    def update(self, batch: Batch, step: Tensor) -> dict[str, Tensor]:
-        """Learn from one batch, and return scalars to log."""
+    def __init__(self, problem: Problem, networks: Networks) -> None:
+        super().__init__()
+        self.problem = problem
+        self.normaliser = Normaliser(problem.observation_size) if networks.normalize_obs else Unchanged()
+        self.layout = Layout(problem.num_envs * problem.agents, problem.observation_size, problem.action_size)
 
     @abstractmethod
     def greedy(self) -> nn.Module:
-        """The module that maps observations to deterministic actions. It shares the weights."""
+        """The module, perhaps `Recurrent`, that acts without exploring. It shares the weights."""
+
+    @abstractmethod
+    def workloads(self) -> dict[str, int]:
+        """How many rows pass through its networks at once, by the setting that decides it."""
+
+
+class OffPolicyAgent(Agent):
+    """One that learns from a replay, a batch at a time."""
+
+    replay_kind = "transitions"
+    plans: ClassVar[bool] = False
+    """Whether it acts by planning in a model, which it trains on the random steps before it first acts."""
+    batch_size: int
+    gamma: float
+    actor_delay: int = 1
+    """The updates for each of the actor's turns."""
+
+    @abstractmethod
+    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        """Exploring actions. `memory`, [B, layout.memory_size], is its own to write, and is zeroed between episodes."""
+
+    @abstractmethod
+    def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
+        """Learn from one batch. Returns scalars to log and, for transitions, each one's `td_error`."""
+
+    def workloads(self) -> dict[str, int]:
+        return {"agent.batch_size": self.batch_size}
+
+
+@contextmanager
+def mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """Put `module` in training or evaluation mode for the block."""
+    before = module.training
+    module.train(training)
+    try:
+        yield
+    finally:
+        module.train(before)

@@ -1,14 +1,15 @@
-"""Deep Q-learning (Mnih et al., 2015)."""
+"""Deep Q-learning (Mnih et al., 2015), optionally double (van Hasselt et al., 2016) and dueling (Wang et al., 2016)."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from noeira_cli.agents.base import Agent
+from noeira_cli.agents.base import OffPolicyAgent, Problem
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.heads import Argmax
-from noeira_cli.networks.mlp import Network
-from noeira_cli.networks.optim import Adam, clip_norm, frozen_copy
+from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.optim import Adam, frozen_copy, trainable
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.ranges import Count, Fraction, LearningRate, Positive, Probability
 from noeira_cli.replay.uniform import Batch
@@ -16,53 +17,91 @@ from noeira_cli.replay.uniform import Batch
 MAX_ACTIONS = 10_000
 
 
-class DQN(Agent):
-    """One value per action, or per combination of MultiDiscrete actions; ε-greedy exploration."""
+class Dueling(nn.Module):
+    """Reads a network's outputs as the state's value, then each action's advantage."""
 
-    discrete = True
+    def forward(self, outputs: Tensor) -> Tensor:
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+
+class Argmax(nn.Module):
+    """Chooses by `values`, which has one output for each combination of choices."""
+
+    sizes: Tensor
+    strides: Tensor
+
+    def __init__(self, values: nn.Module, choices: tuple[int, ...]) -> None:
+        super().__init__()
+        self.values = values
+        strides = [math.prod(choices[index + 1 :]) for index in range(len(choices))]
+        self.register_buffer("sizes", torch.tensor(choices), persistent=False)
+        self.register_buffer("strides", torch.tensor(strides), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.choices(self.values(obs).argmax(dim=-1, keepdim=True))
+
+    def choices(self, combination: Tensor) -> Tensor:
+        """[B, 1] -> [B, dimensions]."""
+        return combination // self.strides % self.sizes
+
+    def combination(self, choices: Tensor) -> Tensor:
+        """[B, dimensions] -> [B, 1]."""
+        return (choices.long() * self.strides).sum(1, keepdim=True)
+
+
+class DQN(OffPolicyAgent):
+    """ε-greedy exploration, a Huber loss, and a target network that is copied at intervals."""
+
+    actions = ("discrete",)
+    fixed = ("dueling",)
     metrics = ("critic_loss", "mean_q", "epsilon")
 
     def __init__(
         self,
-        observation_size: int,
-        actions: int,
-        network: Network,
+        problem: Problem,
+        networks: Networks,
         critic_lr: LearningRate = 1e-3,
         gamma: Fraction = 0.99,
         batch_size: Count = 64,
         epsilon: Probability = 0.05,
         target_every: Count = 128,
         max_grad_norm: Positive = 10.0,
+        double: bool = False,
+        dueling: bool = False,
     ) -> None:
-        super().__init__()
-        if actions > MAX_ACTIONS:
+        super().__init__(problem, networks)
+        self.count = math.prod(problem.choices)
+        if self.count > MAX_ACTIONS:
             raise UsageError(
-                f"DQN scores every action, and this task has {actions:,}. It takes at most {MAX_ACTIONS:,}: "
-                "give the task fewer choices, or a Box action space and agent=sac."
+                f"DQN scores every action, and this task has {self.count:,}. It takes at most {MAX_ACTIONS:,}: "
+                "give the task fewer choices, or use agent=ppo."
             )
-        self.actions, self.gamma, self.batch_size = actions, gamma, batch_size
+        self.gamma, self.batch_size, self.double_q = gamma, batch_size, double
         self.target_every, self.max_grad_norm = target_every, max_grad_norm
         self.lr, self.epsilon = Schedule(critic_lr), Schedule(epsilon)
-        self.policy = Argmax(network(observation_size, actions))
+        values = networks.critic(problem.observation_size, self.count + dueling)
+        self.policy = Argmax(nn.Sequential(values, Dueling()) if dueling else values, problem.choices)
         self.target = frozen_copy(self.policy.values)
-        self.adam = Adam(list(self.policy.parameters()))
+        self.adam = Adam(trainable(self.policy))
 
-    def act(self, obs: Tensor, step: Tensor) -> Tensor:
-        greedy = self.policy(obs)
-        explore = torch.rand(greedy.shape, device=obs.device) < self.epsilon(step)
-        return torch.where(explore, torch.randint(self.actions, greedy.shape, device=obs.device), greedy)
+    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        explore = torch.rand(len(obs), 1, device=obs.device) < self.epsilon(step)
+        random = self.policy.choices(torch.randint(self.count, explore.shape, device=obs.device))
+        return torch.where(explore, random, self.policy(obs))
 
     def greedy(self) -> nn.Module:
         return self.policy
 
-    def update(self, batch: Batch, step: Tensor) -> dict[str, Tensor]:
-        parameters = list(self.policy.parameters())
+    def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         with torch.no_grad():
             refresh = self.adam.count % self.target_every == 0
-            for old, new in zip(self.target.parameters(), parameters, strict=True):
+            for old, new in zip(self.target.parameters(), self.policy.parameters(), strict=True):
                 old.copy_(torch.where(refresh, new, old))
-            target = batch.reward + self.gamma * (1 - batch.terminated) * self.target(batch.next_obs).amax(1)
-        q = self.policy.values(batch.obs).gather(1, batch.action.long()).squeeze(1)
-        loss = smooth_l1_loss(q, target)
-        self.adam.step(parameters, clip_norm(torch.autograd.grad(loss, parameters), self.max_grad_norm), self.lr(step))
-        return {"critic_loss": loss, "mean_q": q.mean(), "epsilon": self.epsilon(step)}
+            next_q = self.target(batch.next_obs)
+            chooser = self.policy.values(batch.next_obs) if self.double_q else next_q
+            target = batch.reward + batch.discount * next_q.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
+        q = self.policy.values(batch.obs).gather(1, self.policy.combination(batch.action))[:, 0].float()
+        loss = (batch.weight * smooth_l1_loss(q, target, reduction="none")).mean()
+        self.adam.minimise(loss, self.policy, self.lr(step), self.max_grad_norm)
+        return {"critic_loss": loss, "mean_q": q.mean(), "epsilon": self.epsilon(step), "td_error": q - target}

@@ -1,6 +1,6 @@
 """usage: noeira eval checkpoint=RUN [key=value ...]
 
-Scores a policy with deterministic actions, on native MuJoCo.
+Scores a policy with no exploration, on native MuJoCo.
 
   checkpoint=PATH   a run's folder (its last.pt), or a checkpoint file
   episodes=10
@@ -47,6 +47,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
 
     from noeira_cli.config.trained import Trained, refuse_misfit
+    from noeira_cli.config.validate import class_of
     from noeira_cli.report import video
     from noeira_cli.training import devices
     from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
@@ -61,12 +62,15 @@ def main(argv: list[str]) -> int:
         result = run_episodes(policy, env, options.episodes, options.seed, film.capture if film else None)
 
     steps = trained.checkpoint["progress"]["steps"]
+    actions = "planned" if getattr(class_of("agent", trained.config), "plans", False) else "deterministic"
     if options.json:
-        print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": "deterministic"}))
+        print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": actions}))
     else:
         print(f"{trained.config['agent']['name']} on {trained.config['env']['name']}, step {steps:,} ({trained.path})")
         print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {options.episodes} episodes")
-        print(f"with deterministic actions and seed {options.seed}")
+        print(f"with {actions} actions and seed {options.seed}")
+        for tag, own in result.get("policies", {}).items():
+            print(f"{tag}: mean return {own['mean_return']:.2f} ± {own['std_return']:.2f} for each of its agents")
         print("returns:", *(f"{score:.1f}" for score in result["returns"]))
         print("lengths:", *result["lengths"])
     sys.stdout.flush()

@@ -3,6 +3,8 @@
 Shows the environments, the agents that fit each, and the other groups' choices.
 """
 
+import math
+
 from noeira_cli.commands.flags import Parser
 from noeira_cli.errors import UsageError
 from noeira_cli.files import read_text
@@ -21,8 +23,8 @@ def main(argv: list[str]) -> int:
 
     from noeira_cli.config import build, compose
     from noeira_cli.config.arguments import MissingError
+    from noeira_cli.config.learners import fitting_agents
     from noeira_cli.config.validate import to_plain, validate_section
-    from noeira_cli.envs.spaces import actions_for
 
     def about(group: str, name: str) -> str:
         """A config's first comment."""
@@ -37,7 +39,7 @@ def main(argv: list[str]) -> int:
             table.add_row(*map(Text, row))
         Console().print(table, "")
 
-    agents, rows = build.built_in_agents(), []
+    rows = []
     for name in compose.options("env", sources):
         config = to_plain(compose.compose([f"env={name}"], sources))
         try:
@@ -46,9 +48,11 @@ def main(argv: list[str]) -> int:
             rows.append([name, "", "", "any", about("env", name)])
             continue
         env = build.reference_env(config, 1)
-        actions = f"{actions_for(env.action_space).count} {'choices' if env.discrete else 'reals'}"
-        fitting = ", ".join(agent for agent, cls in agents.items() if cls.discrete == env.discrete)
-        rows.append([name, str(env.observation_size), actions, fitting, about("env", name)])
+        size = env.obs.shape[-1]
+        actions = (
+            f"{math.prod(env.sampler.choices)} choices" if env.discrete else f"{env.random_action().shape[-1]} reals"
+        )
+        rows.append([name, str(size), actions, " ".join(fitting_agents(env)), about("env", name)])
     show(["env=", "obs", "actions", "agents", ""], rows)
     for group in compose.GROUPS[1:]:
         show([f"{group}=", ""], [[name, about(group, name)] for name in compose.options(group, sources)])

@@ -2,11 +2,11 @@
 defaults:
   - _self_
   - trainer/default
-  - env: half_cheetah
-  - agent: sac
-  - optional tuned: ${env}_${agent}
   - network: mlp
   - replay: uniform
+  - agent: sac  # it may choose another network and replay, and brings its own files from tuned/
+  - env: half_cheetah  # after the agent: Hydra reads this list from its end, and the agent's files name the env
+  - optional tuned: ${env}_${agent}
   - trainer: null
   - logger: remote
   - experiment: null
@@ -14,6 +14,7 @@ defaults:
 seed: 0
 device: auto  # auto, cpu, cuda or cuda:N
 total_steps: 600_000  # like every count of steps, summed over all environments
+policies: null  # with many agents: each policy's tag and its agents; null: one for each of the task's groups
 run_dir: null  # a new folder under outputs/
 resume: null  # a run folder or a checkpoint file
 trust: false  # whether a resumed checkpoint may import the code that it names

@@ -110,8 +110,10 @@ def describe(kind: Any) -> str:
     if origin is tuple and parts and parts[-1] is not ...:
         return f"a list of {len(parts)} numbers"
     if origin in (tuple, list, Sequence):
-        if parts and typing.get_origin(parts[0]) is tuple:
-            return "a list of [step, value] points"
+        if points := [
+            part for part in typing.get_args(parts[0] if parts else None) if typing.get_origin(part) is tuple
+        ]:
+            return f"a list of [step, value] points, each value {describe(typing.get_args(points[0])[1])},"
         return f"a list, each entry {describe(parts[0])}" if parts else "a list"
     if dataclasses.is_dataclass(kind):
         return "left at its default (a config holds only plain values: make the dataclass's fields arguments)"

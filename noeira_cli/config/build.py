@@ -1,28 +1,21 @@
-"""Builds environments, agents and replays from a validated config."""
+"""Builds environments and loggers from a validated config."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from gymnasium import Space
-from torch import nn
 
-from noeira_cli.agents.base import Agent
-from noeira_cli.config import classes, memory
-from noeira_cli.config.compose import Sources, compose, options
-from noeira_cli.config.validate import Config, class_arguments, class_of, to_plain
-from noeira_cli.envs import spaces
+from noeira_cli.config import classes
+from noeira_cli.config.validate import Config, class_arguments, class_of
 from noeira_cli.envs.audit import Finding, audit, untraceable
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.mlp import Network
 from noeira_cli.randomness import stream
-from noeira_cli.replay.uniform import UniformReplay
 from noeira_cli.report.logger import Logger
 from noeira_cli.training.kernels.trace import trace
 
@@ -47,6 +40,8 @@ def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
     with _users_code(type(task)):
         if isinstance(task, MujocoTask):
             task.attach("mujoco", CPU)
+        if isinstance(task, MultiAgentTask):
+            return MultiAgentEnv(task, num_envs, max_episode_steps)
         return Env(task, num_envs, max_episode_steps)
 
 
@@ -57,8 +52,10 @@ def ready_made(env: Any) -> Env:
     if not isinstance(env, Task):
         raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
     with _users_code(type(env)):
-        count = getattr(env, "num_envs", None) or len(spaces.flatten(env.observation_space, env.observe()))
-    return wrap(env, count, None)
+        count, obs = getattr(env, "num_envs", None), env.observe()
+        while isinstance(obs, dict):
+            obs = next(iter(obs.values()))
+    return wrap(env, count or len(obs), None)
 
 
 @contextmanager
@@ -128,39 +125,6 @@ def vet(env: Env, device: torch.device, warn: Warn) -> None:
         warn(f"{type(env.task).__name__} runs {how}. {findings[0]} For every cause, run noeira check-env.")
 
 
-def build_agent(config: Config, observation_space: Space, action_space: Space, network: Network | None) -> Agent:
-    """The agent, with fresh weights that follow from the run's seed."""
-    agent_class = class_of("agent", config)
-    if agent_class.discrete != spaces.is_discrete(action_space):
-        kind = "continuous" if agent_class.discrete else "discrete"
-        fitting = " or ".join(
-            f"agent={name}" for name, cls in built_in_agents().items() if cls.discrete != agent_class.discrete
-        )
-        raise UsageError(
-            f"agent={config['agent']['name']} does not fit env={config['env']['name']}, "
-            f"whose actions are {kind} ({action_space}). Use {fitting}."
-        )
-    if network is None:
-        network = functools.partial(class_of("network", config), **class_arguments("network", config))
-    sizes = spaces.observation_size(observation_space), spaces.actions_for(action_space).count
-    with stream(config["seed"], "weights"):
-        return agent_class(*sizes, network, **class_arguments("agent", config))
-
-
-@functools.cache
-def built_in_agents() -> dict[str, Any]:
-    """Each `agent=` choice and its class."""
-    names = options("agent", Sources())
-    return {name: class_of("agent", to_plain(compose([f"agent={name}"], Sources()))) for name in names}
-
-
-def build_replay(config: Config, env: Env, device: torch.device) -> UniformReplay:
-    """The replay, allocated directly on `device`."""
-    width = spaces.actions_for(env.action_space).width
-    with device:
-        return class_of("replay", config)(env.observation_size, width, **class_arguments("replay", config))
-
-
 def build_loggers(config: Config) -> list[Logger]:
     """The loggers that `logger=` chose."""
     loggers = []
@@ -168,20 +132,3 @@ def build_loggers(config: Config) -> list[Logger]:
         target = classes.locate(f"logger.{name}._target_", entry["_target_"], Logger)
         loggers.append(target(**{key: value for key, value in entry.items() if key != "_target_"}))
     return loggers
-
-
-def check_fit(config: Config, sample: Env, network: Network | None, device: torch.device) -> None:
-    """Refuse an agent that does not fit the task, or a run that does not fit in memory."""
-    meta = torch.device("meta")
-    try:
-        with meta:
-            agent = build_agent(config, sample.observation_space, sample.action_space, network)
-        replay: nn.Module = build_replay(config, sample, meta)
-    except (RuntimeError, NotImplementedError) as error:
-        if "overflow" in str(error).lower():
-            raise UsageError(
-                "No machine has the memory for this run. Lower network.hidden or replay.capacity."
-            ) from None
-        return  # a user's network that cannot be sized without being built
-    on_host = config["env"]["physics"] == "mujoco" or not (sample.traceable or isinstance(sample.task, MujocoTask))
-    memory.refuse_if_too_large(sample, config["env"]["num_envs"], agent, replay, device, on_host)

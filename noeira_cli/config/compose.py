@@ -14,7 +14,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import overrides
@@ -24,6 +24,13 @@ from noeira_cli.paths import CONF
 
 PRIMARY = "train"
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
+_INSTEAD = {
+    ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
+    "or logger=mlflow, which you can host yourself.",
+    ("network", "lstm"): "An LSTM follows whichever network you choose. Use agent=ppo agent.use_rnn=true.",
+}
+
+OmegaConf.register_new_resolver("noeira.times", lambda a, b: a * b, replace=True)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     keys = {overrides.split(argument)[0] for argument in arguments}
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
+    if sources.primary() == PRIMARY and "network._target_" in keys and not keys & {"network", "experiment"}:
+        arguments = ["network=custom", *arguments]
     return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
 
 
@@ -84,11 +93,8 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        if (group, name.lower()) == ("logger", "neptune"):
-            raise UsageError(
-                "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, or logger=mlflow, "
-                "which you can host yourself."
-            ) from None
+        if (group, name.lower()) in _INSTEAD:
+            raise UsageError(_INSTEAD[group, name.lower()]) from None
         if sources.folder and (sources.folder / group / f"{name}.yml").exists():
             raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
         hint = suggest(name, error.options or options(group, sources))

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from noeira_cli import __version__
-from noeira_cli.config import build, records, stored, yaml_files
+from noeira_cli.config import build, memory, records, stored, yaml_files
 from noeira_cli.config.classes import READY_MADE
+from noeira_cli.config.learners import build_learner
+from noeira_cli.config.trained import load_starting_weights
 from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import RunError, UsageError, first_line
-from noeira_cli.networks.mlp import Network
+from noeira_cli.networks.factory import Network
 from noeira_cli.paths import user_path
 from noeira_cli.report.display import Display, Plan, number
 from noeira_cli.report.identity import Identity
@@ -31,7 +33,9 @@ from noeira_cli.training import devices, run_folder, store
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.evaluation import MAX_EVAL_ENVS
-from noeira_cli.training.learner import Learner
+from noeira_cli.training.learners.base import Learner
+from noeira_cli.training.learners.off_policy import OffPolicyLearner
+from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.training.loop import Loop
 from noeira_cli.training.run_folder import RunFolder
 from noeira_cli.training.settings import Settings
@@ -51,7 +55,7 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """Train, and return the summary with the rows. Bad input is refused before any file is written."""
-        config = self.config = validate(self._with_ready_made_parts(to_plain(self.given)))
+        config = self.config = validate(self._with_ready_made_parts())
         self.settings = Settings(**config["trainer"])
         self.source = user_path(config["resume"]) if config["resume"] else None
         self.origin = store.run_of(self.source) if self.source else None
@@ -74,17 +78,19 @@ class Job:
             stack.enter_context(devices.tuned(self.device, self.settings.threads, self.settings.deterministic))
             return self._train(folder, engine, eval_env, loggers, resumed, signals)
 
-    def _with_ready_made_parts(self, config: Config) -> Config:
+    def _with_ready_made_parts(self) -> Config:
+        config = to_plain(self.given)
         if self.env is not None:
             self.env = build.ready_made(self.env)
-            if config["trainer"]["updates_per_step"] == config["env"]["num_envs"]:
-                config["trainer"]["updates_per_step"] = self.env.num_envs
+            # Settings such as trainer.updates_per_step follow the number of environments.
+            config = to_plain(OmegaConf.merge(self.given, {"env": {"num_envs": self.env.num_envs}}))  # type: ignore[arg-type]
             config["env"] = dict(self.env.recipe or {"name": type(self.env.task).__name__, "task": READY_MADE})
             config["env"] |= {"num_envs": self.env.num_envs, "max_episode_steps": self.env.max_episode_steps}
         if self.network is not None:
             if isinstance(self.network, torch.nn.Module) or not callable(self.network):
                 raise UsageError("network must be a class or function that builds a module from (inputs, outputs).")
-            config["network"] = {"name": "custom", "_target_": READY_MADE}
+            normalize_obs = config["network"].get("normalize_obs", False)
+            config["network"] = {"name": "custom", "_target_": READY_MADE, "normalize_obs": normalize_obs}
         return config
 
     def _choose_device(self) -> torch.device:
@@ -119,25 +125,42 @@ class Job:
         config, settings, device, warn = self.config, self.settings, self.device, self.display.warn
         if isinstance(self.env, Env):
             env, eval_env = self.env, build.reference_copy(self.env)
-            build.check_fit(config, eval_env, self.network, device)
+            memory.refuse_if_too_large(config, eval_env, self.network, device)
         else:
             eval_env = build.reference_env(config, min(settings.eval_episodes, MAX_EVAL_ENVS))
-            build.check_fit(config, eval_env, self.network, device)
+            memory.refuse_if_too_large(config, eval_env, self.network, device)
             env = build.reference_env(config, config["env"]["num_envs"])
         build.vet(env, device, warn)
         if env.recipe is None:  # make_env has placed its env already
             env = build.place(env, config["env"]["physics"], device, warn)
-        agent = build.build_agent(config, env.observation_space, env.action_space, self.network).to(device)
-        learner = Learner(agent, build.build_replay(config, env, device), settings.precision).to(device)
-        collector = Collector(env, learner, settings.learning_starts)
+        learner = build_learner(config, env, self.network, device)
+        collector = Collector(env, learner)
         if resumed is not None:
             _refuse_misfit(collector, resumed)
-        if settings.learning_starts > config["total_steps"]:
-            warn(
-                f"total_steps ({config['total_steps']:,}) is below trainer.learning_starts "
-                f"({settings.learning_starts:,}), so this run only acts at random and learns nothing."
-            )
+        elif isinstance(learner, TeamLearner):
+            load_starting_weights(config, learner, warn)
+        self._warn_of_idle_settings(learner)
         return Engine(collector, settings, config["seed"]), eval_env
+
+    def _warn_of_idle_settings(self, learner: Learner) -> None:
+        config, off_policy = self.config, isinstance(learner, OffPolicyLearner)
+        if learner.first_update > config["total_steps"]:
+            limit = "trainer.learning_starts" if off_policy else "the first batch"
+            self.display.warn(
+                f"total_steps ({config['total_steps']:,}) is below {limit} "
+                f"({learner.first_update:,}), so this run only acts at random and learns nothing."
+            )
+        settings = yaml_files.flatten(config)
+        idle = [
+            key
+            for key in ("replay.capacity", "trainer.learning_starts", "trainer.updates_per_step")
+            if settings.get(key)
+        ]
+        if idle and not off_policy:
+            self.display.warn(
+                f"agent={config['agent']['name']} ignores {' and '.join(idle)}. What it keeps and how often it learns "
+                "follow from agent.batch_size, agent.minibatch_size and agent.update_epochs."
+            )
 
     def _train(
         self,
@@ -169,7 +192,7 @@ class Job:
         backend = env.task.physics.name if isinstance(env.task, MujocoTask) else "torch" if env.traceable else "host"
         places = {"physics": f"{backend} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
         title = f"{config['agent']['name']} on {config['env']['name']}"
-        counts = config["total_steps"], env.num_envs, self.settings.updates_per_step, self.settings.learning_starts
+        counts = config["total_steps"], f"{env.num_envs} envs, {engine.learner.ratio}", engine.learner.first_update
         logger.start(RunInfo(folder.path, identity, yaml_files.flatten(record), step, display.warn, display.note))
         gpu = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}" if self.device.type == "cuda" else None
         gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": logger.status}

@@ -2,42 +2,59 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noeira_cli.agents.base import Agent
+from noeira_cli.config.learners import build_learner
+from noeira_cli.config.validate import Config
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.errors import UsageError
+from noeira_cli.networks.factory import Network
+from noeira_cli.training.learners.base import AgentLearner
 
 _GYMNASIUM_ENV_BYTES = 50_000
 
 
-def refuse_if_too_large(
-    sample: Env, num_envs: int, agent: Agent, replay: nn.Module, device: torch.device, on_host: bool
-) -> None:
-    """`sample` is a small env of the same task; `agent` and `replay` are on the meta device."""
-    units = sum(
-        parameter.numel() // max(parameter.shape[-2], 1) for parameter in agent.parameters() if parameter.dim() > 1
-    )
-    per_env = _bytes(sample.buffers()) // sample.num_envs + 64 * sample.observation_size + 8 * units
-    if physics := getattr(sample.task, "physics", None):
-        per_env += physics.bytes_per_simulation()
-    elif sample.task.external:
+def refuse_if_too_large(config: Config, sample: Env, network: Network | None, device: torch.device) -> None:
+    """`sample` is a small env of the same task. The learner is sized on the meta device."""
+    try:
+        with torch.device("meta"):
+            learner = build_learner(config, sample, network, torch.device("meta"))
+    except (RuntimeError, NotImplementedError, TypeError) as error:
+        if "overflow" in str(error).lower():
+            raise UsageError(
+                "No machine has the memory for this run. Lower network.hidden or replay.capacity."
+            ) from None
+        return  # a user's network that cannot be sized without being built
+
+    num_envs, task = config["env"]["num_envs"], sample.task
+    per_env = _bytes(sample.buffers()) // sample.num_envs + 64 * sample.observation_size + task.working_bytes
+    if isinstance(task, MujocoTask):
+        per_env += task.physics.bytes_per_simulation()
+    elif task.external:
         per_env += _GYMNASIUM_ENV_BYTES
-    needs = {
-        "replay.capacity": _bytes(replay.buffers()),
-        # Gradients, and a copy while saving, come on top of the weights and moments.
-        "network.hidden": 2 * _bytes(agent.state_dict().values()),
-        "agent.batch_size": 4 * agent.batch_size * (2 * units + 4 * sample.observation_size),
-    }
-    envs = {"env.num_envs": num_envs * per_env}
-    if device.type == "cuda" and on_host:
-        _refuse(envs, torch.device("cpu"))
-        envs = {}
-    _refuse(needs | envs, device)
+    needs: Counter[str] = Counter()
+    envs_on_host = config["env"]["physics"] == "mujoco" or not (sample.traceable or isinstance(task, MujocoTask))
+    host: Counter[str] = Counter() if device.type == "cuda" else needs
+    (host if envs_on_host else needs)["env.num_envs"] += num_envs * per_env
+    for part in learner.modules():
+        if isinstance(part, AgentLearner):
+            agent, replay = part.agent, part.replay
+            units = sum(p.numel() // max(p.shape[-2], 1) for p in agent.parameters() if p.dim() > 1)
+            needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
+            host[replay.sized_by] += _bytes(replay.bulk()[:1]) if agent.layout.offload else 0
+            # Gradients, and a copy while saving, come on top of the weights and moments.
+            needs["network.hidden"] += 2 * _bytes(agent.state_dict().values())
+            needs["env.num_envs"] += 8 * units * agent.layout.copies
+            for key, rows in agent.workloads().items():
+                needs[key] += 4 * rows * (2 * units + 4 * agent.layout.observation_size)
+    _refuse(host, torch.device("cpu"))
+    _refuse(needs, device)
 
 
 def _refuse(needs: dict[str, int], device: torch.device) -> None:

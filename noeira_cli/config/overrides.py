@@ -12,8 +12,14 @@ from hydra.errors import HydraException
 from noeira_cli.config.yaml_files import literal
 from noeira_cli.errors import UsageError
 
-TEXT_KEYS = frozenset({"run_dir", "resume", "env.task", "env.model", "env.id", "logger.mlflow.tracking_uri"})
+TEXT_KEYS = frozenset(
+    {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
+)
 """Keys whose value is taken as it stands, so that a path needs only the shell's quoting."""
+
+
+def _is_text(key: str) -> bool:
+    return key in TEXT_KEYS or re.fullmatch(r"policies\.[^.]+\.checkpoint", key) is not None
 
 
 def split(argument: str) -> tuple[str, str]:
@@ -32,7 +38,7 @@ def unquote(value: str) -> str:
 def parse(argument: str) -> Override:
     """One argument, with a text key's value quoted."""
     key, value = split(argument)
-    if key in TEXT_KEYS and value not in ("null", ""):
+    if _is_text(key) and value not in ("null", ""):
         quoted = QuotedString(literal(unquote(value)), Quote.single).with_quotes()
         argument = f"{argument.partition('=')[0]}={quoted}"
     try:
@@ -80,10 +86,13 @@ def expand(arguments: Sequence[str]) -> list[list[str]]:
 
 def _choices(argument: str) -> list[str]:
     key, value = split(argument)
-    if key in TEXT_KEYS:
+    if _is_text(key):
         # A comma sweeps a path only where every part exists and the whole does not.
         parts = value.split(",")
-        files = all(os.path.exists(part.rpartition(":")[0] if key == "env.task" else part) for part in parts)
+        files = all(
+            os.path.exists(part.rpartition(":")[0] if key in ("env.task", "network._target_") else part)
+            for part in parts
+        )
         swept = key == "env.id" or (key != "run_dir" and files and not os.path.exists(value))
         return [f"{key}={part}" for part in parts] if swept else [argument]
     try:

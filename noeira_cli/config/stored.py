@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import classes, overrides, yaml_files
 from noeira_cli.config.compose import GROUPS, Sources, compose
-from noeira_cli.config.validate import PARTS, Config, to_plain
+from noeira_cli.config.validate import PARTS, Config, class_of, to_plain
 from noeira_cli.config.yaml_files import flatten, leaves
 from noeira_cli.errors import UsageError
 from noeira_cli.training import store
@@ -19,7 +19,8 @@ from noeira_cli.training import store
 _PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
 _MAY_CHANGE = re.compile(
     r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts).*"
-    r"|env\.(physics|task|model)|network\._target_|agent\.(?!name|_target_|initial_).*"
+    r"|env\.(physics|task|model)|network\._target_|agent\.(?!name|_target_).*"
+    r"|policies\.[\w-]+\.(frozen|agent\..*)"
 )
 
 
@@ -109,14 +110,15 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
             saved[key] = value
         elif isinstance(saved.get(section), dict):
             saved[section][name] = value
-    return saved | {"logger": latest.get("logger", {})}
+    return saved | {"logger": latest.get("logger", {}), "policies": latest.get("policies")}
 
 
 def refuse_changes(config: Config, saved: Config, steps: int) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
     now, before = flatten(config), flatten(saved)
+    fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
     for key in now:
-        if now[key] != before.get(key) and not _MAY_CHANGE.fullmatch(key):
+        if now[key] != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):
             raise UsageError(
                 f"{_typed(key, now[key])} cannot apply to a resumed run, which has {_typed(key, before.get(key))}. "
                 "Drop it, or start a new run."

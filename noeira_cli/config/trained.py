@@ -4,15 +4,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from noeira_cli.config import build, overrides, stored
-from noeira_cli.config.validate import validate_section
+from noeira_cli.config import build, overrides, policies, stored
+from noeira_cli.config.learners import Role, build_agent, roles_of
+from noeira_cli.config.validate import Config, validate_section
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import Group, MultiAgentEnv
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.mlp import Network
+from noeira_cli.networks.factory import Network
 from noeira_cli.paths import user_path
 from noeira_cli.training import store
-from noeira_cli.training.evaluation import Policy
+from noeira_cli.training.learners.team import TeamLearner
+from noeira_cli.training.policies import Acting, Policy, TeamPolicy
 
 _SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
 
@@ -26,6 +30,7 @@ class Trained:
             warn(f"{note} Falling back to {opened.path}.")
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         self.config = stored.apply(self.checkpoint["config"], arguments)
+        self._limit = self.checkpoint["spaces"]["max_episode_steps"]
         self._named = [overrides.split(argument)[0] for argument in arguments]
 
     def _admit(self, *sections: str) -> None:
@@ -38,18 +43,43 @@ class Trained:
         state = self.checkpoint["state"]
         return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
-    def policy(self, network: Network | None = None) -> Policy:
-        """The deterministic policy, on the CPU. It needs no task: the spaces are in the checkpoint."""
+    def policy(self, network: Network | None = None) -> Acting:
+        """The policy, on the CPU. It needs no task: the spaces are in the checkpoint."""
         self._admit("agent", *(["network"] if network is None else []))
-        observation, action = (spaces.from_plain(self.checkpoint["spaces"][key]) for key in ("observation", "action"))
-        agent = build.build_agent(self.config, observation, action, network)
+        if (lineup := self.lineup()) is None:
+            described = self.checkpoint["spaces"]
+            policy: Acting = self._rebuild(Role(spaces.pair_from_plain(described), self._limit), network)
+        else:
+            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles_of(lineup, self._limit)])
+        return policy.eval().requires_grad_(False)
+
+    def lineup(self) -> Lineup | None:
+        """Its policies' agents, if its task has many."""
+        groups = self.checkpoint["spaces"].get("groups")
+        if groups is None:
+            return None
+        groups = {name: Group(group["size"], *spaces.pair_from_plain(group)) for name, group in groups.items()}
+        return policies.line_up(self.config, groups)
+
+    def weights(self, tag: str | None) -> dict[str, Any]:
+        """The state of the agent behind one policy."""
+        lineup = self.lineup()
+        if lineup is None:
+            return self._state("learner.agent.")
+        if tag not in lineup.tags:
+            raise UsageError(f"{self.path} has no policy named {tag}. Its policies are {', '.join(lineup.tags)}.")
+        return self._state(f"learner.policies.{lineup.tags.index(tag)}.agent.")
+
+    def _rebuild(self, role: Role, network: Network | None) -> Policy:
+        # The agent's sizes were solved for the batch that it trained on.
+        agent = build_agent(self.config | {"env": self.checkpoint["config"]["env"]}, role, network)
         try:
-            agent.load_state_dict(self._state("learner.agent."))
+            agent.load_state_dict(self.weights(role.tag))
         except RuntimeError:
             raise UsageError(
                 f"The weights in {self.path} do not fit this network. Use the one it was trained with."
             ) from None
-        return Policy(agent.greedy(), observation, action).eval().requires_grad_(False)
+        return Policy(agent, *role.spaces)
 
     def env(self, num_envs: int, warn: Callable[[str], None]) -> Env:
         """The run's task. Its physics is native MuJoCo, the reference, unless the user names another."""
@@ -61,10 +91,27 @@ class Trained:
         return build.place(env, self.config["env"]["physics"], build.CPU, warn) if "env.physics" in self._named else env
 
 
-def refuse_misfit(policy: Policy, env: Env) -> None:
+def load_starting_weights(config: Config, learner: TeamLearner, warn: Callable[[str], None]) -> None:
+    """Give each policy that names a `checkpoint` the weights and statistics of its namesake there."""
+    for tag, entry in policies.entries(config["policies"]).items():
+        if entry.get("checkpoint"):
+            source, agent = Trained(entry["checkpoint"], (), False, warn), learner.member(tag).agent
+            own, theirs = agent.state_dict(), source.weights(tag)
+            for name, tensor in own.items():
+                if name.startswith("optimiser."):
+                    continue
+                if name not in theirs or theirs[name].shape != tensor.shape:
+                    raise UsageError(
+                        f"policies.{tag}.checkpoint: the policy in {source.path} does not fit this one, at {name}. "
+                        "Use the network and spaces that it was trained with."
+                    )
+                tensor.copy_(theirs[name])
+
+
+def refuse_misfit(policy: Acting, env: Env) -> None:
     """Raise unless the policy can act in the env."""
     sizes = [(part.observation_size, part.action_space.shape) for part in (policy, env)]
-    if sizes[0] != sizes[1]:
+    if sizes[0] != sizes[1] or isinstance(policy, TeamPolicy) != isinstance(env, MultiAgentEnv):
         raise UsageError(
             f"The policy takes {sizes[0][0]} observations and gives actions of shape {sizes[0][1]}, "
             f"but the env has {sizes[1][0]} and {sizes[1][1]}. Use the task that it was trained on."

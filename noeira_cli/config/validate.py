@@ -1,7 +1,7 @@
 """Checks a whole config before anything is allocated, and returns it as plain data."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -9,13 +9,15 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
 from noeira_cli.agents.base import Agent
-from noeira_cli.config import classes
+from noeira_cli.config import classes, policies
 from noeira_cli.config.arguments import MISSING, MissingError, check_arguments
 from noeira_cli.config.yaml_files import flatten, read_literal
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.networks.world_model import WorldModel
 from noeira_cli.paths import CONF, user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
+from noeira_cli.replay.base import Replay
 from noeira_cli.report.logger import Logger
 from noeira_cli.training.settings import Settings
 
@@ -23,11 +25,17 @@ Config = dict[str, Any]
 
 PARTS: dict[str, tuple[str, type, int]] = {
     "env": ("task", Task, 1),
-    "agent": ("_target_", Agent, 3),
+    "agent": ("_target_", Agent, 2),
     "network": ("_target_", nn.Module, 2),
-    "replay": ("_target_", nn.Module, 2),
+    "replay": ("_target_", Replay, 1),
 }
 """For each section that builds a class: the key that names it, its base, and how many arguments the builder passes."""
+
+_REPLAYS = {
+    "transitions": "replay=uniform, replay=n_step or replay=prioritised",
+    "sequences": "replay=sequence",
+    "rollouts": "replay=rollout",
+}
 
 
 def _run(
@@ -40,6 +48,7 @@ def _run(
     replay: dict,
     trainer: dict,
     logger: dict | None = None,
+    policies: dict | None = None,
     run_dir: str | None = None,
     resume: str | None = None,
     trust: bool = False,
@@ -55,12 +64,20 @@ def _env(
     """The keys of `env` that are not the task's."""
 
 
-ENV_DEFAULTS = {"num_envs": 32, "physics": "auto", "max_episode_steps": None}
+def _network(normalize_obs: bool, actor_hidden: Sequence[Count] | None) -> None:
+    """The keys of `network` that are not its class's."""
+
+
+_OWN_KEYS: dict[str, tuple[Callable[..., None], dict[str, Any]]] = {
+    "env": (_env, {"num_envs": 32, "physics": "auto", "max_episode_steps": None}),
+    "network": (_network, {"normalize_obs": False, "actor_hidden": None}),
+}
+"""For a section with keys that noeira itself reads: their types, and their defaults."""
 
 
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
     """The keys of a section that go to its class."""
-    own = {"name", PARTS[section][0], *(ENV_DEFAULTS if section == "env" else ())}
+    own = {"name", PARTS[section][0], *_OWN_KEYS.get(section, (None, {}))[1]}
     return {key: value for key, value in config[section].items() if key not in own}
 
 
@@ -86,11 +103,15 @@ def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
 def validate(given: Config) -> Config:
     """Types, ranges, unknown keys and contradictions. Raises UsageError for the first fault."""
     _refuse_stray_keys(given)
-    config: Config = {"run_dir": None, "resume": None, "trust": False} | check_arguments("", given, _run)
+    config: Config = {"policies": None, "run_dir": None, "resume": None, "trust": False} | check_arguments(
+        "", given, _run
+    )
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = check_arguments("trainer", config["trainer"], Settings)
     config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config.get("logger") or {}).items()}
+    config["policies"] = policies.entries(config["policies"]) or None
+    _refuse_mismatched_parts(config)
     _refuse_contradictions(config)
     return config
 
@@ -99,14 +120,11 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     """One of the sections in PARTS. Paths become absolute, so that the run opens from anywhere."""
     key, _, positional = PARTS[section]
     checked = {"name": section} | config[section]
-    if section == "env":
-        checked |= check_arguments(
-            "env", {name: checked.get(name, value) for name, value in ENV_DEFAULTS.items()}, _env
-        )
+    types, also = _OWN_KEYS.get(section, (lambda: None, {}))
+    checked |= check_arguments(section, {name: checked.get(name, value) for name, value in also.items()}, types)
     checked["name"] = str(checked["name"])
     if checked.get(key) == classes.READY_MADE:
         return checked
-    also = ENV_DEFAULTS if section == "env" else ()
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
     _refuse_relabelling(section, checked["name"], key, checked[key])
     checked[key] = classes.absolute(checked[key])
@@ -119,7 +137,12 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
 def _refuse_relabelling(section: str, name: str, key: str, target: str) -> None:
     """`name` is only a label, so env.name=hopper would otherwise train HalfCheetah under that name."""
     files = {file.stem: file for file in (CONF / section).glob("*.yaml")}
-    if name in files and target.startswith("noeira_cli.") and read_literal(files[name])[key] not in (target, MISSING):
+    if name not in files or not target.startswith("noeira_cli."):
+        return
+    choice = read_literal(files[name])
+    while key not in choice:  # it builds on the first of its defaults
+        choice = read_literal(files[choice["defaults"][0]])
+    if choice[key] not in (target, MISSING):
         raise UsageError(f"{section}.name is only a label. To choose {name}, write {section}={name}.")
 
 
@@ -142,8 +165,25 @@ def _refuse_stray_keys(config: Config) -> None:
             raise UsageError(f"There is no setting or group named {key}. {hint}")
 
 
+def _refuse_mismatched_parts(config: Config) -> None:
+    agent, names = class_of("agent", config), {section: config[section]["name"] for section in PARTS}
+    if agent.replay_kind != class_of("replay", config).kind:
+        raise UsageError(
+            f"agent={names['agent']} learns from {agent.replay_kind}, which replay={names['replay']} does not give. "
+            f"Use {_REPLAYS[agent.replay_kind]}."
+        )
+    if config["network"]["_target_"] == classes.READY_MADE:
+        return
+    network = class_of("network", config)
+    if issubclass(network, WorldModel) != getattr(agent, "plans", False):
+        fitting = "network=mlp" if issubclass(network, WorldModel) else "network=tdmpc2_5m or network=tdmpc2_1m"
+        raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
+    if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:
+        raise UsageError("network.actor_hidden replaces network.hidden for the actor, and this network has none.")
+
+
 def _refuse_contradictions(config: Config) -> None:
-    capacity = config["replay"].get("capacity")
+    capacity = config["replay"].get("capacity") if class_of("replay", config).kind != "rollouts" else None
     needs = {"env.num_envs": config["env"]["num_envs"], "agent.batch_size": config["agent"].get("batch_size", 1)}
     for key, needed in needs.items():
         if capacity is not None and capacity < needed:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.spaces import actions_for
+from noeira_cli.envs.multi_agent import MultiAgentEnv
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.randomness import stream
 
@@ -54,7 +54,6 @@ class Finding:
 def audit(env: Env) -> list[Finding]:
     """Play a few steps, watching every torch call. It disturbs the env, so pass a spare one."""
     watcher, task = _Watcher(), env.task
-    actions = actions_for(env.action_space)
     some = torch.arange(env.num_envs) % 2 == 0
     with stream(0, "audit"), torch.no_grad():
         host_random = _host_random()
@@ -63,7 +62,7 @@ def audit(env: Env) -> list[Finding]:
                 task.reset(torch.ones_like(some))
             before, changed = _attributes(env), set()
             for index in range(_STEPS):
-                action = actions(actions.random(env.num_envs))
+                action = env.for_task(env.random_action())
                 with watcher:
                     outcome, obs = task.step(action), task.observe()
                     changed |= {name for name, value in _attributes(env).items() if before.get(name) != value}
@@ -88,14 +87,12 @@ def audit(env: Env) -> list[Finding]:
 
 def untraceable(env: Env, trace: Callable[..., Any]) -> list[Finding]:
     """The last word: whether `trace` can record a step on fake tensors."""
-    actions = actions_for(env.action_space)
-    holder = torch.nn.ModuleList([env, actions])
 
     def step() -> None:
-        env.advance(actions(actions.random(env.num_envs)))
+        env.advance(env.random_action())
 
     try:
-        trace(holder, step)
+        trace(env, step)
     except Exception as error:
         where = _innermost(reversed(traceback.extract_tb(error.__traceback__))) or type(env.task).__name__
         return [Finding(where, f"it cannot be traced ({first_line(error)})", "Use buffers and fixed shapes only.")]
@@ -163,17 +160,19 @@ def _innermost(frames: Iterable[traceback.FrameSummary]) -> str | None:
 def _misfit(env: Env, outcome: Any, obs: Any) -> Finding | None:
     """The first way in which what a task returned breaks the interface."""
     count = env.num_envs
-    problem, method = _wrong_observation(env.observation_space, obs, count, "the observation"), "observe"
+    problem, method = _wrong_observation(env.declared_space, obs, count, "the observation"), "observe"
     if not problem:
         method = "step"
         if not isinstance(outcome, tuple) or len(outcome) != 2:
             problem = "step must return (reward, terminated)"
         else:
-            problem = _wrong_tensor(outcome[0], (count,), "the reward") or _wrong_tensor(
+            problem = _wrong_tensor(outcome[0], env.reward_shape, "the reward") or _wrong_tensor(
                 outcome[1], (count,), "terminated"
             )
             if not problem and outcome[1].dtype != torch.bool:
                 problem = f"terminated has dtype {outcome[1].dtype}, not torch.bool"
+    if not problem and isinstance(env, MultiAgentEnv) and (active := env.task.active()) is not None:
+        problem, method = _wrong_tensor(active, env.reward_shape, "what active returns"), "active"
     fix = "Return tensors with num_envs on axis 0, as the spaces declare."
     return Finding(line_with(env, rf"def {method}\("), problem, fix, fatal=True) if problem else None
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from noeira_cli.envs import spaces
 from noeira_cli.envs.audit import Finding, line_with
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, first_line
@@ -37,12 +36,11 @@ def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
 
 
 def _play(env: Env, steps: int) -> tuple[Tensor, int]:
-    actions = spaces.actions_for(env.action_space)
-    seen, diverged = [env.reset(seed=0)], 0
+    seen, diverged = [env.reset(seed=0).flatten(1)], 0
     with stream(0, "actions"):
         for _ in range(steps):
-            step = env.step(actions(actions.random(env.num_envs)))
-            seen += [step.obs, step.reward[:, None]]
+            step = env.step(env.random_action())
+            seen += [step.obs.flatten(1), step.reward.view(env.num_envs, -1)]
             diverged += int(step.diverged.sum())
     return torch.cat(seen, dim=1), diverged
 
@@ -55,7 +53,7 @@ def _reset_leaks(make: Callable[[], Env]) -> bool:
 
     def others() -> list[Tensor]:
         with stream(0, "observe"):  # an observation may be noisy
-            obs = spaces.flatten(env.observation_space, env.task.observe())
+            obs = env.observe()
         state = [buffer for buffer in env.task.buffers() if buffer.shape[:1] == mask.shape]
         return [tensor[~mask].double() for tensor in (obs, *state)]
 

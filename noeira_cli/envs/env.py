@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.envs import spaces
@@ -26,6 +27,17 @@ class Step(NamedTuple):
     truncated: Tensor
     diverged: Tensor
     """The simulation broke down. The step is marked truncated, has no reward, and is not data."""
+    acted: Tensor | None = None
+    """With many agents, [N, agents]: those that were in the game, whose actions counted."""
+    left: Tensor | None = None
+    """With many agents, [N, agents]: those that left the game at this step."""
+
+    def endings(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Shaped as the reward: where the future is worth nothing, where an episode ended, and what is data."""
+        terminated, done, valid = self.terminated, self.terminated | self.truncated, ~self.diverged
+        if self.acted is None or self.left is None:
+            return terminated, done, valid
+        return terminated[:, None] | self.left, done[:, None] | self.left | ~self.acted, valid[:, None] & self.acted
 
 
 class Totals(NamedTuple):
@@ -36,6 +48,8 @@ class Totals(NamedTuple):
     episode_return: float
     episode_length: float
     diverged: float
+    by_agent: list[list[float]] | None = None
+    """With many agents: each one's `reward`, and each one's `episode_return`."""
 
 
 class Env(nn.Module):
@@ -46,21 +60,31 @@ class Env(nn.Module):
     episode_length: Tensor
     totals: Tensor
 
-    def __init__(self, task: Task, num_envs: int, max_episode_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        num_envs: int,
+        max_episode_steps: int | None = None,
+        joint_spaces: tuple[Space, Space] | None = None,
+    ) -> None:
         super().__init__()
         for name in ("observation_space", "action_space"):
-            if not hasattr(task, name):
+            if joint_spaces is None and not hasattr(task, name):
                 raise UsageError(f"{type(task).__name__} must set self.{name}, a Gymnasium space, in __init__.")
         self.task, self.num_envs = task, num_envs
-        self.max_episode_steps = max_episode_steps or task.max_episode_steps
+        self.max_episode_steps: int = max_episode_steps or task.max_episode_steps
         if not isinstance(self.max_episode_steps, int) or self.max_episode_steps < 1:
             raise UsageError(
                 f"{type(task).__name__}.max_episode_steps must be a whole number above 0, "
                 f"not {task.max_episode_steps}: evaluation needs every episode to end."
             )
-        self.observation_space, self.action_space = task.observation_space, task.action_space
-        self.observation_size = spaces.observation_size(task.observation_space)
-        self.discrete = spaces.is_discrete(task.action_space)
+        self.observation_space, self.action_space = joint_spaces or (task.observation_space, task.action_space)
+        self.declared_space = self.observation_space
+        """What the task's `observe` gives for one environment."""
+        self.observation_size = spaces.observation_size(self.observation_space)
+        self.discrete = spaces.is_discrete(self.action_space)
+        self.reward_shape: tuple[int, ...] = (num_envs,)
+        self.sampler = spaces.actions_for(self.action_space)
         self.traceable = not task.external
         """Whether `advance` may run inside a kernel."""
         self.recipe: dict[str, Any] | None = None
@@ -70,7 +94,7 @@ class Env(nn.Module):
         self.register_buffer("obs", torch.zeros(num_envs, self.observation_size))
         self.register_buffer("episode_return", torch.zeros(num_envs, dtype=torch.float64))
         self.register_buffer("episode_length", torch.zeros(num_envs, dtype=torch.int64))
-        self.register_buffer("totals", torch.zeros(len(Totals._fields), dtype=torch.float64))
+        self.register_buffer("totals", torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +108,7 @@ class Env(nn.Module):
             self._seed, self._draws = secrets.randbits(63) if seed is None else seed, 0
         with self._own_stream(), _fixed_buffers(self.task):
             self.task.reset(torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
-            self.obs.copy_(self._observe())
+            self.obs.copy_(self.observe())
         for counter in (self.episode_return, self.episode_length, self.totals):
             counter.zero_()
         return self.obs.clone()
@@ -104,29 +128,42 @@ class Env(nn.Module):
     def advance(self, action: Tensor) -> Step:
         """`step` for the training loop: no checks, and it draws from the caller's random stream."""
         with _fixed_buffers(self.task):
-            reward, terminated = self.task.step(action)
-            final_obs = self._observe()
-            diverged = ~((final_obs + self.obs).sum(1) + reward).isfinite()
+            reward, terminated, agents = self._apply_action(action)
+            final_obs = self.observe()
+            together = (final_obs + self.obs).sum(-1) + reward
+            diverged = ~(together.sum(1) if agents else together).isfinite()
             if (reported := self.task.diverged()) is not None:
                 diverged = diverged | reported
-            reward = reward.float().masked_fill(diverged, 0)
-            final_obs = torch.where(diverged.unsqueeze(1), self.obs, final_obs)
+            broken = diverged[:, None] if agents else diverged
+            reward = reward.float().masked_fill(broken, 0)
+            final_obs = torch.where(broken[..., None], self.obs, final_obs)
             terminated = terminated.bool() & ~diverged
 
-            self.episode_return.add_(reward)
+            self._count_reward(reward)
             truncated = (self.episode_length.add_(1) >= self.max_episode_steps) | diverged
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
             done = terminated | truncated
-            self.totals[0].add_(reward.sum())
 
             # On the host, looking is free and most steps reset nothing. A device never looks.
             if self.traceable or not done.is_cpu or done.any():
                 self._end_episodes(done, diverged)
-                self.obs.copy_(self._observe())
+                self.obs.copy_(self.observe())
             else:
                 self.obs.copy_(final_obs)
-        return Step(self.obs.clone(), final_obs, reward, terminated, truncated, diverged)
+        return Step(self.obs.clone(), final_obs, reward, terminated, truncated, diverged, **agents)
+
+    def random_action(self) -> Tensor:
+        """Uniform actions, as `step` takes them."""
+        return self.sampler(self.sampler.random(self.num_envs))
+
+    def for_task(self, action: Tensor) -> Any:
+        """Actions as `step` takes them, in the form that the task's own `step` does."""
+        return action
+
+    def observe(self) -> Tensor:
+        """The task's present observations, flattened."""
+        return spaces.flatten(self.observation_space, self.task.observe())
 
     @torch.no_grad()
     def set_state(self, qpos: Tensor, qvel: Tensor) -> Tensor:
@@ -143,7 +180,7 @@ class Env(nn.Module):
         if self._seed is None:
             self.reset()
         physics.set_state(torch.ones(self.num_envs, dtype=torch.bool, device=self.device), qpos, qvel)
-        return self.obs.copy_(self._observe()).clone()
+        return self.obs.copy_(self.observe()).clone()
 
     def adopt(self, trained: Mapping[str, Any]) -> None:
         """Before an evaluation, take what a trained task's copies share, such as a map that it drew.
@@ -154,11 +191,26 @@ class Env(nn.Module):
             if name in trained and trained[name].shape == tensor.shape:
                 tensor.detach().copy_(trained[name])
 
+    def describe(self) -> dict[str, Any]:
+        """What a policy needs to know of this env, as plain data."""
+        return spaces.pair_to_plain(self.observation_space, self.action_space) | {
+            "max_episode_steps": self.max_episode_steps
+        }
+
     def take_totals(self) -> Totals:
         """Read the statistics from the device and start them again."""
         totals = Totals(*self.totals.tolist())
         self.totals.zero_()
         return totals
+
+    def _apply_action(self, action: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The reward, the terminations, and any further fields of the Step."""
+        reward, terminated = self.task.step(action)
+        return reward, terminated, {}
+
+    def _count_reward(self, reward: Tensor) -> None:
+        self.episode_return.add_(reward)
+        self.totals[0].add_(reward.sum())
 
     def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
         counted = (done & ~diverged).double()
@@ -167,9 +219,6 @@ class Env(nn.Module):
         self.episode_return.masked_fill_(done, 0)
         self.episode_length.masked_fill_(done, 0)
         self.task.reset(done)
-
-    def _observe(self) -> Tensor:
-        return spaces.flatten(self.observation_space, self.task.observe())
 
     def _own_stream(self) -> AbstractContextManager[None]:
         assert self._seed is not None

@@ -1,4 +1,4 @@
-"""Between a task's spaces and what agents see: flat observations, and actions in ±1 or an index."""
+"""Between a task's spaces and what agents see: flat observations, and actions in ±1 or indices."""
 
 import math
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class BoxActions(nn.Module):
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         self.shape = space.shape
-        self.count = self.width = math.prod(space.shape)
+        self.width, self.choices = math.prod(space.shape), ()
         self.whole = not np.issubdtype(space.dtype, np.floating)
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
         low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
@@ -68,32 +68,28 @@ class BoxActions(nn.Module):
 
 
 class ChoiceActions(nn.Module):
-    """Decodes one index, [B, 1], into a Discrete action or a combination of MultiDiscrete ones."""
+    """Turns an index for each dimension, [B, dimensions], into a Discrete or MultiDiscrete action."""
 
     sizes: Tensor
-    strides: Tensor
     start: Tensor
 
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         super().__init__()
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        self.shape = space.shape or ()
-        self.count, self.width = math.prod(sizes), 1
-        # Capped only so that the tensor can be made: agents refuse far smaller spaces.
-        strides = [min(math.prod(sizes[index + 1 :]), 2**62) for index in range(len(sizes))]
-        for name, value in {"sizes": sizes, "strides": strides, "start": np.ravel(space.start).tolist()}.items():
-            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.choices = tuple(np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist())
+        self.shape, self.width = space.shape or (), len(self.choices)
+        self.register_buffer("sizes", torch.tensor(self.choices), persistent=False)
+        self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
 
     def forward(self, action: Tensor) -> Tensor:
-        return (action.long() // self.strides % self.sizes + self.start).reshape(len(action), *self.shape)
+        return (action.long() + self.start).reshape(len(action), *self.shape)
 
     def random(self, batch: int) -> Tensor:
         """Uniform actions, as an agent would give them."""
-        return torch.randint(min(self.count, 2**62), (batch, 1), device=self.sizes.device)
+        return torch.randint(2**62, (batch, self.width), device=self.sizes.device) % self.sizes
 
 
 Actions = BoxActions | ChoiceActions
-"""`count` is a Box's size or the number of choices; `width` is that of an agent's action."""
+"""`width` is that of an agent's action, and `choices` has the size of each discrete dimension."""
 
 
 def actions_for(space: Any) -> Actions:
@@ -123,3 +119,13 @@ def from_plain(plain: dict[str, Any]) -> Space:
     if plain["type"] == "Discrete":
         return spaces.Discrete(plain["n"], start=plain["start"])
     return spaces.MultiDiscrete(plain["nvec"], start=plain["start"])
+
+
+def pair_to_plain(observation_space: Space, action_space: Space) -> dict[str, Any]:
+    """Both of an agent's spaces."""
+    return {"observation": to_plain(observation_space), "action": to_plain(action_space)}
+
+
+def pair_from_plain(plain: dict[str, Any]) -> tuple[Space, Space]:
+    """The inverse of `pair_to_plain`."""
+    return from_plain(plain["observation"]), from_plain(plain["action"])

@@ -27,6 +27,8 @@ class Task(nn.Module):
     """How many steps a second a video shows, for a task that has `render`."""
     external: bool = False
     """Whether stepping calls out of torch, to a simulator. If so it is never traced."""
+    working_bytes: int = 0
+    """What stepping one copy needs beyond its buffers, if that is enough to matter to the memory estimate."""
 
     def reset(self, mask: Tensor) -> None:
         """Draw new start states where `mask` is true, and leave the others alone."""

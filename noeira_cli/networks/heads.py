@@ -1,6 +1,7 @@
 """Policy heads. They avoid `torch.distributions`, whose checks read the device."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +34,64 @@ class SquashedGaussian(nn.Module):
         return torch.tanh(raw), (gaussian - squash).sum(-1)
 
 
-class Argmax(nn.Module):
-    """Chooses the action with the highest value: [B, 1]."""
+class Gaussian(nn.Module):
+    """A diagonal Gaussian around a network's output, whose spread is a free parameter."""
 
-    def __init__(self, values: nn.Module) -> None:
+    def __init__(self, size: int, log_std: float = 0.0) -> None:
         super().__init__()
-        self.values = values
+        self.inputs = size
+        self.log_std = nn.Parameter(torch.full((size,), log_std))
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.values(obs).argmax(dim=-1, keepdim=True)
+    def mode(self, mean: Tensor) -> Tensor:
+        """The likeliest action."""
+        return mean
+
+    def sample(self, mean: Tensor) -> Tensor:
+        """An action, not clipped."""
+        return mean + self.log_std.exp() * torch.randn(mean.shape, device=mean.device)
+
+    def score(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The action's log-density and the distribution's entropy: [B] each."""
+        spread = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        log_prob = -0.5 * ((action - mean) * (-self.log_std).exp()).square().sum(-1) - spread
+        return log_prob, (spread + 0.5 * self.inputs).expand(len(mean))
+
+
+class Categorical(nn.Module):
+    """An independent choice in each dimension, from a network's logits laid side by side."""
+
+    columns: Tensor
+    padding: Tensor
+
+    def __init__(self, choices: Sequence[int]) -> None:
+        super().__init__()
+        self.inputs, self.ragged = sum(choices), len(set(choices)) > 1
+        sizes, offsets = torch.tensor(choices)[:, None], torch.arange(max(choices))
+        self.register_buffer("padding", offsets >= sizes, persistent=False)
+        self.register_buffer("columns", sizes.cumsum(0) - sizes + offsets * (offsets < sizes), persistent=False)
+
+    def _table(self, logits: Tensor) -> Tensor:
+        """[B, dimensions, most choices]."""
+        if self.ragged:
+            return logits[:, self.columns].masked_fill(self.padding, -1e9)
+        return logits.unflatten(1, self.columns.shape)
+
+    def mode(self, logits: Tensor) -> Tensor:
+        """The likeliest choices: [B, dimensions]."""
+        return self._table(logits).argmax(-1)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """Choices: [B, dimensions]."""
+        table = self._table(logits)
+        return (table + gumbel(table)).argmax(-1)
+
+    def score(self, logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The choices' log-probability and the distribution's entropy: [B] each."""
+        table = self._table(logits).float().log_softmax(-1)
+        chosen = action[..., None] == torch.arange(table.shape[-1], device=table.device)
+        return torch.where(chosen, table, 0).sum((1, 2)), -(table.exp() * table).sum((1, 2))
+
+
+def gumbel(like: Tensor) -> Tensor:
+    """Noise whose sum with log-weights is largest at each entry in proportion to its weight."""
+    return -(-torch.rand(like.shape, device=like.device).clamp(min=1e-20).log()).log()

@@ -2,30 +2,81 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from noeira_cli.ranges import Count
+from noeira_cli.networks.norms import BatchRenorm, LayerNorm
+from noeira_cli.ranges import Count, Range
 
-Network = Callable[[int, int], nn.Module]
-"""Builds a module from its numbers of inputs and outputs. Agents call it for each of their parts."""
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
 
 
 class MLP(nn.Module):
-    """Linear layers with ReLU between them, initialised as `nn.Linear` is."""
+    """Linear layers, initialised as `nn.Linear` is, with an activation between them.
 
-    def __init__(self, inputs: int, outputs: int, hidden: Sequence[Count] = (256, 256)) -> None:
+    A hidden layer is: linear, dropout (the first only), layer norm, activation, batch renormalisation.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        hidden: Sequence[Count] = (256, 256),
+        activation: Activation = "relu",
+        layer_norm: bool = False,
+        dropout: Annotated[float, Range(0, 1)] = 0.0,
+    ) -> None:
         super().__init__()
         layers = [nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs])]
         # Stored as [inputs, outputs], so that an ensemble is the same thing with one more axis.
         self.weights = nn.ParameterList(layer.weight.detach().T.contiguous() for layer in layers)
         self.biases = nn.ParameterList(layer.bias.detach()[None] for layer in layers)
+        self.norms = nn.ModuleList(LayerNorm(width) for width in hidden if layer_norm)
+        self.renorms = nn.ModuleList()
+        self.activation: Callable[[Tensor], Tensor] = getattr(functional, activation)
+        self.dropout = dropout
+        self.headless = False
+        """Whether it stops at the last hidden layer: see `drop_head`."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        """Of an ensemble, only the given `members` are run."""
+
+        def own(parameter: Tensor) -> Tensor:
+            return parameter if members is None else parameter.index_select(0, members)
+
         for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = _affine(x.relu() if index else x, weight, bias)
+            if self.renorms:
+                x = self.renorms[index](x)
+            x = _affine(x, own(weight), own(bias))
+            if index == len(self.weights) - 1 and not self.headless:
+                break
+            if self.dropout and self.training and index == 0:
+                x = x * (torch.rand(x.shape, device=x.device) >= self.dropout) / (1 - self.dropout)
+            if self.norms:
+                x = self.norms[index](x, own)
+            x = self.activation(x)
         return x
+
+    def add_batch_renorm(self, warm_up: int) -> None:
+        """Renormalise the input of every linear layer."""
+        self.renorms.extend(BatchRenorm(len(weight), warm_up) for weight in self.weights)
+
+    def drop_head(self) -> int:
+        """Remove the output layer. Returns the width of what is left."""
+        width = len(self.weights[-1])
+        self.weights, self.biases = (nn.ParameterList(list(part)[:-1]) for part in (self.weights, self.biases))
+        self.headless = True
+        return width
+
+    @torch.no_grad()
+    def initialise_orthogonally(self, output_gain: float) -> None:
+        """With a gain of √2 in the hidden layers, and no bias."""
+        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            nn.init.orthogonal_(weight, output_gain if index == len(self.weights) - 1 else 2**0.5)
+            bias.zero_()
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -38,20 +89,28 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class _Separate(nn.ModuleList):
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([member(x) for member in self])
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        outputs = torch.stack([member(x) for member in self])
+        return outputs if members is None else outputs.index_select(0, members)
 
 
-def ensemble(network: Network, members: int, inputs: int, outputs: int) -> nn.Module:
+def ensemble(modules: Sequence[nn.Module]) -> nn.Module:
     """Independent networks on one input: [B, inputs] -> [members, B, outputs].
 
     MLPs are stacked, so that each layer of the ensemble is one batched matrix product.
     """
-    modules = [network(inputs, outputs) for _ in range(members)]
     stacked = modules[0]
     if type(stacked) is not MLP:
         return _Separate(modules)
-    for name in ("weights", "biases"):
-        layers = zip(*(getattr(module, name) for module in modules), strict=True)
-        setattr(stacked, name, nn.ParameterList(torch.stack(layer).detach() for layer in layers))
+    states = [module.state_dict() for module in modules]
+    for name, first in stacked.state_dict(keep_vars=True).items():
+        owner, _, attribute = name.rpartition(".")
+        tensor = torch.stack([state[name] for state in states])
+        learned = isinstance(first, nn.Parameter)
+        setattr(stacked.get_submodule(owner), attribute, nn.Parameter(tensor) if learned else tensor)
     return stacked
+
+
+def random_members(total: int, count: int, device: torch.device) -> Tensor | None:
+    """Distinct members of an ensemble, drawn afresh. None stands for all."""
+    return None if count == total else torch.rand(total, device=device).topk(count).indices

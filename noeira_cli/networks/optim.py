@@ -54,12 +54,28 @@ class Adam(nn.Module):
         torch._foreach_mul_(steps, size)
         torch._foreach_sub_(list(parameters), steps)
 
+    def minimise(self, loss: Tensor, module: nn.Module, lr: float | Tensor, max_norm: float | None = None) -> None:
+        """One step down `loss`, for the module whose trainable parameters this was made for."""
+        parameters = trainable(module)
+        grads = gradients(loss, parameters)
+        self.step(parameters, grads if max_norm is None else clip_norm(grads, max_norm), lr)
+
 
 def clip_norm(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
     """Scale the gradients down together until their joint norm is at most `limit`."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
     return [gradient * scale for gradient in gradients]
+
+
+def trainable(module: nn.Module) -> list[Tensor]:
+    """The parameters that an optimiser moves."""
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Zero for a parameter that a user's network leaves unused."""
+    return torch.autograd.grad(loss, parameters, materialize_grads=True)
 
 
 def frozen_copy(module: M) -> M:

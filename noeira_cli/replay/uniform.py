@@ -1,59 +1,65 @@
-"""A ring of transitions, sampled uniformly."""
+"""Transitions of one step or several, sampled uniformly."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from noeira_cli.ranges import Count
+from noeira_cli.replay.base import Layout, Transitions
+from noeira_cli.replay.ring import Ring, Span
 
 
 class Batch(NamedTuple):
-    """Transitions. `next_obs` is the true successor, from before any reset."""
+    """Sampled transitions. The value of each is `reward + discount × value(next_obs)`."""
 
     obs: Tensor
     action: Tensor
     reward: Tensor
     next_obs: Tensor
-    terminated: Tensor
+    discount: Tensor
+    """γ to the power of the steps taken, or 0 after a termination. A time limit bootstraps."""
+    weight: Tensor | float = 1.0
+    """Of each transition's loss."""
 
 
-class UniformReplay(nn.Module):
-    """The newest `capacity` transitions, one to a row. The cursor and size stay on the device."""
+class UniformReplay(Ring):
+    """A transition spans `n_step` steps, or fewer where its episode ends first.
 
-    rows: Tensor
-    added: Tensor
+    A row is the observation, the action, each step's reward, the last observation, and the number
+    of steps to discount that one's value by, which is 0 if the episode terminated.
+    """
 
-    def __init__(self, observation_size: int, action_size: int, capacity: Count = 1_000_000) -> None:
-        super().__init__()
-        self.capacity = capacity
-        self._widths = [observation_size, action_size, 1, observation_size, 1]
-        # Left uninitialised, so that memory is only touched as it fills. Transitions that must not
-        # be kept are written to one spare row at the end, which keeps every shape fixed.
-        rows = torch.empty(capacity + 1, sum(self._widths))
-        rows[0] = 0
-        self.register_buffer("rows", rows, persistent=False)
-        self.register_buffer("added", torch.zeros((), dtype=torch.int64))
+    kind = "transitions"
 
-    def add(self, batch: Batch, keep: Tensor) -> None:
-        """Store the transitions where `keep` is true: at most `capacity` in one call."""
-        rows = torch.cat([field.reshape(len(keep), -1).float() for field in batch], dim=1)
-        index = (self.added + keep.cumsum(0) - 1) % self.capacity
-        self.rows[torch.where(keep, index, self.capacity)] = rows
-        self.added += keep.sum()
+    def __init__(self, layout: Layout, capacity: Count = 1_000_000, n_step: Span = 1) -> None:
+        widths = [layout.observation_size, layout.action_size, n_step, layout.observation_size, 1]
+        super().__init__(layout, n_step, widths, capacity)
 
-    def sample(self, batch_size: int) -> Batch:
-        """Draw with replacement from what is stored."""
-        # A bound given to randint would be frozen into a traced kernel.
-        draws = torch.randint(2**62, (batch_size,), device=self.rows.device)
-        rows = self.rows[draws % self.added.clamp(1, self.capacity)]
-        obs, action, reward, next_obs, terminated = rows.split(self._widths, dim=1)
-        return Batch(obs, action, reward[:, 0], next_obs, terminated[:, 0])
+    def add(self, new: Transitions) -> Tensor:
+        """Take one step of every environment. Returns where each row went."""
+        if self.span == 1:  # the common case, in far fewer operations
+            columns = [new.obs, new.action, new.reward[:, None], new.next_obs, ~new.terminated[:, None]]
+            return self.write(columns, new.valid)
+        recent = self.slide(new)
+        steps = recent.valid.sum(1, keepdim=True)
+        last = (steps - 1).clamp(min=0)
+        next_obs, terminated = (field.take_along_dim(last, 1) for field in (recent.next_obs, recent.terminated))
+        columns = [recent.obs[:, 0], recent.action[:, 0], torch.where(recent.valid, recent.reward, 0), next_obs]
+        return self.write([*columns, steps * (1 - terminated)], recent.valid[:, 0, 0])
 
-    def filled(self) -> Tensor:
-        """A view of the rows in use, for checkpoints. It reads the device."""
-        return self.rows[: min(int(self.added), self.capacity)]
+    def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
+        """A batch, and the indices of its rows."""
+        index = self.draw(batch_size)
+        return self.read(index, gamma), index
 
-    def clear(self) -> None:
-        """Forget everything."""
-        self.added.zero_()
+    def read(self, index: Tensor, gamma: float) -> Batch:
+        """The rows at `index`, discounted."""
+        obs, action, rewards, next_obs, steps = self.rows[index].split(self.widths, dim=1)
+        if self.span == 1:
+            return Batch(obs, action, rewards[:, 0], next_obs, gamma * steps[:, 0])
+        reward = (rewards * gamma ** torch.arange(self.span, device=index.device)).sum(1)
+        return Batch(obs, action, reward, next_obs, torch.where(steps > 0, gamma**steps, 0)[:, 0])
+
+    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
+        """Hear what an update made of the rows at `index`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from noeira_cli.report.logger import Row
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
 _RATE_SECONDS = 10
-_FIXED_LINES = 15
+_FIXED_LINES = 13
 
 
 def choose_display() -> Display:
@@ -103,9 +104,9 @@ class Dashboard(Display):
         facts = Table.grid(padding=(0, 1), expand=True)
         facts.add_column(style="dim", width=7)
         facts.add_column(ratio=1)
-        learned = "  ".join(f"{name}\xa0{number(value)}" for name, value in agent_metrics(self._latest).items())
-        facts.add_row("learner", Text(learned or f"random actions until step {plan.learning_starts:,}"))
+        learned = self._learned(options.max_width - 12)
         for label, text in (
+            *learned,
             ("time", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
             ("where", plan.placement),
             ("ratio", plan.ratio),
@@ -113,10 +114,23 @@ class Dashboard(Display):
             *((label, gauge()) for label, gauge in plan.gauges.items()),
         ):
             if text is not None:
-                facts.add_row(label, _line(text))
-        height = max(2, min(12, console.height - _FIXED_LINES))
+                facts.add_row(_line(label), _line(text))
+        height = max(2, min(12, console.height - _FIXED_LINES - len(learned)))
         body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
         yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")
+
+    def _learned(self, width: int) -> list[tuple[str, str]]:
+        """Labelled lines of the agent's metrics, or of each policy's."""
+        words: dict[str, list[str]] = {}
+        for key, value in agent_metrics(self._latest).items():
+            tag, _, name = key.rpartition("/")
+            words.setdefault(tag or "learner", []).append(f"{name}\xa0{number(value)}")
+        lines = [
+            ("" if index else label, line)
+            for label, own in words.items()
+            for index, line in enumerate(textwrap.wrap("  ".join(own), max(width, 20)))
+        ]
+        return lines or [("learner", f"the first update comes at step {self.plan.first_update:,}")]
 
     def _progress(self) -> Table:
         total = self.plan.total_steps
@@ -129,7 +143,8 @@ class Dashboard(Display):
     def _speed(self) -> Spinner | Text:
         now = time.monotonic()
         if activity := self._activity:
-            self._spinner.update(text=_line(f"{activity[0]}: {now - activity[1]:.0f} s (cached for next time)"))
+            note = " (cached for next time)" * activity[0].startswith("compiling")
+            self._spinner.update(text=_line(f"{activity[0]}: {now - activity[1]:.0f} s{note}"))
             return self._spinner
         text = f"{duration(now - self._zero)} elapsed"
         if rates := self._rates:

@@ -22,20 +22,14 @@ class Plan:
     title: str
     folder: str
     total_steps: int
-    num_envs: int
-    updates_per_step: int
-    learning_starts: int
+    ratio: str
+    """How much learning each sample gets."""
+    first_update: int
     devices: dict[str, str]
     first_step: int
     earlier_rows: list[Row]
     gauges: dict[str, Callable[[], str | None]]
     """Further lines for the dashboard, by label."""
-
-    @property
-    def ratio(self) -> str:
-        """How much learning each sample gets."""
-        each = self.updates_per_step / self.num_envs
-        return f"{self.num_envs} envs, {self.updates_per_step} updates a step ({each:.3g} a transition)"
 
     @property
     def placement(self) -> str:

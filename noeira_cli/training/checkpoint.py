@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +68,11 @@ def rows_name(steps: int) -> str:
     return f"replay-{steps}.bin"
 
 
-def write_rows(path: Path, rows: Tensor) -> None:
-    """Save raw float32 rows and then their CRC-32, a piece at a time so that memory never doubles."""
+def write_rows(path: Path, tensors: Sequence[Tensor]) -> None:
+    """Save the tensors' raw bytes and then their CRC-32, a piece at a time so that memory never doubles."""
     checksum = 0
     with atomic(path) as file:
-        for piece in _pieces(rows):
+        for piece in _pieces(tensors):
             data = piece.cpu().numpy().data
             checksum = zlib.crc32(data, checksum)
             file.write(data)
@@ -84,7 +84,7 @@ def rows_path(path: Path, checkpoint: Checkpoint) -> Path | None:
     entry = checkpoint["replay"]
     if not entry or not re.fullmatch(r"replay-\d+\.bin", str(entry["file"])):
         return None
-    rows, left, checksum = path.with_name(entry["file"]), 4 * entry["rows"] * entry["width"], 0
+    rows, left, checksum = path.with_name(entry["file"]), entry["bytes"], 0
     try:
         if rows.stat().st_size != left + 4:
             return None
@@ -96,15 +96,18 @@ def rows_path(path: Path, checkpoint: Checkpoint) -> Path | None:
         return None
 
 
-def read_rows(path: Path, rows: Tensor) -> None:
-    """Fill `rows` from a file that `rows_path` found whole."""
+def read_rows(path: Path, tensors: Sequence[Tensor]) -> None:
+    """Fill the tensors from a file that `rows_path` found whole."""
+    if path.stat().st_size != sum(tensor.nbytes for tensor in tensors) + 4:
+        raise UsageError(f"{path} does not fit this task. Use the files that the run was trained with.")
     with path.open("rb") as file:
-        for piece in _pieces(rows):
-            host = torch.empty(piece.shape)
+        for piece in _pieces(tensors):
+            host = torch.empty(piece.shape, dtype=piece.dtype)
             file.readinto(host.numpy().data)
             piece.copy_(host)
 
 
-def _pieces(rows: Tensor) -> Iterator[Tensor]:
-    if len(rows):
-        yield from rows.split(max(1, _CHUNK_BYTES // (4 * rows.shape[1])))
+def _pieces(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        if tensor.numel():
+            yield from tensor.view(-1).split(_CHUNK_BYTES // tensor.element_size())

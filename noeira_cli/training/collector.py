@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.envs.env import Env, Step
-from noeira_cli.envs.spaces import actions_for
-from noeira_cli.replay.uniform import Batch
-from noeira_cli.training.learner import Learner
+from noeira_cli.envs.env import Env
+from noeira_cli.training.learners.base import Learner, Outcome
 
 
 class Collector(nn.Module):
@@ -17,27 +15,24 @@ class Collector(nn.Module):
     """
 
     obs: Tensor
-    action: Tensor
     command: Tensor
     next_obs: Tensor
     final_obs: Tensor
     reward: Tensor
     terminated: Tensor
-    diverged: Tensor
-    random_until: Tensor
+    done: Tensor
+    valid: Tensor
 
-    def __init__(self, env: Env, learner: Learner, random_until: int) -> None:
+    def __init__(self, env: Env, learner: Learner) -> None:
         super().__init__()
-        count, device = env.num_envs, learner.step.device
-        actions = actions_for(env.action_space)
-        action = torch.zeros(count, actions.width, dtype=torch.int64 if env.discrete else torch.float32)
-        buffers = {name: torch.zeros(count, env.observation_size) for name in ("obs", "next_obs", "final_obs")}
-        buffers |= {name: torch.zeros(count, dtype=torch.bool) for name in ("terminated", "diverged")}
-        buffers |= {"action": action, "command": actions(action), "reward": torch.zeros(count)}
-        buffers["random_until"] = torch.tensor(random_until)
+        buffers = {name: torch.zeros(env.obs.shape) for name in ("obs", "next_obs", "final_obs")}
+        buffers |= {name: torch.zeros(env.reward_shape, dtype=torch.bool) for name in ("terminated", "done", "valid")}
+        buffers["reward"] = torch.zeros(env.reward_shape)
+        kind = torch.int64 if env.discrete else torch.float32
+        buffers["command"] = torch.zeros(env.num_envs, *(env.action_space.shape or ()), dtype=kind)
         for name, tensor in buffers.items():
-            self.register_buffer(name, tensor.to(device), persistent=False)
-        self.env, self.learner, self.actions = env, learner, actions.to(device)
+            self.register_buffer(name, tensor.to(next(learner.buffers()).device), persistent=False)
+        self.env, self.learner = env, learner
 
     @property
     def fused(self) -> bool:
@@ -49,32 +44,25 @@ class Collector(nn.Module):
         self.obs.copy_(self.env.obs)
 
     @torch.no_grad()
-    def act(self) -> None:
-        """Kernel: choose actions, uniformly at random until learning starts."""
-        step = self.learner.step
-        chosen = self.learner.agent.act(self.obs, step)
-        self.action.copy_(torch.where(step < self.random_until, self.actions.random(len(chosen)), chosen))
-        self.command.copy_(self.actions(self.action))
+    def act(self, randomly: bool = False) -> None:
+        """Kernel: choose actions."""
+        self.command.copy_(self.learner.act(self.obs, randomly))
 
     def step_envs(self) -> None:
         """Step the environments. With native physics and a GPU learner, data crosses here only."""
-        step: Step = self.env.advance(self.command.to(self.env.device))
-        self.next_obs.copy_(step.obs)
-        self.final_obs.copy_(step.final_obs)
-        self.reward.copy_(step.reward)
-        self.terminated.copy_(step.terminated)
-        self.diverged.copy_(step.diverged)
+        step = self.env.advance(self.command.to(self.env.device))
+        buffers = self.next_obs, self.final_obs, self.reward, self.terminated, self.done, self.valid
+        for buffer, value in zip(buffers, (step.obs, step.final_obs, step.reward, *step.endings()), strict=True):
+            buffer.copy_(value)
 
     @torch.no_grad()
     def store(self) -> None:
-        """Kernel: keep the transitions. A time limit is not a termination, so it bootstraps."""
-        batch = Batch(self.obs, self.action, self.reward, self.final_obs, self.terminated)
-        self.learner.replay.add(batch, keep=~self.diverged)
+        """Kernel: keep the transitions."""
+        self.learner.store(Outcome(self.obs, self.reward, self.final_obs, self.terminated, self.done, self.valid))
         self.obs.copy_(self.next_obs)
-        self.learner.step.add_(len(self.obs))
 
-    def collect(self) -> None:
+    def collect(self, randomly: bool = False) -> None:
         """Kernel: all three."""
-        self.act()
+        self.act(randomly)
         self.step_envs()
         self.store()

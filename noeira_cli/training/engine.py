@@ -7,37 +7,36 @@ from noeira_cli.randomness import stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.kernels.compiler import find_compiler
-from noeira_cli.training.kernels.runner import Kernel, prepare
+from noeira_cli.training.kernels.runner import prepare
+from noeira_cli.training.learners.base import LIGHT, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.settings import Settings
-
-# Compiling takes about half a minute. It saves milliseconds on an update, and far less on a step.
-# The choice rests on the settings alone, never on the cache, so one seed gives one result.
-WORTH_COMPILING = {"update": 8_000, "collect": 60_000}
 
 
 class Engine:
     """Steps and updates, without ever reading the device."""
 
     def __init__(self, collector: Collector, settings: Settings, seed: int) -> None:
-        self.collector, self.settings, self.seed = collector, settings, seed
+        self.collector, self.learner, self.settings, self.seed = collector, collector.learner, settings, seed
         self.device = collector.obs.device
         self.timer = PhaseTimer(self.device)
-        names = ("collect",) if collector.fused else ("act", "store")
-        self.kernels: dict[str, Kernel] = {"update": collector.learner.update}
-        self.kernels |= {name: getattr(collector, name) for name in names}
-        self.ways = dict.fromkeys(self.kernels, "eager")
+        self.work = self.learner.work()
+        if collector.fused:
+            self.work["collect"] = Work(collector.collect, 1, self.learner.acting_repaid_after)
+        else:
+            self.work["act"] = Work(collector.act, 1, self.learner.acting_repaid_after)
+            self.work["store"] = Work(collector.store, 1, LIGHT)
+        self.kernels = {name: work.kernel for name, work in self.work.items()}
+        self.ways = {name: "eager" for name, work in self.work.items() if work.repaid_after is not None}
 
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
-        settings, env = self.settings, self.collector.env
-        learning = max(0, total_steps - settings.learning_starts) // env.num_envs
-        calls = {"update": learning * settings.updates_per_step, "collect": total_steps // env.num_envs}
-        # Beside a simulator, `act` and `store` are too small a share of a step to repay compiling.
+        env, choice = self.collector.env, self.settings.compile
+        iterations = max(0, total_steps - self.learner.learning_starts) // env.num_envs
         wanted = {
             name
-            for name in calls.keys() & self.kernels.keys()
-            if (calls[name] >= WORTH_COMPILING[name] if settings.compile == "auto" else settings.compile)
+            for name, (_, rate, repaid_after) in self.work.items()
+            if repaid_after is not None and (iterations * rate >= repaid_after if choice == "auto" else choice)
         }
         if wanted and find_compiler() is None:
             display.warn("No C++ compiler was found, so the kernels run eagerly, about half as fast. Install g++.")
@@ -48,11 +47,13 @@ class Engine:
                 with display.busy("compiling the MJX physics"):
                     env.reset(0)
                     self.collector.step_envs()
-            for name in self.kernels:
+            for name in self.ways:
                 self._prepare(name, name in wanted, display)
+        self.learner.clear()  # of what the calls before a capture left there
 
     def _prepare(self, name: str, compiled: bool, display: Display) -> None:
         captured = self.device.type == "cuda" and self.settings.cuda_graph is not False
+        ready = functools.partial(prepare, self.collector, self.kernels[name], mode=self.settings.compile_mode)
         # Each fall-back gives up one thing: compiling first, then the graph.
         for way in dict.fromkeys([(compiled, captured), (False, captured)]):
             label = " + ".join(word for word, on in zip(("compiled", "CUDA graph"), way, strict=True) if on)
@@ -60,7 +61,7 @@ class Engine:
                 return
             try:
                 with display.busy(f"{'compiling' if way[0] else 'capturing'} the {name} kernel"):
-                    self.kernels[name] = prepare(self.collector, self.kernels[name], compiled=way[0], captured=way[1])
+                    self.kernels[name] = ready(compiled=way[0], captured=way[1])
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
                 display.warn(f"The {name} kernel cannot run as '{label}', so it runs slower. {first_line(error)}")
             else:
@@ -75,20 +76,23 @@ class Engine:
     def collect(self, iteration: int) -> None:
         """One step of all environments."""
         draws = functools.partial(stream, self.seed, counter=iteration, device=self.device)
+        randomly = iteration * self.collector.env.num_envs < self.learner.learning_starts
         if "collect" in self.kernels:
             with draws("collect"), self.timer.phase("collect"):
-                self.kernels["collect"]()
+                self.collector.collect(randomly=True) if randomly else self.kernels["collect"]()
             return
         with draws("exploration"), self.timer.phase("act"):
-            self.kernels["act"]()
+            self.collector.act(randomly=True) if randomly else self.kernels["act"]()
         with draws("resets"), self.timer.phase("physics"):
             self.collector.step_envs()
         with self.timer.phase("store"):
             self.kernels["store"]()
 
-    def learn(self, iteration: int) -> None:
-        """The updates that follow one step."""
-        update = self.kernels["update"]
-        with stream(self.seed, "replay", iteration, self.device), self.timer.phase("update"):
-            for _ in range(self.settings.updates_per_step):
-                update()
+    def learn(self, iteration: int, updates: int) -> int:
+        """The updates that are due after a step, given the count so far. Returns how many there were."""
+        names, count = self.learner.plan(iteration, updates)
+        if names:
+            with stream(self.seed, "replay", updates, self.device), self.timer.phase("update"):
+                for name in names:
+                    self.kernels[name]()
+        return count

@@ -1,80 +1,64 @@
-"""Policies as users get them, and how they are scored."""
+"""How policies are scored."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from gymnasium import Space
-from torch import Tensor, nn
+from torch import nn
 
-from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
-from noeira_cli.errors import UsageError
 from noeira_cli.randomness import derive_seed, stream
+from noeira_cli.training.policies import Acting, TeamPolicy
 
 MAX_EVAL_ENVS = 64
 
 
-class Policy(nn.Module):
-    """Raw observations, [B, O] or a dict of [B, ...], to deterministic actions in the task's units."""
-
-    def __init__(self, greedy: nn.Module, observation_space: Space, action_space: Space) -> None:
-        super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
-        self.observation_size = spaces.observation_size(observation_space)
-        self.greedy = greedy
-        self.actions = spaces.actions_for(action_space).to(self.device)
-
-    @property
-    def device(self) -> torch.device:
-        """Where the weights are."""
-        return next(self.greedy.parameters()).device
-
-    def forward(self, obs: Any) -> Tensor:
-        raw = self._tensors(obs)
-        flat = spaces.flatten(self.observation_space, raw)
-        if flat.shape[1] != self.observation_size:
-            raise UsageError(f"The policy takes a batch of observations, [B, {self.observation_size}].")
-        return self.actions(self.greedy(flat))
-
-    def _tensors(self, obs: Any) -> Any:
-        if isinstance(obs, Mapping):
-            return {key: self._tensors(value) for key, value in obs.items()}
-        return torch.as_tensor(obs, device=self.device)
-
-
 @torch.no_grad()
 def run_episodes(
-    policy: nn.Module, env: Env, episodes: int, seed: int, watch: Callable[[], None] | None = None
+    policy: nn.Module,
+    env: Env,
+    episodes: int,
+    seed: int,
+    watch: Callable[[], None] | None = None,
+    check: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    """Score the policy. `watch` is called at every step of the first episode.
+    """Score the policy. `watch` is called at every step of the first episode, and `check` at every step.
 
     Episodes are dealt to the environments beforehand: taking the first to finish would favour falls.
     """
     quota = [len(range(index, episodes, env.num_envs)) for index in range(env.num_envs)]
-    finished: list[list[tuple[float, int]]] = [[] for _ in quota]
-    returns, lengths = torch.zeros(env.num_envs, dtype=torch.float64), torch.zeros(env.num_envs, dtype=torch.int64)
-    remaining = episodes
-    obs = env.reset(derive_seed(seed, "evaluation"))
-    with stream(seed, "evaluation policy"):
+    finished: list[list[tuple[list[float], int]]] = [[] for _ in quota]
+    returns = torch.zeros(env.reward_shape, dtype=torch.float64).view(env.num_envs, -1)
+    lengths, remaining = torch.zeros(env.num_envs, dtype=torch.int64), episodes
+    forget = policy.reset if isinstance(policy, Acting) else lambda mask=None: None
+    forget()
+    obs, device = env.reset(derive_seed(seed, "evaluation")), getattr(policy, "device", None)
+    with stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
         while remaining:
             if watch is not None and not finished[0]:
                 watch()
+            if check is not None:
+                check()
             step = env.step(policy(obs))
             obs = step.obs
-            returns += step.reward.cpu()
+            forget(step.endings()[1])
+            returns += step.reward.cpu().view_as(returns)
             lengths += 1
             for index in (step.terminated | step.truncated).nonzero().flatten().tolist():
                 if len(finished[index]) < quota[index]:
-                    finished[index].append((float(returns[index]), int(lengths[index])))
+                    finished[index].append((returns[index].tolist(), int(lengths[index])))
                     remaining -= 1
                 returns[index], lengths[index] = 0, 0
+    forget()
     results = [finished[episode % env.num_envs][episode // env.num_envs] for episode in range(episodes)]
-    scores = [score for score, _ in results]
-    return {
-        "mean_return": statistics.fmean(scores),
-        "std_return": statistics.pstdev(scores),
-        "returns": scores,
-        "lengths": [length for _, length in results],
-    }
+    by_agent, steps = zip(*results, strict=True)
+    if not isinstance(policy, TeamPolicy):
+        return _statistics([statistics.fmean(row) for row in by_agent]) | {"lengths": list(steps)}
+    lineup = policy.lineup
+    each = {tag: _statistics([lineup.mean(row, tag) for row in by_agent]) for tag in lineup.tags}
+    return _statistics([lineup.mean(row) for row in by_agent]) | {"lengths": list(steps), "policies": each}
+
+
+def _statistics(scores: list[float]) -> dict[str, Any]:
+    return {"mean_return": statistics.fmean(scores), "std_return": statistics.pstdev(scores), "returns": scores}

@@ -1,24 +1,27 @@
 """The one loop: collect, update, then whatever is due."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from noeira_cli.envs import spaces
-from noeira_cli.envs.env import Env
+from noeira_cli.envs.env import Env, Totals
 from noeira_cli.errors import RunError
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row
 from noeira_cli.training import checkpoint as fmt
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import Policy, run_episodes
+from noeira_cli.training.evaluation import run_episodes
+from noeira_cli.training.policies import TeamPolicy
 from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
 from noeira_cli.training.store import Opened, Store
 
 # A run fails when more than this share of its steps, and at least this many, diverge in one log interval.
 DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10
+# After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
+EVALUATION_GRACE_SECONDS = 5
 
 
 @dataclass
@@ -56,9 +59,10 @@ class Loop:
     def __post_init__(self) -> None:
         self.settings, self.collector = self.engine.settings, self.engine.collector
         self.env, self.learner = self.collector.env, self.collector.learner
-        self.policy = Policy(self.learner.agent.greedy(), self.env.observation_space, self.env.action_space)
-        self.progress = Progress(updates_from=self.settings.learning_starts)
+        self.policy = self.learner.policy()
+        self.progress = Progress(updates_from=self.learner.learning_starts)
         self.saved_at: int | None = None
+        self._saved_updates, self._abandoned = 0, False
         self._began = self._zero = self._no_save_before = time.monotonic()
 
     def run(self, resumed: Opened | None) -> tuple[str, str]:
@@ -66,20 +70,22 @@ class Loop:
         if resumed is not None:
             self.progress = Progress(**resumed.checkpoint["progress"])
             self._zero -= self.progress.seconds
-            self.saved_at = self.progress.steps
+            self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
         try:
             with self.signals.interruptible():
                 self._start(resumed)
             outcome = None
             if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
                 self._evaluate()
+                if self._abandoned:
+                    raise Interrupted
             while outcome is None and self.progress.steps < self.total_steps:
-                outcome = self._iterate()
+                outcome = self._pretrain() or self._iterate()
         except Interrupted:
             return "stopped", f"signal {self.signals.number}"
         finally:
             self.progress.seconds = time.monotonic() - self._zero
-        if self.saved_at != self.progress.steps:
+        if (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
             self._save(last_chance=True)
         return outcome or ("done", "reached total_steps")
 
@@ -100,10 +106,10 @@ class Loop:
         self.progress.best_return = self.store.best_return()
         self.display.note(f"Resumed from {resumed.path} at step {self.progress.steps}.")
         if resumed.rows is not None:
-            fmt.read_rows(resumed.rows, self.learner.replay.filled())
+            fmt.read_rows(resumed.rows, self.learner.bulk())
         else:
-            self.learner.replay.clear()
-            refill = min(self.settings.learning_starts, self.progress.steps)
+            self.learner.clear()
+            refill = min(self.learner.learning_starts, self.progress.steps)
             self.progress.updates_from = max(self.progress.updates_from, self.progress.steps + refill)
             self.display.warn(
                 f"{resumed.path} has no replay beside it, so this is not an exact continuation. "
@@ -112,6 +118,23 @@ class Loop:
         if not getattr(self.env.task, "restored", True):
             self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
             self.engine.reset()
+            self.learner.end_episodes()
+
+    def _pretrain(self) -> tuple[str, str] | None:
+        """The updates that a planner needs before it first acts. They can be stopped and resumed."""
+        progress, learner = self.progress, self.learner
+        if progress.steps < progress.updates_from or progress.updates >= learner.pretraining:
+            return None
+        with self.display.busy(f"training the model for {learner.pretraining:,} updates"):
+            while progress.updates < learner.pretraining:
+                progress.updates += self.engine.learn(0, progress.updates)
+                if self.signals.number is not None:
+                    return "stopped", f"signal {self.signals.number}"
+                if outcome := self._limit_reached():
+                    self._evaluate()
+                    return outcome
+        self._window = time.monotonic(), progress.steps
+        return None
 
     def _iterate(self) -> tuple[str, str] | None:
         progress, count = self.progress, self.env.num_envs
@@ -120,15 +143,15 @@ class Loop:
         progress.steps += count
         learning = progress.steps >= progress.updates_from
         if learning:
-            self.engine.learn(iteration)
-            progress.updates += self.settings.updates_per_step
+            progress.updates += self.engine.learn(iteration, progress.updates)
         self.display.advance(progress.steps, progress.updates)
 
         self._evaluating = 0.0
         outcome = self._limit_reached()
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
             outcome = self._report(outcome)
-        if outcome is None and self.signals.number is not None:
+        # A run whose last evaluation was abandoned is not done: resuming it scores it.
+        if self.signals.number is not None and (outcome is None or self._abandoned):
             outcome = "stopped", f"signal {self.signals.number}"
         if outcome is None and self._due(self.settings.save_interval) and time.monotonic() >= self._no_save_before:
             self._save()
@@ -177,6 +200,7 @@ class Loop:
         if totals.episodes:
             row["episode_return"] = totals.episode_return / totals.episodes
             row["episode_length"] = totals.episode_length / totals.episodes
+        row |= self._by_policy(totals, steps)
         if diverged := int(totals.diverged):
             row["diverged"] = diverged
             progress.diverged += diverged
@@ -188,11 +212,27 @@ class Loop:
                 )
         return row | self.learner.take_means()
 
+    def _by_policy(self, totals: Totals, steps: int) -> Row:
+        """With many agents, rewards and returns are means over each policy's, and over all that learn."""
+        if totals.by_agent is None or not isinstance(self.policy, TeamPolicy):
+            return {}
+        lineup, (rewards, returns) = self.policy.lineup, totals.by_agent
+        row: Row = {"mean_reward": lineup.mean(rewards) / steps}
+        if totals.episodes:
+            row["episode_return"] = lineup.mean(returns) / totals.episodes
+            row |= {f"{tag}/episode_return": lineup.mean(returns, tag) / totals.episodes for tag in lineup.tags}
+        return row
+
     def _evaluate(self) -> Row:
         progress, began = self.progress, time.monotonic()
-        with self.engine.timer.phase("evaluate"):
-            self.eval_env.adopt(self.env.task.state_dict())
-            result = run_episodes(self.policy, self.eval_env, self.settings.eval_episodes, self.engine.seed)
+        episodes, check = self.settings.eval_episodes, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
+        try:
+            with self.engine.timer.phase("evaluate"):
+                self.eval_env.adopt(self.env.task.state_dict())
+                result = run_episodes(self.policy, self.eval_env, episodes, self.engine.seed, check=check)
+        except Interrupted:
+            self._evaluating, self._abandoned = time.monotonic() - began, True
+            return {}
         progress.eval_return = score = result["mean_return"]
         if progress.best_return is None or score > progress.best_return:
             before, progress.best_return = progress.best_return, score
@@ -202,16 +242,14 @@ class Loop:
                 progress.best_return = before
                 self.display.warn(f"best.pt could not be saved ({error.strerror}).")
         self._evaluating = time.monotonic() - began
-        return {"eval_return": score, "eval_std": result["std_return"]}
+        each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
+        return {"eval_return": score, "eval_std": result["std_return"]} | each
 
     def _snapshot(self) -> fmt.Checkpoint:
         self.progress.seconds = time.monotonic() - self._zero
         return {
             "config": self.config,
-            "spaces": {
-                "observation": spaces.to_plain(self.env.observation_space),
-                "action": spaces.to_plain(self.env.action_space),
-            },
+            "spaces": self.env.describe(),
             "progress": asdict(self.progress),
             "state": dict(self.collector.state_dict()),
         }
@@ -222,13 +260,13 @@ class Loop:
         try:
             with self.engine.timer.phase("save"):
                 self.logger.flush()
-                self.store.save(self._snapshot(), self.learner.replay.filled())
+                self.store.save(self._snapshot(), self.learner.bulk())
         except OSError as error:
             message = f"The checkpoint at step {self.progress.steps} could not be saved ({error.strerror})."
             if last_chance:
                 raise RunError(f"{message} Free some space in {self.store.folder}.") from None
             self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")
         else:
-            self.saved_at = self.progress.steps
+            self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
             if self.settings.checkpoint_every == "auto":
                 self._no_save_before = began + (time.monotonic() - began) / AUTO_SAVE_SHARE

@@ -15,7 +15,7 @@ Switch = bool | Literal["auto"]
 class Settings:
     """conf/trainer/default.yaml explains each. Intervals are in environment steps."""
 
-    updates_per_step: Count
+    updates_per_step: Count | None
     learning_starts: Natural
     log_every: Count
     eval_every: Natural
@@ -28,6 +28,7 @@ class Settings:
     threads: Annotated[int, Range(1, 1024, open_high=False)] | None
     stop_at_return: float | None
     max_minutes: Positive | None
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
 
     @property
     def save_interval(self) -> int:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -20,7 +21,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.number: int | None = None
-        self._raising = False
+        self._raising, self._received_at = False, 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -46,6 +47,11 @@ class Signals:
         finally:
             self._raising = False
 
+    def check(self, grace: float) -> None:
+        """Raise `Interrupted` if a signal came more than `grace` seconds ago."""
+        if self.number is not None and time.monotonic() - self._received_at > grace:
+            raise Interrupted
+
     def _receive(self, number: int, _: FrameType | None) -> None:
         if self.number is not None:
             if number == signal.SIGINT:
@@ -53,6 +59,6 @@ class Signals:
                     os.write(1, _SHOW_CURSOR)
                 os._exit(128 + number)
             return
-        self.number = number
+        self.number, self._received_at = number, time.monotonic()
         if self._raising:
             raise Interrupted

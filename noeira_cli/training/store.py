@@ -1,6 +1,7 @@
 """A run's checkpoints: which are kept, and which one to open."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,10 +92,14 @@ class Store:
                         shutil.copyfileobj(original, copy)
             self._last_is_good = True
 
-    def save(self, checkpoint: Checkpoint, rows: Tensor) -> None:
+    def save(self, checkpoint: Checkpoint, bulk: Sequence[Tensor]) -> None:
         """Write last.pt and its replay, keeping the good checkpoint before it as previous.pt."""
         name = fmt.rows_name(checkpoint["progress"]["steps"])
-        entry = {"file": name, "rows": len(rows), "width": rows.shape[1]}
+        entry = {
+            "file": name,
+            "bytes": sum(part.nbytes for part in bulk),
+            "shapes": [list(part.shape) for part in bulk],
+        }
         # The small file goes first: if time runs out, the newest policy is what survives.
         keep_as = self.folder / PREVIOUS if self._last_is_good else None
         fmt.write(self.folder / LAST, checkpoint | {"replay": entry}, keep_as)
@@ -102,7 +107,7 @@ class Store:
         for stale in [*self.folder.glob("replay-*.bin"), *self.folder.glob(".*.partial")]:
             if stale.name != self._good_rows:
                 stale.unlink()
-        fmt.write_rows(self.folder / name, rows)
+        fmt.write_rows(self.folder / name, bulk)
         self._last_is_good, self._good_rows = True, name
 
     def save_best(self, checkpoint: Checkpoint) -> None:

@@ -2,3 +2,4 @@
 name: uniform
 _target_: noeira_cli.replay.uniform.UniformReplay
 capacity: 1_000_000
+n_step: 1  # the steps that a transition spans

@@ -6,6 +6,7 @@ eval_every: 10_000  # 0: only at the end
 eval_episodes: 10
 checkpoint_every: auto  # 20,000, or longer if saving would take over 1.5% of the time; 0: only at the end
 compile: auto  # true, false, or auto: when the run is long enough to repay it
+compile_mode: default  # torch.compile's modes, such as max-autotune
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 precision: float32  # or bfloat16, for the updates' matrix products
 deterministic: false  # ask torch for repeatable GPU kernels; the CPU always repeats

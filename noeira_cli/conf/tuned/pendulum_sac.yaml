@@ -4,6 +4,3 @@ agent:
   actor_lr: 1e-3
   critic_lr: 1e-3
   alpha_lr: 1e-3
-trainer:
-  learning_starts: 1_000
-  eval_every: 1_000

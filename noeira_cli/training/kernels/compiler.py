@@ -39,12 +39,19 @@ def find_compiler() -> str | None:
     return _find(os.environ.get("CXX") or "g++")
 
 
-def compile_program(program: Program) -> Callable[[], Any]:
+def _options(mode: str) -> dict[str, Any]:
+    """`torch.compile`'s modes, less their CUDA graphs: the runner captures the whole kernel itself."""
+    from torch._inductor import list_mode_options
+
+    return _OPTIONS | {key: value for key, value in list_mode_options(mode).items() if "cudagraphs" not in key}
+
+
+def compile_program(program: Program, mode: str = "default") -> Callable[[], Any]:
     """Native code for `program`, from the cache if it is there. The program's graph is used up."""
-    return _for_cpu(program) if program.tensors[0].is_cpu else for_gpu(program)
+    return _for_cpu(program, mode) if program.tensors[0].is_cpu else for_gpu(program, mode)
 
 
-def for_gpu(program: Program) -> Callable[[], Any]:
+def for_gpu(program: Program, mode: str = "default") -> Callable[[], Any]:
     """Kernels called from Python: that needs no CUDA toolkit, and a CUDA graph removes the overhead.
 
     Nothing here is particular to CUDA, so the tests also run it on CPU tensors.
@@ -58,16 +65,16 @@ def for_gpu(program: Program) -> Callable[[], Any]:
             program.graph,
             list(program.tensors),
             dynamic_shapes="from_example_inputs",
-            options={"config_patches": _OPTIONS},
+            options={"config_patches": _options(mode)},
         )
     return torch.no_grad()(functools.partial(compiled, *program.tensors))
 
 
-def _for_cpu(program: Program) -> Callable[[], Any]:
+def _for_cpu(program: Program, mode: str) -> Callable[[], Any]:
     """One shared library for the whole program: no guards, and no Python between its operations."""
     from noeira_cli.training.kernels import dense
 
-    options = dict(_OPTIONS)
+    options = _options(mode)
     compiler = find_compiler()
     if compiler and dense.load(compiler):
         dense.fuse(program.graph)

@@ -14,12 +14,14 @@ Kernel = Callable[[], Any]
 """A function of no arguments, whose state is the parameters and buffers of one module."""
 
 
-def prepare(owner: nn.Module, function: Kernel, *, compiled: bool = False, captured: bool = False) -> Kernel:
+def prepare(
+    owner: nn.Module, function: Kernel, *, compiled: bool = False, captured: bool = False, mode: str = "default"
+) -> Kernel:
     """`function`, compiled, captured as a CUDA graph, both or neither. No state changes."""
     if not (compiled or captured):
         return function
     program = trace(owner, function)
-    kernel = compile_program(program) if compiled else program
+    kernel = compile_program(program, mode) if compiled else program
     return _capture(owner, kernel) if captured else kernel
 
 
@@ -52,8 +54,8 @@ def _capture(owner: nn.Module, kernel: Kernel) -> Kernel:
 def warm_up(owner: nn.Module, kernel: Kernel, calls: int = 2) -> None:
     """Run the kernel so that libraries set themselves up, then put back all that it changed.
 
-    Non-persistent buffers (the replay's rows) are too large to copy. The loop prepares its kernels
-    before it loads or stores any row, and rows beyond the restored cursor count as empty.
+    Buffers that are not persistent, such as the replay's rows, are too large to copy. The loop
+    prepares its kernels before it loads or stores any experience, and clears the replay afterwards.
     """
     state = [value for value in owner.state_dict().values() if isinstance(value, torch.Tensor)]
     saved = [tensor.clone() for tensor in state]

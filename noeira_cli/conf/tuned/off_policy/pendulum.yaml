@@ -1,5 +1,5 @@
 # @package _global_
-total_steps: 100_000
+total_steps: 20_000
 trainer:
   learning_starts: 1_000
-  eval_every: 5_000
+  eval_every: 1_000

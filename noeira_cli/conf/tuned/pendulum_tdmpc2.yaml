@@ -1,5 +1,6 @@
 # @package _global_
-total_steps: 100_000
+total_steps: 10_000
+agent:
+  episodic: false
 trainer:
-  learning_starts: 1_000
   eval_every: 5_000

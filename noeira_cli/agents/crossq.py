@@ -1,0 +1,90 @@
+"""CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.agents.base import OffPolicyAgent, Problem, mode
+from noeira_cli.agents.critics import q_values, regression
+from noeira_cli.networks.factory import Network, Networks
+from noeira_cli.networks.heads import SquashedGaussian
+from noeira_cli.networks.mlp import MLP, ensemble
+from noeira_cli.networks.optim import Adam, trainable
+from noeira_cli.networks.schedule import Schedule
+from noeira_cli.networks.temperature import Temperature
+from noeira_cli.ranges import Amount, Beta, Count, Fraction, LearningRate, Members, Natural, Positive
+from noeira_cli.replay.uniform import Batch
+
+
+class CrossQ(OffPolicyAgent):
+    """A network uses, and learns, its batch's statistics only in the pass that trains it."""
+
+    fixed = ("critics", "initial_alpha")
+    metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
+
+    def __init__(
+        self,
+        problem: Problem,
+        networks: Networks,
+        actor_lr: LearningRate = 1e-3,
+        critic_lr: LearningRate = 1e-3,
+        alpha_lr: Amount = 1e-3,
+        gamma: Fraction = 0.99,
+        batch_size: Count = 256,
+        alpha: Literal["auto"] | Amount = "auto",
+        initial_alpha: Positive = 1.0,
+        target_entropy: float | None = None,
+        actor_delay: Count = 3,
+        critics: Members = 2,
+        adam_beta1: Beta = 0.5,
+        renorm_warm_up: Natural = 100_000,
+    ) -> None:
+        super().__init__(problem, networks)
+        self.actor_lr, self.critic_lr = Schedule(actor_lr), Schedule(critic_lr)
+        self.gamma, self.batch_size, self.actor_delay = gamma, batch_size, actor_delay
+
+        def renormalised(network: Network, inputs: int, outputs: int) -> nn.Module:
+            module = network(inputs, outputs)
+            if isinstance(module, MLP):  # a user's own class brings its own normalisation
+                module.add_batch_renorm(renorm_warm_up)
+            return module
+
+        observations, actions, betas = problem.observation_size, problem.action_size, (adam_beta1, 0.999)
+        self.actor = SquashedGaussian(renormalised(networks.actor, observations, 2 * actions))
+        self.critics = ensemble([renormalised(networks.critic, observations + actions, 1) for _ in range(critics)])
+        self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
+        self.actor_adam, self.critic_adam = Adam(trainable(self.actor), betas), Adam(trainable(self.critics), betas)
+
+    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        return self.actor.sample(obs)[0]
+
+    def greedy(self) -> nn.Module:
+        return self.actor
+
+    def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
+        alpha = self.alpha(step)
+        logged = self._update_critics(batch, alpha, step)
+        if actor_turn:
+            logged |= self._update_actor(batch.obs, alpha, step)
+        return logged | {"alpha": alpha}
+
+    def _update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad(), mode(self.actor, training=False):
+            next_action, next_log_prob = self.actor.sample(batch.next_obs)
+        # One pass, so that both halves are normalised by the statistics of their mixture.
+        both = q_values(self.critics, torch.cat([batch.obs, batch.next_obs]), torch.cat([batch.action, next_action]))
+        q, next_q = both.chunk(2, dim=1)
+        target = batch.reward + batch.discount * (next_q.detach().amin(0) - alpha * next_log_prob)
+        loss, logged = regression(q, target, batch.weight)
+        self.critic_adam.minimise(loss, self.critics, self.critic_lr(step))
+        return logged
+
+    def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        action, log_prob = self.actor.sample(obs)
+        with mode(self.critics, training=False):
+            loss = (alpha * log_prob - q_values(self.critics, obs, action).amin(0)).mean()
+        self.actor_adam.minimise(loss, self.actor, self.actor_lr(step))
+        entropy = -log_prob.detach().mean()
+        self.alpha.tune(entropy, step)
+        return {"policy_loss": loss, "entropy": entropy}

@@ -1,0 +1,7 @@
+# Uniform, with 3-step returns.
+defaults:
+  - uniform
+  - _self_
+
+name: n_step
+n_step: 3

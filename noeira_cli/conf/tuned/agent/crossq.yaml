@@ -1,0 +1,3 @@
+# @package _global_
+trainer:
+  learning_starts: 5_000

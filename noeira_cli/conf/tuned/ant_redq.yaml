@@ -1,0 +1,3 @@
+# @package _global_
+agent:
+  target_entropy: -4

@@ -1,0 +1,56 @@
+"""Which policy acts for which agents."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from noeira_cli.envs import multi_agent, spaces
+from noeira_cli.envs.multi_agent import Group
+
+
+class Side(NamedTuple):
+    """The agents of one policy."""
+
+    ids: list[int]
+    spaces: tuple[Space, Space]
+    """One agent's observations and actions."""
+    frozen: bool
+
+
+class Lineup(nn.Module):
+    """Moves tensors between an env's [N, agents, ...] and each policy's [N × its agents, ...]."""
+
+    order: Tensor
+    places: Tensor
+
+    def __init__(self, groups: Mapping[str, Group], sides: dict[str, Side]) -> None:
+        super().__init__()
+        self.sides, self.tags, self.joint_spaces = sides, list(sides), multi_agent.joint_spaces(groups)
+        self._counts = [len(side.ids) for side in sides.values()]
+        self._widths = [spaces.observation_size(side.spaces[0]) for side in sides.values()]
+        order = torch.tensor([agent for side in sides.values() for agent in side.ids])
+        self.register_buffer("order", order, persistent=False)
+        self.register_buffer("places", order.argsort(), persistent=False)
+
+    def take(self, joint: Tensor, index: int) -> Tensor:
+        """The rows of the policy at `index`."""
+        return joint.index_select(1, self.order.split(self._counts)[index]).flatten(0, 1)
+
+    def observations(self, joint: Tensor, index: int) -> Tensor:
+        """`take`, without the padding."""
+        return self.take(joint[..., : self._widths[index]], index)
+
+    def join(self, actions: Sequence[Tensor]) -> Tensor:
+        """Every policy's actions, as the env takes them."""
+        parts = [part.unflatten(0, (-1, count)) for part, count in zip(actions, self._counts, strict=True)]
+        return multi_agent.join(parts, self.joint_spaces[1].shape[1]).index_select(1, self.places)
+
+    def mean(self, by_agent: Sequence[float], tag: str | None = None) -> float:
+        """Over one policy's agents, or else over all that are learning."""
+        learning = [side for side in self.sides.values() if not side.frozen] or list(self.sides.values())
+        sides = learning if tag is None else [self.sides[tag]]
+        return statistics.fmean(by_agent[agent] for side in sides for agent in side.ids)

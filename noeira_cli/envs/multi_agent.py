@@ -1,0 +1,167 @@
+"""Tasks with many agents in each environment."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from noeira_cli.envs import spaces
+from noeira_cli.envs.env import Env, Step, Totals
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError
+
+SHARED = "shared"
+
+
+class Group(NamedTuple):
+    """Agents with the same spaces, which are given for one of them."""
+
+    size: int
+    observation_space: Space
+    action_space: Space
+
+
+class MultiAgentTask(Task):
+    """A task whose observations and actions have an agent axis, and whose reward is [num_envs, agents].
+
+    Where all agents are alike, set `num_agents` and the two spaces, for one agent. Otherwise set
+    `groups`: observations and actions are then dicts by group, and agents are numbered in that order.
+    """
+
+    num_agents: int
+    groups: Mapping[str, Group] | None = None
+    agent_axis: Literal["first", "last"] = "first"
+    """Whether observations are [num_envs, agents, ...] or [num_envs, ..., agents]. Actions have it first."""
+
+    def active(self) -> Tensor | None:
+        """Optional: [num_envs, agents], true for the agents that are in the game."""
+        return None
+
+
+def groups_of(task: MultiAgentTask) -> dict[str, Group]:
+    """The task's agents, checked."""
+    name = type(task).__name__
+    if task.groups is not None:
+        groups = dict(task.groups)
+    elif all(hasattr(task, attribute) for attribute in ("num_agents", "observation_space", "action_space")):
+        groups = {SHARED: Group(task.num_agents, task.observation_space, task.action_space)}
+    else:
+        raise UsageError(f"{name} must set self.groups, or self.num_agents and both spaces, in __init__.")
+    if not groups or not all(isinstance(g, Group) and isinstance(g.size, int) and g.size > 0 for g in groups.values()):
+        raise UsageError(f"{name} needs at least one agent in each Group(size, observation_space, action_space).")
+    if not all(isinstance(key, str) and key.isidentifier() for key in groups):
+        raise UsageError(f"{name}'s groups need names of letters, digits and underscores, not {list(groups)}.")
+    if task.agent_axis not in ("first", "last"):
+        raise UsageError(f"{name}.agent_axis must be 'first' or 'last', not {task.agent_axis!r}.")
+    return groups
+
+
+def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
+    """[agents, width] for observations and for actions, each agent's flattened and padded with zeros."""
+    count = sum(group.size for group in groups.values())
+    observations = max(spaces.observation_size(group.observation_space) for group in groups.values())
+    actions = max(spaces.actions_for(group.action_space).width for group in groups.values())
+    return Box(-np.inf, np.inf, (count, observations)), Box(-np.inf, np.inf, (count, actions))
+
+
+def join(parts: list[Tensor], width: int) -> Tensor:
+    """Several [N, some agents, ...] as one [N, agents, width]."""
+    flat = [part.reshape(*part.shape[:2], -1).float() for part in parts]
+    return torch.cat([pad(part, (0, width - part.shape[2])) for part in flat], dim=1)
+
+
+class MultiAgentEnv(Env):
+    """Observations and actions are in the joint spaces. Episodes start and end for all agents together."""
+
+    task: MultiAgentTask
+    agent_return: Tensor
+    agent_totals: Tensor
+
+    def __init__(self, task: MultiAgentTask, num_envs: int, max_episode_steps: int | None = None) -> None:
+        groups = groups_of(task)
+        super().__init__(task, num_envs, max_episode_steps, joint_spaces(groups))
+        self.groups, self.num_agents = groups, sum(group.size for group in groups.values())
+        self.reward_shape = (num_envs, self.num_agents)
+        declared = {name: self._with_agents(group.observation_space, group.size) for name, group in groups.items()}
+        self.declared_space = declared[SHARED] if task.groups is None else Dict(list(declared.items()))
+        self.samplers = nn.ModuleList(spaces.actions_for(group.action_space) for group in groups.values())
+        self.obs = self.obs.view(num_envs, self.num_agents, -1)
+        self.register_buffer("agent_return", torch.zeros(self.reward_shape, dtype=torch.float64))
+        self.register_buffer("agent_totals", torch.zeros(2, self.num_agents, dtype=torch.float64))
+
+    def _with_agents(self, space: Space, count: int) -> Space:
+        if isinstance(space, Dict):
+            return Dict([(key, self._with_agents(part, count)) for key, part in space.items()])
+        shape = space.shape or ()
+        return Box(-np.inf, np.inf, (count, *shape) if self.task.agent_axis == "first" else (*shape, count))
+
+    def reset(self, seed: int | None = None) -> Tensor:
+        self.agent_return.zero_()
+        self.agent_totals.zero_()
+        return super().reset(seed)
+
+    def step(self, action: Tensor) -> Step:
+        action = torch.as_tensor(action)
+        return super().step(action[..., None] if action.dim() == 2 else action)
+
+    def random_action(self) -> Tensor:
+        parts = []
+        for sampler, group in zip(self.samplers, self.groups.values(), strict=True):
+            assert isinstance(sampler, spaces.Actions)
+            parts.append(sampler(sampler.random(self.num_envs * group.size)).unflatten(0, (self.num_envs, -1)))
+        return join(parts, math.prod((self.action_space.shape or ())[1:]))
+
+    def for_task(self, action: Tensor) -> Any:
+        parts, own = action.split([group.size for group in self.groups.values()], dim=1), {}
+        for (name, group), part in zip(self.groups.items(), parts, strict=True):
+            shape = group.action_space.shape or ()
+            part = part[..., : math.prod(shape)].reshape(self.num_envs, group.size, *shape)
+            own[name] = part.long() if spaces.is_discrete(group.action_space) else part
+        return own[SHARED] if self.task.groups is None else own
+
+    def observe(self) -> Tensor:
+        seen: Any = self.task.observe()
+        seen = {SHARED: seen} if self.task.groups is None else seen
+        parts = [self._flatten(group.observation_space, seen[name]) for name, group in self.groups.items()]
+        # What a task shows to an agent that has left may be anything.
+        return join(parts, self.obs.shape[2]).masked_fill(~self._active()[..., None], 0)
+
+    def _flatten(self, space: Space, obs: Any) -> Tensor:
+        if isinstance(space, Dict):
+            return torch.cat([self._flatten(part, obs[key]) for key, part in space.items()], dim=2)
+        obs = obs.movedim(-1, 1) if self.task.agent_axis == "last" else obs
+        return obs.reshape(*obs.shape[:2], -1).float()
+
+    def _active(self) -> Tensor:
+        active = self.task.active()
+        return self.obs.new_ones(self.reward_shape, dtype=torch.bool) if active is None else active.bool().clone()
+
+    def _apply_action(self, action: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        acted = self._active()
+        reward, terminated = self.task.step(self.for_task(action))
+        return reward.masked_fill(~acted, 0), terminated, {"acted": acted, "left": acted & ~self._active()}
+
+    def _count_reward(self, reward: Tensor) -> None:
+        self.agent_return += reward
+        self.agent_totals[0] += reward.sum(0)
+        super()._count_reward(reward.mean(1))
+
+    def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
+        self.agent_totals[1] += (self.agent_return * (done & ~diverged)[:, None]).sum(0)
+        self.agent_return.masked_fill_(done[:, None], 0)
+        super()._end_episodes(done, diverged)
+
+    def describe(self) -> dict[str, Any]:
+        groups = {name: {"size": group.size} | spaces.pair_to_plain(*group[1:]) for name, group in self.groups.items()}
+        return {"groups": groups, "max_episode_steps": self.max_episode_steps}
+
+    def take_totals(self) -> Totals:
+        by_agent = self.agent_totals.tolist()
+        self.agent_totals.zero_()
+        return super().take_totals()._replace(by_agent=by_agent)

@@ -1,0 +1,91 @@
+"""Normalisation: of a layer, of a batch, and by running statistics.
+
+Parameters are [1, width], so that they broadcast alike alone and stacked in an ensemble.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+
+class LayerNorm(nn.Module):
+    """`nn.LayerNorm`, in a form that stacks."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.scale, self.shift = nn.Parameter(torch.ones(1, width)), nn.Parameter(torch.zeros(1, width))
+
+    def forward(self, x: Tensor, own: Callable[[Tensor], Tensor] = lambda parameter: parameter) -> Tensor:
+        return layer_norm(x, x.shape[-1:]) * own(self.scale) + own(self.shift)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalisation (Ioffe, 2017). For its first `warm_up` training passes it is batch norm."""
+
+    mean: Tensor
+    variance: Tensor
+    passes: Tensor
+    MOMENTUM, EPS, MAX_SCALE, MAX_SHIFT = 0.01, 1e-3, 3.0, 5.0
+
+    def __init__(self, width: int, warm_up: int) -> None:
+        super().__init__()
+        self.warm_up = warm_up
+        self.scale, self.shift = nn.Parameter(torch.ones(1, width)), nn.Parameter(torch.zeros(1, width))
+        self.register_buffer("mean", torch.zeros(1, width))
+        self.register_buffer("variance", torch.ones(1, width))
+        self.register_buffer("passes", torch.zeros(1, 1, dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        running_std = (self.variance + self.EPS).sqrt()
+        if not self.training:
+            return (x - self.mean) * (self.scale / running_std) + self.shift
+        mean = x.mean(-2, keepdim=True)
+        variance = (x - mean).square().mean(-2, keepdim=True)
+        std = (variance + self.EPS).sqrt()
+        with torch.no_grad():
+            warm = self.passes >= self.warm_up
+            stretch = torch.where(warm, (std / running_std).clamp(1 / self.MAX_SCALE, self.MAX_SCALE), 1)
+            offset = torch.where(warm, ((mean - self.mean) / running_std).clamp(-self.MAX_SHIFT, self.MAX_SHIFT), 0)
+            self.mean += self.MOMENTUM * (mean - self.mean)
+            self.variance += self.MOMENTUM * (variance - self.variance)
+            self.passes += 1
+        return (x - mean) * (stretch * self.scale / std) + (offset * self.scale + self.shift)
+
+
+class Normaliser(nn.Module):
+    """Standardises by the mean and variance of all that it has seen, and clips to ±10."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    CLIP, EPS = 10.0, 1e-8
+
+    def __init__(self, width: int, centre: bool = True) -> None:
+        super().__init__()
+        self.centre = centre
+        # A trace of a unit Gaussian, so that it can be used before it has seen anything.
+        self.register_buffer("count", torch.full((), 1e-4, dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - self.mean.to(x.dtype) if self.centre else x
+        return (centred * (self.variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
+
+    def observe(self, x: Tensor, counted: Tensor) -> None:
+        """Take in the rows of [B, width] where `counted` is true."""
+        away = torch.where(counted[:, None], x.double() - self.mean, 0)
+        count = self.count + counted.sum()
+        shift = away.sum(0) / count
+        self.variance.copy_(((self.count * self.variance + away.square().sum(0)) / count - shift.square()).clamp(min=0))
+        self.mean += shift
+        self.count.copy_(count)
+
+
+class Unchanged(nn.Identity):
+    """Stands in for a `Normaliser` that is switched off."""
+
+    def observe(self, x: Tensor, counted: Tensor) -> None:
+        """Nothing is kept."""

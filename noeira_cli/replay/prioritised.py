@@ -1,0 +1,99 @@
+"""Prioritised replay (Schaul et al., 2016), the proportional kind."""
+
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.networks.schedule import Schedule
+from noeira_cli.ranges import Count, Fraction, Probability
+from noeira_cli.replay.base import Layout, Transitions
+from noeira_cli.replay.ring import Span
+from noeira_cli.replay.uniform import Batch, UniformReplay
+
+# Priorities are whole numbers, so sums are exact and a draw never lands on an empty row.
+_UNIT, _HIGHEST = 2**16, 2**30
+
+
+class SumTree(nn.Module):
+    """Non-negative whole numbers, under levels that each sum 32 entries of the one below."""
+
+    FAN = 32
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.depth = 0
+        while not self.depth or size > 1:
+            size = -(-size // self.FAN)
+            self.register_buffer(f"level_{self.depth}", torch.zeros(size * self.FAN, dtype=torch.int64), False)
+            self.depth += 1
+
+    def levels(self) -> list[Tensor]:
+        """The leaves first."""
+        return [self.get_buffer(f"level_{depth}") for depth in range(self.depth)]
+
+    def put(self, index: Tensor, values: Tensor) -> None:
+        """Set leaves. Indices may repeat only with equal values."""
+        for level in self.levels():
+            level[index] = values
+            index = index // self.FAN
+            values = level.view(-1, self.FAN)[index].sum(1)
+
+    def find(self, shares: Tensor) -> Tensor:
+        """The leaves in which these shares of the total, in [0, 1), fall."""
+        levels = self.levels()
+        total = levels[-1].sum()
+        left = (shares * total).long().minimum(total - 1)
+        index = torch.zeros_like(left)
+        for level in reversed(levels):
+            children = level.view(-1, self.FAN)[index]
+            passed = children.cumsum(1) <= left[:, None]
+            left = left - (children * passed).sum(1)
+            index = index * self.FAN + passed.sum(1)
+        return index
+
+
+class PrioritisedReplay(UniformReplay):
+    """Draws in proportion to |TD error| to the power `alpha`. New rows get the highest priority so far."""
+
+    highest: Tensor
+
+    def __init__(
+        self,
+        layout: Layout,
+        capacity: Count = 1_000_000,
+        n_step: Span = 1,
+        alpha: Fraction = 0.6,
+        beta: Probability = 0.4,
+    ) -> None:
+        super().__init__(layout, capacity, n_step)
+        self.alpha, self.beta = alpha, Schedule(beta)
+        self.tree = SumTree(capacity + 1)  # the spare row's leaf stays at 0
+        self.register_buffer("highest", torch.tensor(_UNIT))
+
+    def add(self, new: Transitions) -> Tensor:
+        index = super().add(new)
+        self.tree.put(index, self.highest * (index < self.capacity))
+        return index
+
+    def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
+        # One draw from each equal share of the total, so the indices come in order.
+        offsets = torch.rand(batch_size, device=step.device, dtype=torch.float64)
+        index = self.tree.find((torch.arange(batch_size, device=step.device) + offsets) / batch_size)
+        priority = self.tree.levels()[0][index].clamp(min=1)
+        weight = (priority.min() / priority) ** self.beta(step).float()
+        return self.read(index, gamma)._replace(weight=weight), index
+
+    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
+        error = logged["td_error"].detach().float().abs().nan_to_num(0)
+        priority = ((error + 1e-6) ** self.alpha * _UNIT).clamp(1, _HIGHEST).long()
+        self.highest.copy_(self.highest.maximum(priority.max()))
+        # A row that was drawn several times takes its first error, whichever thread writes last.
+        first = torch.cat([index[:1] >= 0, index[1:] != index[:-1]]) & (index < self.added)
+        self.tree.put(torch.where(first, index, self.capacity), priority * first)
+
+    def bulk(self) -> list[Tensor]:
+        return [*super().bulk(), *self.tree.levels()]
+
+    def clear(self) -> None:
+        super().clear()
+        for level in self.tree.levels():
+            level.zero_()

@@ -1,0 +1,82 @@
+"""The steps that an on-policy agent has collected since it last learned."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from noeira_cli.ranges import Count
+from noeira_cli.replay.base import Layout, Replay
+
+
+class Record(NamedTuple):
+    """What is kept of a step, besides its observation. Where `valid` is 0, so is all but `done`."""
+
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    reward: Tensor
+    next_value: Tensor
+    """Of the true next observation, or 0 after a termination."""
+    done: Tensor
+    valid: Tensor
+
+
+class Rollout(Replay):
+    """[copies, span, ...]: each environment's, or each agent's, steps in order.
+
+    With `offload`, observations are on the host, and `latest` holds the newest until `unload` moves it.
+    `capacity` is accepted so that one command line can serve every agent. It has no effect.
+    """
+
+    kind, sized_by = "rollouts", "agent.batch_size or agent.bptt_horizon"
+    obs: Tensor
+    latest: Tensor
+    records: Tensor
+    memories: Tensor
+
+    def __init__(self, layout: Layout, capacity: Count | None = None) -> None:
+        super().__init__()
+        self.layout = layout
+        self._widths = [layout.action_size, *[1] * (len(Record._fields) - 1)]
+        size = layout.copies, layout.span
+        self.register_buffer("records", torch.zeros(*size, sum(self._widths)), persistent=False)
+        # The memory at the start of each segment, and a spare for the steps in between.
+        memories = torch.zeros(layout.copies, layout.span // layout.segment + 1, layout.memory_size)
+        self.register_buffer("memories", memories, persistent=False)
+        if layout.offload:
+            self.obs = torch.zeros(*size, layout.observation_size, device="meta" if memories.is_meta else "cpu")
+            self.register_buffer("latest", torch.zeros(layout.copies, layout.observation_size), persistent=False)
+        else:
+            self.register_buffer("obs", torch.zeros(*size, layout.observation_size), persistent=False)
+
+    def add(self, column: Tensor, obs: Tensor, memory: Tensor, record: Record) -> None:
+        """Keep one step of every copy. `column` is [1], and `memory` is from before the step."""
+        valid = record.valid[:, None]
+        fields = [field.reshape(len(obs), -1).float() for field in record]
+        kept = torch.where(valid, torch.cat(fields[:-2], dim=1), 0)
+        self.records[:, column] = torch.cat([kept, *fields[-2:]], dim=1)[:, None]
+        if self.layout.offload:
+            self.latest.copy_(torch.where(valid, obs, 0))
+        else:
+            self.obs[:, column] = torch.where(valid, obs, 0)[:, None]
+        if self.layout.memory_size:
+            segment, spare = self.layout.segment, self.memories.shape[1] - 1
+            self.memories[:, torch.where(column % segment == 0, column // segment, spare)] = memory[:, None]
+
+    def unload(self, column: int) -> None:
+        """Move the newest observations to the host."""
+        self.obs[:, column] = self.latest.cpu()
+
+    def fields(self, records: Tensor) -> Record:
+        """Views of the parts of some records."""
+        action, *rest = records.split(self._widths, dim=-1)
+        return Record(action, *(field[..., 0] for field in rest))
+
+    def bulk(self) -> list[Tensor]:
+        return [self.obs, self.records, self.memories]
+
+    def clear(self) -> None:
+        for tensor in self.bulk():
+            tensor.zero_()
+        self.fields(self.records).done.fill_(1)

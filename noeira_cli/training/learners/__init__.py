@@ -1,0 +1,1 @@
+"""What stands between the loop and an agent: its kernels, and the order in which they run."""

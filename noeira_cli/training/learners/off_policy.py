@@ -1,0 +1,72 @@
+"""Learning from a replay: a few updates after every step."""
+
+import functools
+
+from gymnasium import Space
+from torch import Tensor
+
+from noeira_cli.agents.base import OffPolicyAgent
+from noeira_cli.replay.base import Transitions
+from noeira_cli.replay.sequence import SequenceReplay
+from noeira_cli.replay.uniform import UniformReplay
+from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outcome, Work
+from noeira_cli.training.settings import Settings
+
+
+class OffPolicyLearner(AgentLearner):
+    """The kernel `update` trains everything. Between the actor's turns, `critic update` runs instead."""
+
+    agent: OffPolicyAgent
+    replay: UniformReplay | SequenceReplay
+
+    def __init__(
+        self,
+        agent: OffPolicyAgent,
+        replay: UniformReplay | SequenceReplay,
+        spaces: tuple[Space, Space],
+        settings: Settings,
+    ) -> None:
+        super().__init__(agent, replay, spaces, settings.precision)
+        count = agent.problem.num_envs
+        self.updates_per_step = settings.updates_per_step or count
+        self.first_update = self.learning_starts = settings.learning_starts
+        self.ratio = f"{self.updates_per_step} updates a step ({self.updates_per_step / count:.3g} a transition)"
+        if agent.plans:
+            self.pretraining, self.acting_repaid_after = settings.learning_starts, HEAVY
+
+    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+        if randomly:
+            self.action.copy_(self.actions.random(len(obs)))
+        else:
+            self.action.copy_(self.agent.act(self.agent.normaliser(obs), self.step, self.memory))
+        return self.actions(self.action)
+
+    def store(self, outcome: Outcome) -> None:
+        self.replay.add(Transitions(outcome.obs, self.action, *outcome[1:]))
+        self.agent.normaliser.observe(outcome.obs, outcome.valid)
+        self.move_on(outcome.done)
+
+    def update(self, actor_turn: bool = True) -> None:
+        """Kernel: sample and learn."""
+        agent = self.agent
+        batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
+        batch = batch._replace(obs=agent.normaliser(batch.obs), next_obs=agent.normaliser(batch.next_obs))
+        with self.learning():
+            logged = agent.update(batch, self.step, actor_turn)
+        self.replay.learn(index, logged)
+        self.meter.add(logged, self.step)
+
+    def work(self) -> dict[str, Work]:
+        full, weight = self.updates_per_step / self.agent.actor_delay, HEAVY if self.agent.plans else MEDIUM
+        work = {"update": Work(self.update, full, weight)}
+        if self.agent.actor_delay > 1:
+            work["critic update"] = Work(functools.partial(self.update, False), self.updates_per_step - full, weight)
+        return work
+
+    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+        numbers = range(updates + 1, updates + 1 + self.updates_per_step)
+        return ["critic update" if number % self.agent.actor_delay else "update" for number in numbers], len(numbers)
+
+    def end_episodes(self) -> None:
+        self.memory.zero_()
+        self.replay.end_episodes()

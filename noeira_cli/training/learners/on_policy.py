@@ -1,0 +1,153 @@
+"""Learning from rollouts: some epochs of minibatches each time that one is full."""
+
+from collections.abc import Sequence
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from noeira_cli.agents.ppo import PPO
+from noeira_cli.networks.optim import gradients, trainable
+from noeira_cli.replay.minibatches import Minibatches
+from noeira_cli.replay.rollout import Record, Rollout
+from noeira_cli.training.learners.base import HEAVY, LIGHT, MEDIUM, AgentLearner, Outcome, Work
+from noeira_cli.training.settings import Settings
+
+HEAVY_CHUNK = 4_096
+
+
+class OnPolicyLearner(AgentLearner):
+    """A minibatch is the one kernel `update`, or `draw`, `accumulate` for each chunk, and `descend`.
+
+    A frozen learner still fills its rollouts, so that a resumed run can thaw it at any step.
+    """
+
+    agent: PPO
+    replay: Rollout
+    seen: Tensor
+    log_prob: Tensor
+    value: Tensor
+    next_memory: Tensor
+    discounted: Tensor
+
+    def __init__(
+        self, agent: PPO, rollout: Rollout, spaces: tuple[Space, Space], settings: Settings, frozen: bool = False
+    ) -> None:
+        super().__init__(agent, rollout, spaces, settings.precision)
+        layout, sampling, self.frozen = agent.layout, agent.sampling, frozen
+        self.minibatches = Minibatches(rollout, sampling)
+        self.register_buffer("discounted", torch.zeros(layout.copies, 1))
+        sizes = {"seen": (layout.observation_size,), "log_prob": (), "value": (), "next_memory": (layout.memory_size,)}
+        for name, size in sizes.items():
+            self.register_buffer(name, torch.zeros(layout.copies, *size), persistent=False)
+        self.split = sampling.chunks > 1 or layout.offload
+        for index, parameter in enumerate(trainable(agent.policy) if self.split else ()):
+            self.register_buffer(f"gradient_{index}", torch.zeros_like(parameter), persistent=False)
+
+        each = ["draw", *[*["fetch"] * layout.offload, "accumulate"] * sampling.chunks, "descend"]
+        each = each if self.split else ["update"]
+        if sampling.prio_alpha > 0:
+            self._updates = sampling.epochs * self.minibatches.count // sampling.pieces
+            self._sequence = ["advantage", *each * self._updates]
+        else:
+            per_epoch = self.minibatches.count // sampling.pieces
+            self._updates = sampling.epochs * per_epoch
+            self._sequence = ["advantage", *["shuffle", *each * per_epoch] * sampling.epochs]
+        self.first_update = layout.span * agent.problem.num_envs
+        rows = sampling.pieces * sampling.piece
+        self.ratio = f"{self._updates} updates of {rows:,} for each batch of {layout.copies * layout.span:,}"
+        if frozen:
+            self._sequence, self._updates, self.ratio = [], 0, "frozen"
+
+    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+        self.seen.copy_(self.agent.normaliser(obs))
+        results = self.agent.act(self.seen, self.memory)
+        for buffer, result in zip((self.action, self.log_prob, self.value, self.next_memory), results, strict=True):
+            buffer.copy_(result)
+        return self.actions(self.action)
+
+    def store(self, outcome: Outcome) -> None:
+        agent, reward = self.agent, outcome.reward[:, None]
+        discounted = agent.sampling.gamma * self.discounted + reward
+        self.discounted.copy_(discounted.masked_fill(outcome.done[:, None], 0))
+        if not self.frozen:
+            agent.normaliser.observe(outcome.obs, outcome.valid)
+            agent.reward_normaliser.observe(discounted, outcome.valid)
+        next_value = agent.value(agent.normaliser(outcome.next_obs), self.next_memory).masked_fill(
+            outcome.terminated, 0
+        )
+        reward = agent.reward_normaliser(reward)
+        record = Record(self.action, self.log_prob, self.value, reward, next_value, outcome.done, outcome.valid)
+        self.replay.add(self._column()[None], self.seen, self.memory, record)
+        if agent.layout.memory_size:
+            self.memory.copy_(self.next_memory)
+        self.move_on(outcome.done)
+
+    def _column(self, back: int = 0) -> Tensor:
+        return (self.step // self.agent.problem.num_envs - back) % self.agent.layout.span
+
+    def begin(self) -> None:
+        """Kernel: compute a full rollout's advantages."""
+        self.meter.add({"explained_variance": self.minibatches.begin()}, self.step)
+
+    def update(self) -> None:
+        """Kernel: one minibatch, in one chunk."""
+        self.draw()
+        grads, logged = self._differentiate()
+        self.meter.add(logged | self.agent.descend(grads, self.step), self.step)
+
+    def draw(self) -> None:
+        """Kernel: choose a minibatch."""
+        self.minibatches.draw(self.agent.progress(self.step))
+        for total in self._sums():
+            total.zero_()
+
+    def accumulate(self) -> None:
+        """Kernel: add the next chunk's gradients."""
+        grads, logged = self._differentiate()
+        torch._foreach_add_(self._sums(), list(grads))
+        self.meter.add({name: part * self.agent.sampling.chunks for name, part in logged.items()}, self.step)
+
+    def descend(self) -> None:
+        """Kernel: step by the summed gradients."""
+        self.meter.add(self.agent.descend(self._sums(), self.step), self.step)
+
+    def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        with self.learning():
+            loss, logged, ratio, value = self.agent.loss(self.minibatches.chunk(), self.step)
+            grads = gradients(loss, trainable(self.agent.policy))
+        self.minibatches.finish_chunk(ratio, value)
+        return grads, logged
+
+    def _sums(self) -> list[Tensor]:
+        return [tensor for name, tensor in self.named_buffers(recurse=False) if name.startswith("gradient_")]
+
+    def work(self) -> dict[str, Work]:
+        rows = sum(self.agent.workloads().values())
+        weight = HEAVY if rows >= HEAVY_CHUNK else MEDIUM
+        kernels = {
+            "advantage": (self.begin, LIGHT),
+            "shuffle": (self.minibatches.shuffle, None),
+            "update": (self.update, weight),
+            "draw": (self.draw, LIGHT),
+            "fetch": (self.minibatches.fetch, None),
+            "accumulate": (self.accumulate, weight),
+            "descend": (self.descend, LIGHT),
+        }
+        work = {
+            name: Work(kernel, self._sequence.count(name) / self.agent.layout.span, repaid_after)
+            for name, (kernel, repaid_after) in kernels.items()
+            if name in self._sequence
+        }
+        if self.agent.layout.offload:
+            work["offload"] = Work(lambda: self.replay.unload(int(self._column(back=1))), 1, None)
+        return work
+
+    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+        always = ["offload"] * self.agent.layout.offload
+        return (always, 0) if (iteration + 1) % self.agent.layout.span else (always + self._sequence, self._updates)
+
+    def end_episodes(self) -> None:
+        self.memory.zero_()
+        self.discounted.zero_()
+        self.replay.fields(self.replay.records).done[:, int(self._column(back=1))] = 1

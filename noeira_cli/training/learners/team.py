@@ -1,0 +1,74 @@
+"""Several policies, each acting and learning for its own agents."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from noeira_cli.envs.lineup import Lineup
+from noeira_cli.errors import RunError
+from noeira_cli.training.learners.base import Learner, Outcome, Work
+from noeira_cli.training.learners.on_policy import OnPolicyLearner
+from noeira_cli.training.policies import TeamPolicy
+
+
+class TeamLearner(Learner):
+    """A learner for each of the lineup's policies. Their kernels and metrics are named `tag/name`."""
+
+    def __init__(self, lineup: Lineup, members: list[OnPolicyLearner]) -> None:
+        super().__init__()
+        self.lineup, self.policies = lineup, nn.ModuleList(members)
+        self._members = dict(zip(lineup.tags, members, strict=True))
+        self.ratio = "; ".join(f"{tag}: {member.ratio}" for tag, member in self._members.items())
+        self.first_update = min(member.first_update for member in members)
+
+    def member(self, tag: str) -> OnPolicyLearner:
+        """One policy's learner."""
+        return self._members[tag]
+
+    def _numbered(self) -> Iterator[tuple[int, OnPolicyLearner]]:
+        return enumerate(self._members.values())
+
+    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+        return self.lineup.join(
+            [member.act(self.lineup.observations(obs, index)) for index, member in self._numbered()]
+        )
+
+    def store(self, outcome: Outcome) -> None:
+        for index, member in self._numbered():
+            obs, next_obs = (self.lineup.observations(part, index) for part in (outcome.obs, outcome.next_obs))
+            flags = outcome.reward, outcome.terminated, outcome.done, outcome.valid
+            reward, terminated, done, valid = (self.lineup.take(part, index) for part in flags)
+            member.store(Outcome(obs, reward, next_obs, terminated, done, valid))
+
+    def work(self) -> dict[str, Work]:
+        return {f"{tag}/{name}": work for tag, member in self._members.items() for name, work in member.work().items()}
+
+    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+        plans = {tag: member.plan(iteration, updates) for tag, member in self._members.items()}
+        names = [f"{tag}/{name}" for tag, (own, _) in plans.items() for name in own]
+        return names, sum(count for _, count in plans.values())
+
+    def policy(self) -> TeamPolicy:
+        return TeamPolicy(self.lineup, [member.policy() for member in self._members.values()])
+
+    def bulk(self) -> list[Tensor]:
+        return [tensor for member in self._members.values() for tensor in member.bulk()]
+
+    def clear(self) -> None:
+        for member in self._members.values():
+            member.clear()
+
+    def end_episodes(self) -> None:
+        for member in self._members.values():
+            member.end_episodes()
+
+    def take_means(self) -> dict[str, float]:
+        means = {tag: member.take_means() for tag, member in self._members.items()}
+        return {f"{tag}/{name}": value for tag, own in means.items() for name, value in own.items()}
+
+    def check_finite(self) -> None:
+        for tag, member in self._members.items():
+            try:
+                member.check_finite()
+            except RunError as error:
+                raise RunError(f"In the policy {tag}, {error}") from None
