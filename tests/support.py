@@ -1,6 +1,8 @@
 """What the tests share."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -8,28 +10,42 @@ from pathlib import Path
 
 import torch
 
-from noeira_cli import load_config, train
+from noeira_cli import evaluate, load_config, train
 from noeira_cli.config import build
 from noeira_cli.config.compose import Sources, options
+from noeira_cli.config.learners import build_learner, built_in_agents
 from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.training.collector import Collector
-from noeira_cli.training.learner import Learner
+from noeira_cli.training.engine import Engine
+from noeira_cli.training.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
 AGENTS = options("agent", Sources())
 NOEIRA = [sys.executable, "-m", "noeira_cli"]
 
-TINY = "device=cpu network.hidden=[16,16] agent.batch_size=16 replay.capacity=150 env.num_envs=4 total_steps=240"
-TINY += " trainer.learning_starts=40 trainer.updates_per_step=2 trainer.log_every=40 trainer.eval_every=80"
+TINY = "device=cpu network.hidden=[16,16] env.num_envs=4 total_steps=240 trainer.log_every=40 trainer.eval_every=80"
 TINY += " trainer.compile=false trainer.eval_episodes=2 trainer.checkpoint_every=80 env.max_episode_steps=13"
+OFF_POLICY = "agent.batch_size=16 replay.capacity=150 trainer.learning_starts=40 trainer.updates_per_step=2"
+OWN = {
+    "crossq": f"{OFF_POLICY} network.actor_hidden=[16] agent.renorm_warm_up=10",
+    "redq": f"{OFF_POLICY} agent.actor_delay=3",
+    "tdmpc2": f"{OFF_POLICY} network.latent=8 network.encoder_hidden=[16] agent.num_samples=12 agent.num_elites=4"
+    " agent.num_pi_trajs=2 agent.iterations=2 agent.horizon=2 agent.episodic=true",
+    "ppo": "agent.bptt_horizon=6 agent.minibatch_size=12 agent.update_epochs=2",
+}
 
 
 def tiny(*more, agent="sac"):
     """Arguments for a run of a fraction of a second, with wrapping replay, resets and evaluations."""
-    env = "cartpole" if build.built_in_agents()[agent].discrete else "pendulum"
+    env = "cartpole" if "discrete" in built_in_agents()[agent].actions else "pendulum"
     chosen = [] if any(argument.startswith("env=") for argument in more) else [f"env={env}"]
-    return [*chosen, f"agent={agent}", *TINY.split(), *more]
+    return [*chosen, f"agent={agent}", *TINY.split(), *OWN.get(agent, OFF_POLICY).split(), *more]
+
+
+def warm_up_from_zero(agent):
+    """A schedule for the agent's main learning rate."""
+    return f"agent.{'learning_rate' if agent in ('ppo', 'tdmpc2') else 'critic_lr'}=[[0,0],[100,3e-3]]"
 
 
 def custom(name, file=TASKS):
@@ -40,17 +56,34 @@ def run(arguments, **options):
     return train(load_config(arguments), **options)
 
 
-def make_collector(arguments, device="cpu"):
-    """A run's tensors, reset and ready to collect."""
+def make_engine(arguments, device="cpu", way=None):
+    """A run's tensors, reset and ready to collect. `way` prepares each kernel."""
     config, device = validate(to_plain(load_config(arguments))), torch.device(device)
     env = build.reference_env(config, config["env"]["num_envs"])
     env = build.place(env, config["env"]["physics"], device, print)
-    agent = build.build_agent(config, env.observation_space, env.action_space, None)
-    learner = Learner(agent, build.build_replay(config, env, device), config["trainer"]["precision"]).to(device)
-    collector = Collector(env, learner, config["trainer"]["learning_starts"])
-    env.reset(0)
-    collector.synchronise()
-    return collector
+    collector = Collector(env, build_learner(config, env, None, device))
+    engine = Engine(collector, Settings(**config["trainer"]), config["seed"])
+    for name in engine.ways if way else ():
+        engine.kernels[name] = way(collector, engine.kernels[name])
+    engine.learner.clear()
+    engine.reset()
+    return engine
+
+
+def make_collector(arguments, device="cpu"):
+    return make_engine(arguments, device).collector
+
+
+def play(engine, iterations=45):
+    """Far enough to pass the warm-up, the time limit and the end of the replay's ring. Returns all the state."""
+    collector, updates = engine.collector, 0
+    addresses = [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
+    for iteration in range(iterations):
+        engine.collect(iteration)
+        if (iteration + 1) * collector.env.num_envs >= engine.learner.learning_starts:
+            updates += engine.learn(iteration, updates)
+    assert addresses == [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
+    return collector.state_dict() | {f"bulk {index}": part for index, part in enumerate(engine.learner.bulk())}
 
 
 def last(folder, name="last.pt"):
@@ -85,6 +118,21 @@ def assert_same_run(a, b):
     assert timeless[0] == timeless[1]
 
 
+def interrupt_at(step):
+    """Sends this process a real signal, once the given step is logged."""
+    return lambda row: row["step"] == step and os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def resumed_equals_whole(job):
+    whole = run([*job, "run_dir=whole"])
+    assert run([*job, "run_dir=parts"], should_stop=interrupt_at(40))["steps"] == 40
+    assert run(["resume=parts", "trust=true"], should_stop=interrupt_at(200))["status"] == "stopped"
+    assert run(["resume=parts", "trust=true"])["status"] == "done"
+    assert_same_run("whole", "parts")
+    assert evaluate("parts", episodes=2, trust=True)["mean_return"] == whole["eval_return"]
+    return whole
+
+
 def spawn(*arguments, **options):
     return subprocess.Popen(
         [*NOEIRA, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
@@ -96,3 +144,24 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+LSTM = "agent.use_rnn=true agent.rnn_size=8 agent.bptt_horizon=3 agent.batch_size=24"
+PUFFER = (
+    "agent.prio_alpha=0.8 agent.vtrace_rho_clip=1 agent.vtrace_c_clip=1 agent.vf_clip_coef=0.2 agent.optimizer=muon"
+)
+VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGENTS} | {
+    "prioritised": tiny(
+        "replay=prioritised", "replay.n_step=3", "network=layer_norm", "agent.alpha=[cosine,[0,1],[99,0]]"
+    ),
+    "dueling": tiny("replay=n_step", "agent.double=true", "agent.dueling=true", "network.dropout=0.1", agent="dqn"),
+    "pufferlib": tiny("env=pendulum", *LSTM.split(), *PUFFER.split(), agent="ppo"),
+    "chunks": tiny(*custom("Pair"), "agent.max_minibatch_size=4", "agent.cpu_offload=true", agent="ppo"),
+    "tag": tiny(
+        "env=tag", "env.catch_radius=1", "agent.bptt_horizon=3", "policies.runners.agent.use_rnn=true", agent="ppo"
+    ),
+    "market": tiny(*custom("Market"), agent="ppo"),
+}
+"""Every agent, and between them every replay, network option and way of batching."""
+COMPILED = ["sac", "td3", "crossq", "dqn", "tdmpc2", "ppo", "prioritised"]
+"""Those that `make test` compiles. `make test-slow` compiles the rest."""

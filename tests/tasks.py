@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from noeira_cli import MujocoTask, Task
+from noeira_cli import Group, MujocoTask, MultiAgentTask, Task
 
 
 class Match(Task):
@@ -196,3 +196,72 @@ class Weightless(MujocoTask):
 
     def observe(self):
         return self.physics.xpos[:, 1]
+
+
+class Market(MultiAgentTask):
+    """Two sellers and three buyers, with different spaces and the agent axis last.
+
+    A seller is paid for naming its own sign, and a buyer for copying its number. Agent 4 leaves after
+    two steps, and its observations and rewards are then NaN.
+    """
+
+    agent_axis, max_episode_steps = "last", 5
+
+    def __init__(self, num_envs):
+        super().__init__()
+        stall = Dict({"age": Box(0, 9, (1,)), "sign": Box(-1, 1, (2,))})
+        self.groups = {
+            "sellers": Group(2, stall, Discrete(2, start=3)),
+            "buyers": Group(3, Box(-1, 1, (1,)), Box(0, 4, (2,))),
+        }
+        self.register_buffer("x", torch.zeros(num_envs, 5))
+        self.register_buffer("age", torch.zeros(num_envs, 1))
+
+    def reset(self, mask):
+        self.x = torch.where(mask[:, None], 2 * torch.rand_like(self.x) - 1, self.x)
+        self.age.masked_fill_(mask[:, None], 0)
+
+    def active(self):
+        return (torch.arange(5, device=self.x.device) < 4) | (self.age < 2)
+
+    def observe(self):
+        x = self.x.masked_fill(~self.active(), torch.nan)
+        sellers = {"age": self.age[:, None].expand(-1, 1, 2), "sign": torch.stack([x[:, :2], -x[:, :2]], dim=1)}
+        return {"sellers": sellers, "buyers": x[:, None, 2:]}
+
+    def step(self, action):
+        sold = (action["sellers"] - 3 == (self.x[:, :2] > 0)).float()
+        bought = -(action["buyers"] - 2 - self.x[:, 2:, None]).abs().mean(2)
+        reward = torch.cat([sold, bought], dim=1).masked_fill(~self.active(), torch.nan)
+        self.age += 1
+        return reward, torch.zeros_like(self.age[:, 0], dtype=torch.bool)
+
+
+class Crowd(MultiAgentTask):
+    """Agents that are all alike. Each sees its id and is paid its action."""
+
+    def __init__(self, num_envs):
+        super().__init__()
+        self.num_agents, self.observation_space, self.action_space = 3, Box(0, 2, (1,)), Discrete(2)
+        self.register_buffer("ids", torch.arange(3.0).repeat(num_envs, 1)[..., None])
+
+    def reset(self, mask):
+        pass
+
+    def observe(self):
+        return self.ids
+
+    def step(self, action):
+        return action.float(), torch.ones_like(action[:, 0], dtype=torch.bool)
+
+
+class Tiny(torch.nn.Sequential):
+    """A user's network."""
+
+    def __init__(self, inputs, outputs, width=5):
+        super().__init__(torch.nn.Linear(inputs, width), torch.nn.Tanh(), torch.nn.Linear(width, outputs))
+
+
+class Lopsided(torch.nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs + 1)

@@ -106,6 +106,9 @@ def validate(given: Config) -> Config:
     config: Config = {"policies": None, "run_dir": None, "resume": None, "trust": False} | check_arguments(
         "", given, _run
     )
+    for key in config["trainer"].keys() & {*config["agent"], *config["network"]} - Settings.__annotations__.keys():
+        home = "agent" if key in config["agent"] else "network"
+        raise UsageError(f"There is no setting trainer.{key}. Did you mean {home}.{key}?")
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = check_arguments("trainer", config["trainer"], Settings)

@@ -50,7 +50,8 @@ class Lineup(nn.Module):
         return multi_agent.join(parts, self.joint_spaces[1].shape[1]).index_select(1, self.places)
 
     def mean(self, by_agent: Sequence[float], tag: str | None = None) -> float:
-        """Over one policy's agents, or else over all that are learning."""
-        learning = [side for side in self.sides.values() if not side.frozen] or list(self.sides.values())
-        sides = learning if tag is None else [self.sides[tag]]
-        return statistics.fmean(by_agent[agent] for side in sides for agent in side.ids)
+        """Over one policy's agents. With no tag, the mean of those means over the policies that learn."""
+        if tag is not None:
+            return statistics.fmean(by_agent[agent] for agent in self.sides[tag].ids)
+        learning = [tag for tag, side in self.sides.items() if not side.frozen] or self.tags
+        return statistics.fmean(self.mean(by_agent, tag) for tag in learning)

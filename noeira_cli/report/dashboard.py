@@ -1,6 +1,7 @@
 """The live display for terminals."""
 
 import contextlib
+import itertools
 import sys
 import textwrap
 import time
@@ -20,6 +21,8 @@ from noeira_cli.report.display import Display, Plan, agent_metrics, duration, nu
 from noeira_cli.report.logger import Row
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
+_OF_A_POLICY = "/episode_return"
+_POLICY_STYLES = ("red", "cyan", "yellow", "green", "magenta", "blue")
 _RATE_SECONDS = 10
 _FIXED_LINES = 13
 
@@ -96,8 +99,9 @@ class Dashboard(Display):
 
     def log(self, row: Row, phases: dict[str, float]) -> None:
         self._latest, self._phases = self._latest | row, phases
-        for name in self._curves.keys() & row.keys():
-            self._curves[name].append((row["step"], row[name]))
+        for name in row:
+            if name in _CURVES or name.endswith(_OF_A_POLICY):
+                self._curves.setdefault(name, []).append((row["step"], row[name]))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         plan, total = self.plan, sum(self._phases.values()) or 1
@@ -124,7 +128,8 @@ class Dashboard(Display):
         words: dict[str, list[str]] = {}
         for key, value in agent_metrics(self._latest).items():
             tag, _, name = key.rpartition("/")
-            words.setdefault(tag or "learner", []).append(f"{name}\xa0{number(value)}")
+            if not key.endswith(_OF_A_POLICY):
+                words.setdefault(tag or "learner", []).append(f"{name}\xa0{number(value)}")
         lines = [
             ("" if index else label, line)
             for label, own in words.items()
@@ -157,8 +162,12 @@ class Dashboard(Display):
         """Returns once episodes have ended. Until then the reward per step shows whether it learns."""
         styles = {"episode_return": "cyan", "eval_return": "green"}
         drawn = styles if self._curves["episode_return"] else {"mean_reward": "magenta"}
+        labels = dict(zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True))
+        if policies := [name for name in list(self._curves) if name.endswith(_OF_A_POLICY)]:
+            drawn = dict(zip(policies, itertools.cycle(_POLICY_STYLES), strict=False))
+            labels = {name: name.replace(_OF_A_POLICY, " return") for name in policies}
         legend = _line("")
-        for name, label in zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True):
+        for name, label in labels.items():
             value = number(self._latest[name]) if name in self._latest else "-"
             legend.append(f"{'━ ' if name in drawn else ''}{label} {value}   ", drawn.get(name))
         key = (width, height, self._latest.get("step"))

@@ -213,7 +213,7 @@ class Loop:
         return row | self.learner.take_means()
 
     def _by_policy(self, totals: Totals, steps: int) -> Row:
-        """With many agents, rewards and returns are means over each policy's, and over all that learn."""
+        """With many agents, rewards and returns are means over each policy's agents."""
         if totals.by_agent is None or not isinstance(self.policy, TeamPolicy):
             return {}
         lineup, (rewards, returns) = self.policy.lineup, totals.by_agent

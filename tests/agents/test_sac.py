@@ -8,7 +8,9 @@ import torch
 from support import custom, run
 
 from noeira_cli import load_policy
+from noeira_cli.agents.base import Problem
 from noeira_cli.agents.sac import SAC
+from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.mlp import MLP
 from noeira_cli.replay.uniform import Batch
 
@@ -63,7 +65,7 @@ def policy(actor, obs, noise):
 def test_updates_match_a_float64_derivation():
     torch.manual_seed(0)
     network = functools.partial(MLP, hidden=[8, 7])
-    agent = SAC(SIZE, ACTIONS, network, ACTOR_LR, CRITIC_LR, ALPHA_LR, GAMMA, TAU)
+    agent = SAC(Problem(SIZE, ACTIONS), Networks(network, network), ACTOR_LR, CRITIC_LR, ALPHA_LR, GAMMA, TAU)
     for parameter in agent.targets.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     actor, log_alpha = layers(agent.actor.body), np.log([0.2])
@@ -73,8 +75,8 @@ def test_updates_match_a_float64_derivation():
 
     for seed in range(3):
         shapes = [(SIZE,), (ACTIONS,), (), (SIZE,)]
-        batch = Batch(*(torch.randn(COUNT, *shape) for shape in shapes), (torch.rand(COUNT) < 0.3).float())
-        obs, taken, reward, next_obs, terminated = (field.double().numpy() for field in batch)
+        batch = Batch(*(torch.randn(COUNT, *shape) for shape in shapes), GAMMA * (torch.rand(COUNT) > 0.3))
+        obs, taken, reward, next_obs, discount = (field.double().numpy() for field in batch[:5])
         torch.manual_seed(seed)
         next_noise, noise = (torch.randn(COUNT, ACTIONS).double().numpy() for _ in range(2))
         torch.manual_seed(seed)
@@ -83,7 +85,7 @@ def test_updates_match_a_float64_derivation():
         alpha = np.exp(log_alpha[0])
         next_action, next_log_prob, _, _ = policy(actor, next_obs, next_noise)
         next_q = np.minimum(*(forward(target, np.hstack([next_obs, next_action]))[0][:, 0] for target in targets))
-        y = reward + GAMMA * (1 - terminated) * (next_q - alpha * next_log_prob)
+        y = reward + discount * (next_q - alpha * next_log_prob)
         critic_loss = mean_q = 0
         for critic, adam in zip(critics, critic_adams, strict=True):
             q, backward = forward(critic, np.hstack([obs, taken]))
@@ -107,7 +109,7 @@ def test_updates_match_a_float64_derivation():
     for net, reference in zip(ours, [actor, *critics, *targets], strict=True):
         for tensor, wanted in zip(net, reference, strict=True):
             np.testing.assert_allclose(tensor, wanted, atol=2e-5)
-    assert agent.log_alpha.item() == pytest.approx(log_alpha[0], abs=1e-6)
+    assert agent.alpha.log_alpha.item() == pytest.approx(log_alpha[0], abs=1e-6)
     # Adam's steps barely depend on a gradient's scale, so its moments are compared too.
     np.testing.assert_allclose(agent.actor_adam.mean_0, actor_adam.m[0], atol=1e-6)
     np.testing.assert_allclose(agent.critic_adam.mean_0[1], critic_adams[1].m[0], atol=1e-6)

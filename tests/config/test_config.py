@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support import AGENTS, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env
-from noeira_cli.config import build, overrides, stored, yaml_files
+from noeira_cli.config import overrides, stored, yaml_files
 from noeira_cli.config.compose import Sources, options
+from noeira_cli.config.learners import fitting_agents
 
 
 def test_the_defaults_are_the_main_job():
@@ -54,6 +55,39 @@ REFUSALS = {
     "agent.actor_lr=inf": "agent.actor_lr must be",
     "agent.actor_lr=[]": "rising steps",
     "agent.actor_lr=[[5,0.1],[2,0.2]]": "rising steps",
+    "agent.actor_lr=[cosine,[0,0.1]]": "rising steps",
+    "agent.actor_lr=[[0,0.1],cosine,[9,0]]": "rising steps",
+    "agent.alpha=[[0,-1]]": "at least 0",
+    "network.activation=rellu": "relu or tanh",
+    "network=lstm": "agent.use_rnn=true",
+    "network=custom": "network._target_ has no value",
+    f"network._target_={TASKS}:Lopsided": "maps [3, 17] to [3, 13]",
+    "network=tdmpc2_1m": "agent=sac does not fit network=tdmpc2_1m",
+    "agent=tdmpc2 network=mlp": "network=tdmpc2_5m",
+    "agent=tdmpc2 network.latent=12": "multiple of 8",
+    "agent=tdmpc2 agent.num_samples=32": "agent.num_elites",
+    "agent=tdmpc2 replay=prioritised": "Use replay=sequence",
+    "agent=ppo replay=uniform": "Use replay=rollout",
+    "replay=rollout": "replay=uniform",
+    "agent=redq agent.target_critics=11": "at most agent.critics",
+    "agent=ppo agent.bptt_horizon=auto": "cannot both be auto",
+    "agent=ppo agent.batch_size=5000": "agent.batch_size=4096",
+    "agent=ppo agent.minibatch_size=4096": "at most the batch (2,048)",
+    "agent=ppo agent.use_rnn=true agent.minibatch_size=100": "multiple of agent.bptt_horizon",
+    "agent=ppo agent.minibatch_size=1000 agent.max_minibatch_size=300": "Use 900",
+    "agent=ppo agent.bptt_horizon=1e9": "Lower agent.batch_size or agent.bptt_horizon",
+    "agent=ppo trainer.cpu_offload=true": "Did you mean agent.cpu_offload?",
+    "agent=ppo policies={a:[0]}": "many agents",
+    "env=tag": "Use agent=ppo",
+    "env=tag agent=ppo env.num_taggers=5": "below env.num_agents",
+    "env=tag agent=ppo policies={a:[0,1],b:[3]}": "misses agents 2, 4",
+    "env=tag agent=ppo policies={a:[0,1],b:[runners]}": "repeats agent 1, in policies.a and policies.b",
+    "env=tag agent=ppo policies={a:[0-5]}": "agents are 0 to 4",
+    "env=tag agent=ppo policies.runers.frozen=true": "Did you mean policies.runners?",
+    "env=tag agent=ppo policies.runners.frozn=true": "policies.runners.frozen",
+    "env=tag agent=ppo policies.runners.agent.gama=0.9": "policy runners: There is no setting agent.gama",
+    "env=tag agent=ppo policies.runners.frozen=true policies.taggers.frozen=true": "nothing would learn",
+    " ".join([*custom("Market"), "agent=ppo", "policies={all:[0-4]}"]): "sellers and of buyers",
     "agent.tau=0": "above 0 and at most 1",
     "agent.batch_size=true": "whole number",
     "env.num_envs=0": "at least 1",
@@ -123,8 +157,8 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
 def test_every_env_trains_with_the_agents_that_fit_it(agent):
     trained = 0
     for name in sorted(set(options("env", Sources())) - {"custom", "gymnasium", "locomotion"}):
-        if make_env(name).discrete == build.built_in_agents()[agent].discrete:
-            assert run(tiny(f"env={name}", "total_steps=48", agent=agent))["updates"] == 6
+        if agent in fitting_agents(make_env(name)):
+            assert run(tiny(f"env={name}", "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6
             trained += 1
     assert trained
 

@@ -128,13 +128,14 @@ def test_plus_and_minus_one_reach_a_boxs_bounds_and_no_further(sides):
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(-3, 3)), min_size=1, max_size=3))
-def test_indices_cover_a_multi_discrete_space_once(dimensions):
+def test_random_actions_cover_a_multi_discrete_space(dimensions):
+    torch.manual_seed(0)
     sizes, starts = zip(*dimensions, strict=True)
     space = MultiDiscrete(sizes, start=starts)
     actions = spaces.actions_for(space)
-    decoded = actions(torch.arange(actions.count)[:, None]).numpy()
-    assert len(np.unique(decoded, axis=0)) == np.prod(sizes)
-    assert all(space.contains(action) for action in decoded)
+    drawn = np.unique(actions(actions.random(2000)).numpy(), axis=0)
+    assert len(drawn) == np.prod(sizes)
+    assert all(space.contains(action) for action in drawn)
 
 
 def test_spaces_survive_a_checkpoint_in_order():

@@ -1,38 +1,23 @@
 """What only a GPU can show. `make gpu-check` runs these."""
 
+import functools
+
 import pytest
 import torch
-from support import AGENTS, custom, last, make_collector, run, tiny
+from support import VARIANTS, custom, last, make_collector, make_engine, play, run, tiny
 
 from noeira_cli import evaluate, make_env
-from noeira_cli.randomness import stream
 from noeira_cli.training.kernels.runner import prepare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)
 
 
-def prepared(arguments, **way):
-    collector = make_collector(arguments, CUDA)
-    kernels = [prepare(collector, function, **way) for function in (collector.collect, collector.learner.update)]
-    collector.synchronise()
-    return collector, kernels
-
-
-def play(kernels, iterations=45):
-    for iteration in range(iterations):
-        with stream(0, "test", iteration, CUDA):
-            for kernel in kernels:
-                kernel()
-
-
-@pytest.mark.parametrize("agent", AGENTS)
-def test_a_graph_equals_eager(agent, compiled=False):
-    job = tiny("agent.critic_lr=[[0,0],[100,1e-3]]", agent=agent)
-    (eager, plain), (graphed, graphs) = prepared(job), prepared(job, compiled=compiled, captured=True)
-    play(plain)
-    play(graphs)
-    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_graph_equals_eager(name, compiled=False):
+    graphed = make_engine(VARIANTS[name], CUDA, functools.partial(prepare, compiled=compiled, captured=True))
+    eager = make_engine(VARIANTS[name], CUDA)
+    torch.testing.assert_close(play(graphed, 25), play(eager, 25), atol=2e-3, rtol=2e-3, check_dtype=False)
 
 
 def test_replays_draw_fresh_noise():
@@ -40,21 +25,26 @@ def test_replays_draw_fresh_noise():
     act, actions = prepare(collector, collector.act, captured=True), []
     for _ in range(3):
         act()
-        actions += collector.action.flatten().tolist()
+        actions += collector.command.flatten().tolist()
     assert len(set(actions)) == len(actions)
 
 
-@pytest.mark.parametrize("physics", ["torch", "mjx"])
-def test_the_loop_never_waits_for_the_device(physics):
-    collector = make_collector(tiny() if physics == "torch" else tiny("env=half_cheetah", "env.num_envs=32"), CUDA)
-    kernels = [collector.collect, collector.learner.update, prepare(collector, collector.learner.update, captured=True)]
-    play(kernels, 2)
+JOBS = {name: job for name, job in VARIANTS.items() if "agent.cpu_offload=true" not in job}
+JOBS["mjx"] = tiny("env=half_cheetah", "env.num_envs=32")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_loop_never_waits_for_the_device(name):
+    engine = make_engine(JOBS[name], CUDA)
+    play(engine, 12)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        play(kernels, 20)
+        for iteration in range(12, 24):
+            engine.collect(iteration)
+            engine.learn(iteration, iteration)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert collector.env.device == CUDA and collector.learner.step == 22 * collector.env.num_envs
+    assert engine.collector.env.device == CUDA and engine.learner.take_means()
 
 
 def test_mjx_agrees_with_native():

@@ -30,7 +30,9 @@ def dashboard():
     places = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
     gauges = {"system": SystemGauge(), "remote": lambda: "5 sent, 0 waiting, 2 dropped"}
     with board:
-        board.begin(Plan("sac on [bold]x", "runs/[/red]", 600_000, 32, 32, 10_000, places, 0, [], gauges))
+        board.begin(
+            Plan("sac on [bold]x", "runs/[/red]", 600_000, "32 envs, 32 updates a step", 10_000, places, 0, [], gauges)
+        )
     return board
 
 

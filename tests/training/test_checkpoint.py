@@ -25,7 +25,7 @@ def test_runs_of_format_1_open_whole(name):
     actions = load_policy("run")(torch.tensor(expected["obs"]))
     torch.testing.assert_close(actions, torch.tensor(expected["actions"]))
     result = run(["resume=run", "total_steps=88"])
-    assert (result["steps"], last("run")["replay"]["rows"]) == (88, 88)
+    assert (result["steps"], last("run")["state"]["learner.step"]) == (88, 88)
     assert [row["step"] for row in result["rows"]] == [40, 80, 88]
     assert result["updates"] == expected["updates"] + 4
 

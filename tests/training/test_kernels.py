@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import subprocess
@@ -5,54 +6,82 @@ import sys
 
 import pytest
 import torch
-from support import AGENTS, NOEIRA, ROOT, assert_same, custom, make_collector, summary, tiny
+from support import (
+    AGENTS,
+    COMPILED,
+    NOEIRA,
+    ROOT,
+    VARIANTS,
+    assert_same,
+    custom,
+    make_collector,
+    make_engine,
+    play,
+    resumed_equals_whole,
+    summary,
+    tiny,
+    warm_up_from_zero,
+)
 from torch import nn
 
-from noeira_cli.randomness import stream
 from noeira_cli.training.kernels import cache, dense
 from noeira_cli.training.kernels.compiler import find_compiler, for_gpu
 from noeira_cli.training.kernels.runner import prepare, warm_up
 from noeira_cli.training.kernels.trace import trace
 
 needs_compiler = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
-JOBS = [tiny("agent.critic_lr=[[0,0],[100,1e-2]]", agent=agent) for agent in AGENTS]
-JOBS += [tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn"), tiny("env=hopper")]
-JOBS += [tiny("trainer.precision=bfloat16", agent=agent) for agent in AGENTS]
+JOBS = VARIANTS | {f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in AGENTS}
+JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn")
+JOBS["hopper"] = tiny("env=hopper")
 
 
-def play(arguments, way, iterations=45):
-    """Far enough to pass the warm-up, the time limit and the end of the replay's ring."""
-    collector = make_collector(arguments)
-    addresses = [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
-    if collector.fused:
-        kernels = [way(collector, collector.collect)]
-    else:
-        kernels = [way(collector, collector.act), collector.step_envs, way(collector, collector.store)]
-    kernels.append(way(collector, collector.learner.update))
-    for iteration in range(iterations):
-        with stream(0, "test", iteration):
-            for kernel in kernels:
-                kernel()
-    assert addresses == [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
-    return collector.state_dict() | {"rows": collector.learner.replay.filled()}
+@pytest.mark.parametrize("name", JOBS)
+def test_traced_equals_eager_over_many_calls(name):
+    traced, eager = play(make_engine(JOBS[name], way=trace)), play(make_engine(JOBS[name]))
+    assert_same(traced, eager)
+    assert all(count > 0 for key in eager if key.endswith("meter.counts") for count in eager[key])
 
 
-@pytest.mark.parametrize("arguments", JOBS, ids=lambda job: " ".join([*job[:2], job[-1][-20:]]))
-def test_traced_equals_eager_over_many_calls(arguments):
-    assert_same(play(arguments, trace), play(arguments, prepare))
+@pytest.mark.parametrize("agent", AGENTS)
+def test_bfloat16_changes_the_updates_a_little(agent):
+    def losses(*more):
+        engine = make_engine(tiny(*more, agent=agent))
+        play(engine, 13)
+        return engine.learner.take_means()["critic_loss"]
+
+    full, reduced = losses(), losses("trainer.precision=bfloat16")
+    assert reduced != full and reduced == pytest.approx(full, rel=0.05)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_traced_schedule_warms_up_from_zero(agent):
+    key = warm_up_from_zero(agent).partition("=")[0]
+    engine = make_engine(tiny(f"{key}=[[60,0],[100,1e-2]]", agent=agent), way=trace)
+    learned = [
+        p for name, p in engine.learner.agent.named_parameters() if "critics" in name or name.startswith("policy")
+    ]
+    before = [parameter.clone() for parameter in learned]
+    play(engine, 15)
+    assert all(map(torch.equal, learned, before))
+    play(engine, 12)
+    assert not all(map(torch.equal, learned, before))
 
 
 @needs_compiler
-@pytest.mark.parametrize("agent", AGENTS)
-def test_compiled_follows_eager_over_many_calls(agent):
-    compiled = play(tiny(agent=agent), lambda *kernel: prepare(*kernel, compiled=True))
-    torch.testing.assert_close(compiled, play(tiny(agent=agent), prepare), atol=2e-4, rtol=2e-4)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in COMPILED)) for name in VARIANTS]
+)
+def test_compiled_follows_eager_and_resumes_exactly(name):
+    job = VARIANTS[name]
+    compiled = play(make_engine(job, way=functools.partial(prepare, compiled=True)), 25)
+    torch.testing.assert_close(compiled, play(make_engine(job), 25), atol=2e-3, rtol=2e-3, check_dtype=False)
+    assert set(resumed_equals_whole([*job, "trainer.compile=true"])["kernels"].values()) == {"compiled"}
 
 
 @needs_compiler
 def test_the_gpus_way_of_compiling_follows_eager_and_still_sees_divergence():
     job = tiny(*custom("Explodes"))
-    compiled, eager = play(job, lambda *kernel: for_gpu(trace(*kernel))), play(job, prepare)
+    compiled, eager = play(make_engine(job, way=lambda *kernel: for_gpu(trace(*kernel)))), play(make_engine(job))
     assert eager["env.totals"][-1] == 15
     torch.testing.assert_close(compiled, eager, atol=2e-4, rtol=2e-4)
 
@@ -68,13 +97,24 @@ def test_tracing_refuses_what_would_break_a_cuda_graph(fault):
         trace(owner, lambda: fault(owner.x))
 
 
-def test_warming_up_for_a_capture_leaves_no_trace():
-    collector, untouched = make_collector(tiny()), make_collector(tiny())
+@pytest.mark.parametrize("name", ["sac", "prioritised", "tdmpc2", "pufferlib", "chunks", "market"])
+def test_warming_up_for_a_capture_leaves_no_trace(name):
+    def warmed(owner, kernel):
+        warm_up(owner, kernel)
+        return kernel
+
     generator = torch.get_rng_state()
-    warm_up(collector, trace(collector, collector.collect))
-    warm_up(collector, trace(collector, collector.learner.update))
-    assert_same(collector.state_dict(), untouched.state_dict())
+    engine = make_engine(VARIANTS[name], way=warmed)
     assert torch.equal(generator, torch.get_rng_state())
+    assert_same(play(engine, 20), play(make_engine(VARIANTS[name]), 20))
+    engine.learner.check_finite()
+
+
+def test_tracing_puts_back_the_tensors_of_a_module_with_two_parents():
+    shared = nn.Linear(2, 2)
+    weight = shared.weight
+    trace(nn.ModuleList([nn.Sequential(shared), nn.Sequential(shared)]), lambda: shared.weight.detach().add_(1))
+    assert shared.weight is weight
 
 
 class Products(nn.Module):

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 import yaml
-from support import AGENTS, assert_same, assert_same_run, custom, last, make_collector, rows, run, summary, tiny
+from support import AGENTS, TASKS, assert_same, assert_same_run, custom, last, make_collector, rows, run, summary, tiny
 from tasks import Counter, Match
 from torch import nn
 
@@ -17,9 +17,9 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation():
     collector = make_collector(tiny(*custom("Counter"), "env.ends=[2,9]", "env.num_envs=2", "env.max_episode_steps=3"))
     for _ in range(4):
         collector.collect()
-    stored = collector.learner.replay.filled()[:, [0, 3, 4]].tolist()  # obs, next_obs, terminated
-    assert stored[0::2] == [[0, 1, 0], [1, 2, 1], [0, 1, 0], [1, 2, 1]]
-    assert stored[1::2] == [[0, 1, 0], [1, 2, 0], [2, 3, 0], [0, 1, 0]]
+    stored = collector.learner.bulk()[0][:, [0, 3, 4]].tolist()  # obs, next_obs, whether it bootstraps
+    assert stored[0::2] == [[0, 1, 1], [1, 2, 0], [0, 1, 1], [1, 2, 0]]
+    assert stored[1::2] == [[0, 1, 1], [1, 2, 1], [2, 3, 1], [0, 1, 1]]
 
 
 def test_a_run_writes_its_folder():
@@ -99,7 +99,7 @@ def test_a_diverged_step_is_counted_and_never_stored():
     collector = make_collector(tiny(*custom("Explodes")))
     for _ in range(9):
         collector.collect()
-    stored = collector.learner.replay.filled()
+    stored = collector.learner.bulk()[0]
     assert len(stored) == 9 * 4 - 3
     assert torch.equal(stored[:, 3], stored[:, 0] + 1)
     assert run(tiny(*custom("Explodes"), "env.age=10"))["diverged"] == 6
@@ -140,3 +140,26 @@ def test_a_failing_logger_does_not_stop_training(capsys):
 
     assert run(tiny(), logger=Broken())["status"] == "done"
     assert capsys.readouterr().err.count("Broken failed") == 1
+
+
+@pytest.mark.parametrize("agent", ["sac", "td3", "redq", "crossq", "dqn", "ppo"])
+def test_a_users_network_class_serves_every_agent(agent):
+    job = [argument for argument in tiny("run_dir=run", agent=agent) if not argument.startswith("network.")]
+    result = run([*job, f"network._target_={TASKS}:Tiny", "network.width=7", "network.normalize_obs=true"])
+    state = last("run")["state"]
+    assert any(name.endswith("0.weight") and len(tensor) == 7 for name, tensor in state.items())
+    assert state["learner.agent.normaliser.count"] == pytest.approx(240, abs=1e-3)
+    assert evaluate("run", episodes=2, trust=True)["mean_return"] == result["eval_return"]
+    with pytest.raises(UsageError, match="trust=true"):
+        load_policy("run")
+
+
+def test_the_actor_takes_one_turn_in_each_delay():
+    run(tiny("run_dir=run", "trainer.updates_per_step=5", agent="crossq"))
+    state = last("run")["state"]
+    assert (state["learner.agent.critic_adam.count"], state["learner.agent.actor_adam.count"]) == (255, 85)
+
+
+def test_redq_keeps_its_ratio_on_a_ready_made_env():
+    job = [argument for argument in tiny("total_steps=42", agent="redq") if "updates_per_step" not in argument]
+    assert run(job, env=Match(2))["updates"] == 2 * 20 * 2

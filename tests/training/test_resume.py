@@ -11,39 +11,83 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import AGENTS, ROOT, assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
+from support import (
+    ROOT,
+    VARIANTS,
+    assert_same_run,
+    custom,
+    interrupt_at,
+    last,
+    resumed_equals_whole,
+    rows,
+    run,
+    spawn,
+    summary,
+    tiny,
+    wait_for,
+)
 
 from noeira_cli import RunError, evaluate, load_policy
 from noeira_cli.training import checkpoint, loop, settings
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.kernels.compiler import find_compiler
+from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.store import Store
 
-
-def interrupt_at(step):
-    """Sends this process a real signal, once the given step is logged."""
-    return lambda row: row["step"] == step and os.kill(os.getpid(), signal.SIGUSR1)
-
-
-JOBS = {agent: tiny(agent=agent) for agent in AGENTS}
-JOBS |= {f"{agent} compiled": tiny("trainer.compile=true", agent=agent) for agent in AGENTS}
-JOBS |= {name: tiny(f"env={name}") for name in ("hopper", "ant", "humanoid", "reacher")}
-JOBS["schedule"] = tiny("agent.actor_lr=[[0,0],[200,1e-2]]")
+JOBS = VARIANTS | {name: tiny(f"env={name}") for name in ("ant", "humanoid", "reacher")}
+JOBS["hopper"] = tiny("env=hopper", "trainer.learning_starts=44")
+JOBS["hopper ppo"] = tiny("env=hopper", agent="ppo")
 JOBS["gymnasium"] = tiny("env=gymnasium", "env.id=Acrobot-v1", agent="dqn")
 JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn")
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_stopped_and_resumed_run_is_the_unbroken_one(name):
-    if "compiled" in name and find_compiler() is None:
-        pytest.skip("no C++ compiler: install g++")
-    job = [*JOBS[name], "trainer.learning_starts=44"] if name == "hopper" else JOBS[name]
-    whole = run([*job, "run_dir=whole"])
-    assert (whole["kernels"]["update"] == "compiled") == ("compiled" in name)
-    assert run([*job, "run_dir=parts"], should_stop=interrupt_at(40))["steps"] == 40
-    assert run(["resume=parts", "trust=true"], should_stop=interrupt_at(200))["status"] == "stopped"
-    assert run(["resume=parts", "trust=true"])["status"] == "done"
+    resumed_equals_whole(JOBS[name])
+
+
+def test_a_run_that_is_stopped_while_its_model_is_pretrained_resumes_exactly(monkeypatch):
+    run(tiny("run_dir=whole", agent="tdmpc2"))
+    learn = Engine.learn
+
+    def interrupted(engine, iteration, updates):
+        if updates in (10, 20):
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return learn(engine, iteration, updates)
+
+    monkeypatch.setattr(Engine, "learn", interrupted)
+    results = [run(tiny("run_dir=parts", agent="tdmpc2")), run(["resume=parts"]), run(["resume=parts"])]
+    assert [(result["steps"], result["updates"]) for result in results] == [(40, 12), (40, 22), (240, 140)]
     assert_same_run("whole", "parts")
+
+
+def test_a_signal_does_not_wait_for_a_slow_evaluation(monkeypatch):
+    def signalled(*arguments, **options):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return run_episodes(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "run_episodes", signalled)
+        patch.setattr(loop, "EVALUATION_GRACE_SECONDS", 0)
+        result = run(tiny("run_dir=run", "total_steps=48"))
+    assert (result["status"], result["eval_return"], last("run")["progress"]["steps"]) == ("stopped", None, 48)
+    assert run(["resume=run"])["eval_return"] == evaluate("run", episodes=2)["mean_return"]
+
+
+@pytest.mark.parametrize("name", ["prioritised", "tdmpc2", "pufferlib", "tag"])
+def test_every_kind_of_replay_resumes_from_weights_alone(name, capsys):
+    run([*VARIANTS[name], "run_dir=run", "total_steps=104"])
+    result = run(["resume=run/checkpoints/best.pt", "total_steps=200"])
+    assert result["updates"] > last("run")["progress"]["updates"]
+    assert "not an exact continuation" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("agent", "change"), [("redq", "agent.critics=5"), ("dqn", "agent.dueling=true"), ("ppo", "agent.bptt_horizon=12")]
+)
+def test_a_setting_that_shapes_an_agent_cannot_change(cli, agent, change):
+    run(tiny("run_dir=run", "total_steps=48", agent=agent))
+    status, _, err = cli("train", "resume=run", change)
+    assert (status, f"{change} cannot apply" in err) == (2, True)
 
 
 @pytest.fixture
@@ -112,7 +156,7 @@ def test_automatic_saves_are_skipped_while_they_would_cost_too_much(monkeypatch,
 def test_a_change_that_can_apply_does(part):
     before = last(part)["state"]
     run(["resume=part", "total_steps=200", "agent.alpha_lr=0", "trainer.updates_per_step=5"])
-    assert torch.equal(last(part)["state"]["learner.agent.log_alpha"], before["learner.agent.log_alpha"])
+    assert torch.equal(last(part)["state"]["learner.agent.alpha.log_alpha"], before["learner.agent.alpha.log_alpha"])
     assert summary(part)["updates"] == before["learner.agent.actor_adam.count"] + 50
 
 
@@ -197,7 +241,7 @@ def test_a_checkpoint_file_alone_is_small_evaluates_and_resumes_with_a_warning(c
     status, _, err = cli("train", "resume=shared.pt", "total_steps=240", "run_dir=next")
     assert (status, "no replay" in err) == (0, True)
     assert summary("next")["updates"] == summary(part)["updates"] + 2 * 11
-    assert last("next")["replay"]["rows"] == 80
+    assert last("next")["replay"]["shapes"][0][0] == 80
 
 
 def test_resuming_an_older_file_branches_and_spares_the_run(whole, part):

@@ -1,7 +1,9 @@
 """Turns a function over a module's tensors into one flat program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,13 +21,18 @@ class Program:
             self.graph(*self.tensors)
 
 
-class _Call(nn.Module):
-    def __init__(self, owner: nn.Module, function: Callable[[], None]) -> None:
-        super().__init__()
-        self.owner, self.function = owner, function
-
-    def forward(self) -> None:
-        self.function()
+@contextmanager
+def _standing_in(owner: nn.Module, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Torch's `functional_call` would leave the stand-ins behind in a module that has two parents."""
+    tables: list[Any] = [table for module in owner.modules() for table in (module._parameters, module._buffers)]
+    originals = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update({name: stand_ins[tensor] for name, tensor in table.items() if tensor is not None})
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
 
 
 def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
@@ -36,14 +43,14 @@ def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    call = _Call(owner, function)
-    state = dict(call.named_parameters()) | dict(call.named_buffers())
+    state = [*owner.parameters(), *owner.buffers()]
 
     def flat(*tensors: Tensor) -> tuple[()]:
-        torch.func.functional_call(call, dict(zip(state, tensors, strict=True)), ())
+        with _standing_in(owner, dict(zip(state, tensors, strict=True))):
+            function()
         return ()
 
-    graph = make_fx(flat, tracing_mode="fake")(*state.values())
+    graph = make_fx(flat, tracing_mode="fake")(*state)
     for node in graph.graph.nodes:
         # Torch records a host read, or a shape that depends on data, as a symbol.
         value = node.meta.get("val")
@@ -52,7 +59,7 @@ def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
             raise RuntimeError(f"{node.target} depends on a tensor's value")
 
     tensors = []
-    for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state.values(), strict=True):
+    for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=True):
         if node.users:
             tensors.append(tensor.detach())
         else:

@@ -57,10 +57,10 @@ class OffPolicyLearner(AgentLearner):
         self.meter.add(logged, self.step)
 
     def work(self) -> dict[str, Work]:
-        full, weight = self.updates_per_step / self.agent.actor_delay, HEAVY if self.agent.plans else MEDIUM
-        work = {"update": Work(self.update, full, weight)}
+        """The two kernels are compiled together or not at all."""
+        work = {"update": Work(self.update, self.updates_per_step, HEAVY if self.agent.plans else MEDIUM)}
         if self.agent.actor_delay > 1:
-            work["critic update"] = Work(functools.partial(self.update, False), self.updates_per_step - full, weight)
+            work["critic update"] = work["update"]._replace(kernel=functools.partial(self.update, False))
         return work
 
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
