@@ -1,10 +1,11 @@
-"""The default job beside Stable-Baselines3 and SBX, on the same settings.
+"""A job beside Stable-Baselines3, and the default one beside SBX too, on the same settings.
 
-Each runs in a process of its own, and they take turns of about 1,000 steps while the others wait,
-so a noisy machine slows all three alike. Compiling, warm-up and evaluation are not timed.
+Each runs in a process of its own, and they take turns of equal steps while the others wait, so a
+noisy machine slows all alike. Compiling, warm-up and evaluation are not timed.
 """
 
 import argparse
+import importlib
 import os
 import resource
 import statistics
@@ -13,21 +14,56 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX"}
-LEARNING_STARTS, FIRST_TIMED, TURN = 10_000, 11_000, 1_000
+STEPS = 100_000_000  # never reached
+
+
+class Job(NamedTuple):
+    """One training job, as each library is told it."""
+
+    arguments: str
+    algorithm: str
+    env_id: str
+    num_envs: int
+    settings: dict
+    first_timed: int
+    turn: int
+    """For PPO, a whole number of batches."""
+    peers: tuple[str, ...] = ("sb3",)
+
+
+REPLAY = {"buffer_size": 1_000_000, "gamma": 0.99, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}
+ACTOR_CRITIC = REPLAY | {"learning_rate": 3e-4, "learning_starts": 10_000, "batch_size": 256, "tau": 0.005}
+ACTOR_CRITIC |= {"gradient_steps": 32}
+DQN = REPLAY | {"learning_rate": 5e-4, "learning_starts": 1_000, "batch_size": 128, "gradient_steps": 4, "n_steps": 3}
+DQN |= {"target_update_interval": 256, "exploration_fraction": 10_000 / STEPS, "exploration_final_eps": 0.04}
+PPO = {"n_steps": 64, "n_epochs": 10, "policy_kwargs": {"net_arch": [64, 64]}}
+CHEETAH = "HalfCheetah-v5", 32
+JOBS = {
+    "sac": Job("", "SAC", *CHEETAH, ACTOR_CRITIC | {"ent_coef": "auto_0.2"}, 11_000, 1_000, ("sb3", "sbx")),
+    "td3": Job("agent=td3 trainer.learning_starts=10_000", "TD3", *CHEETAH, ACTOR_CRITIC, 11_000, 1_000),
+    "dqn": Job("env=cartpole agent=dqn", "DQN", "CartPole-v1", 8, DQN, 4_000, 4_000),
+    "ppo": Job("agent=ppo", "PPO", *CHEETAH, PPO | {"batch_size": 256, "learning_rate": 3e-4}, 20_480, 20_480),
+    "ppo_cartpole": Job(
+        "env=cartpole agent=ppo env.num_envs=1024",
+        *("PPO", "CartPole-v1", 1024, PPO | {"batch_size": 8_192, "learning_rate": 1e-3}, 131_072, 131_072),
+    ),
+}
 
 
 class Turns:
     """A worker's side: it reports a rate after each turn, and waits to be told to go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self.job = job
         self.pipe = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # the libraries' own output goes to the log
         self.step, self.began = 0, time.perf_counter()
 
     def reached(self, step: int) -> None:
-        if step < FIRST_TIMED or step // TURN == self.step // TURN:
+        if step < self.job.first_timed or step // self.job.turn == self.step // self.job.turn:
             return
         rate = (step - self.step) / (time.perf_counter() - self.began)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -37,41 +73,30 @@ class Turns:
         self.step, self.began = step, time.perf_counter()
 
 
-def work(name: str, device: str) -> None:
-    """Train the default job with one library."""
-    turns = Turns()
+def work(job: Job, name: str, device: str) -> None:
+    """Train the job with one library."""
+    turns = Turns(job)
     if name == "noeira":
         from noeira_cli import load_config, train
 
-        train(
-            load_config(["trainer.eval_every=0", "logger=none", f"device={device}"]),
-            lambda row: turns.reached(row["step"]),
-        )
+        quiet = ["trainer.eval_every=0", "trainer.checkpoint_every=0", f"trainer.log_every={job.turn}", "logger=none"]
+        arguments = [*job.arguments.split(), *quiet, f"total_steps={STEPS}", f"device={device}"]
+        train(load_config(arguments), lambda row: turns.reached(row["step"]))
         return
 
+    import numpy as np
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import VecNormalize
 
-    if name == "sbx":
-        from sbx import SAC
-    else:
-        from stable_baselines3 import SAC
-    model = SAC(
-        "MlpPolicy",
-        make_vec_env("HalfCheetah-v5", 32, seed=0),
-        learning_rate=3e-4,
-        buffer_size=1_000_000,
-        learning_starts=LEARNING_STARTS,
-        batch_size=256,
-        tau=0.005,
-        gamma=0.99,
-        train_freq=1,
-        gradient_steps=32,
-        ent_coef="auto_0.2",
-        policy_kwargs={"net_arch": [256, 256]},
-        seed=0,
-        device=device,
-    )
-    model.learn(600_000, callback=lambda *_: turns.reached(model.num_timesteps) or True)
+    algorithm = getattr(importlib.import_module("sbx" if name == "sbx" else "stable_baselines3"), job.algorithm)
+    env, settings = make_vec_env(job.env_id, job.num_envs, seed=0), dict(job.settings)
+    if job.algorithm == "PPO":
+        env = VecNormalize(env)
+    if job.algorithm == "TD3":
+        settings["action_noise"] = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
+    model = algorithm("MlpPolicy", env, seed=0, device=device, **settings)
+    model.learn(STEPS, callback=lambda *_: turns.reached(model.num_timesteps) or True)
 
 
 def help_seconds() -> float:
@@ -84,7 +109,7 @@ def help_seconds() -> float:
     return statistics.median(times)
 
 
-def compare(rounds: int, device: str, folder: Path) -> None:
+def compare(job: str, rounds: int, device: str, folder: Path) -> None:
     """Start the workers one by one, then let them take turns."""
     workers: dict[str, subprocess.Popen[str]] = {}
 
@@ -95,12 +120,12 @@ def compare(rounds: int, device: str, folder: Path) -> None:
         rate, peak = map(float, line.split())
         return rate, peak
 
-    rates: dict[str, list[float]] = {name: [] for name in ("noeira", *PEERS)}
+    rates: dict[str, list[float]] = {name: [] for name in ("noeira", *JOBS[job].peers)}
     peaks = {}
     try:
         for name in rates:
             print(f"warming up {name} ...", flush=True)
-            command = [sys.executable, __file__, "--worker", name, "--device", device]
+            command = [sys.executable, __file__, "--job", job, "--worker", name, "--device", device]
             with (folder / name).open("w") as log:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
                 workers[name] = subprocess.Popen(command, cwd=folder, text=True, **pipes)
@@ -127,12 +152,13 @@ def compare(rounds: int, device: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", choices=JOBS, default="sac")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.worker:
-        work(flags.worker, flags.device)
+        work(JOBS[flags.job], flags.worker, flags.device)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(flags.rounds, flags.device, Path(scratch))
+            compare(flags.job, flags.rounds, flags.device, Path(scratch))

@@ -8,7 +8,7 @@ from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.kernels.compiler import find_compiler
 from noeira_cli.training.kernels.runner import prepare
-from noeira_cli.training.learners.base import LIGHT, Work
+from noeira_cli.training.learners.base import LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.settings import Settings
 
@@ -22,7 +22,7 @@ class Engine:
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
         if collector.fused:
-            self.work["collect"] = Work(collector.collect, 1, self.learner.acting_repaid_after)
+            self.work["collect"] = Work(collector.collect, 1, min(self.learner.acting_repaid_after, WHOLE_STEP))
         else:
             self.work["act"] = Work(collector.act, 1, self.learner.acting_repaid_after)
             self.work["store"] = Work(collector.store, 1, LIGHT)

@@ -24,7 +24,7 @@ from support import (
 )
 from torch import nn
 
-from noeira_cli.training.kernels import cache, dense
+from noeira_cli.training.kernels import cache, dense, formulas
 from noeira_cli.training.kernels.compiler import find_compiler, for_gpu
 from noeira_cli.training.kernels.runner import prepare, warm_up
 from noeira_cli.training.kernels.trace import trace
@@ -120,7 +120,16 @@ def test_tracing_puts_back_the_tensors_of_a_module_with_two_parents():
 class Products(nn.Module):
     """Every path through dense.cpp: ragged edges, transposes, broadcasts and each ending."""
 
-    SHAPES = ((1, 1, 2), (5, 3, 7), (8, 17, 16), (13, 40, 33), (70, 23, 64), (131, 260, 115), (3, 1030, 20))
+    SHAPES = (
+        (1, 1, 2),
+        (5, 3, 7),
+        (8, 17, 16),
+        (13, 40, 33),
+        (70, 23, 64),
+        (131, 260, 115),
+        (3, 1030, 20),
+        (40, 1200, 64),
+    )
 
     def __init__(self):
         super().__init__()
@@ -169,6 +178,19 @@ def test_the_matrix_products_match_float64_on_avx2_and_many_threads():
     environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests'}"
     result = subprocess.run([sys.executable, "-c", script, __file__], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("name", ["tanh", "mish"])
+def test_the_cheaper_activations_match_float64(name):
+    sizes = torch.cat([torch.logspace(-30, 30, 999), torch.linspace(0, 30, 9999)])
+    x = torch.cat([-sizes, sizes, torch.tensor([torch.nan])])
+    exact = getattr(nn.functional, name)(wide := x.double().requires_grad_())
+    torch.testing.assert_close(getattr(formulas, name)(x).double(), exact, rtol=5e-7, atol=1e-36, equal_nan=True)
+    if name == "mish":
+        slope = formulas.mish_backward(torch.ones_like(x), x).double()
+        torch.testing.assert_close(
+            slope, torch.autograd.grad(exact.sum(), wide)[0], rtol=1e-6, atol=1e-7, equal_nan=True
+        )
 
 
 def test_all_of_an_updates_products_are_fused():

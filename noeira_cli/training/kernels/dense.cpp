@@ -17,7 +17,8 @@ constexpr int kLanes = 16, kVectors = 4;  // 24 accumulators of the 32 registers
 constexpr int kLanes = 8, kVectors = 2;  // 12 of the 16
 #endif
 constexpr int kRows = 6, kPanel = kLanes * kVectors;
-constexpr int kMaxDepth = 1024;  // MAX_DEPTH in dense.py
+// A product with an inner dimension above kMaxDepth is summed in slices, which stay in the cache.
+constexpr int kMaxDepth = 1024, kSlice = 128;
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
 
@@ -47,11 +48,11 @@ struct Matrix {
 };
 
 // Copies `width` columns into rows of `padded` floats, so that the inner loop reads in order.
-void pack(const Matrix& b, const float* source, int64_t width, int64_t padded, float* panel) {
-  if (width < padded) std::memset(panel, 0, b.rows * padded * sizeof(float));
+void pack(const Matrix& b, const float* source, int64_t depth, int64_t width, int64_t padded, float* panel) {
+  if (width < padded) std::memset(panel, 0, depth * padded * sizeof(float));
   for (int64_t first = 0; first < width; first += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, width - first);
-    for (int64_t k = 0; k < b.rows; ++k) {
+    for (int64_t k = 0; k < depth; ++k) {
       const float* from = source + k * b.row_stride + first * b.column_stride;
       float* to = panel + k * padded + first;
       if (count < kLanes) {
@@ -70,7 +71,7 @@ struct Block {
   const float *a, *panel, *bias, *gate;
   float* out;
   int64_t a_row_stride, a_column_stride, depth, stride, width;
-  bool relu;
+  bool relu, adds;  // with `adds`, `out` holds the sum of the slices before
 };
 
 template <int Rows, int Vectors>
@@ -93,6 +94,7 @@ void tile(const Block& block, int64_t row) {
     for (int j = 0; j < Vectors; ++j) {
       const int64_t offset = (row + i) * block.stride + j * kLanes;
       Vector value = sums[i][j] + reinterpret_cast<const Vector*>(block.bias)[j];
+      if (block.adds) value += *reinterpret_cast<const Vector*>(block.out + offset);
       if (block.relu) value = value < zero ? zero : value;  // keeps a NaN, as torch does
       if (block.gate) value = *reinterpret_cast<const Vector*>(block.gate + offset) <= zero ? zero : value;
       *reinterpret_cast<Vector*>(block.out + offset) = value;
@@ -108,6 +110,10 @@ void tile_or_edge(const Block& block, int64_t row) {
   float scratch[Rows * kWidth];
   Block edge = block;
   edge.a += row * block.a_row_stride, edge.out = scratch, edge.stride = kWidth, edge.gate = nullptr;
+  if (block.adds) {
+    std::memset(scratch, 0, sizeof(scratch));
+    for (int i = 0; i < Rows; ++i) std::copy_n(block.out + (row + i) * block.stride, block.width, scratch + i * kWidth);
+  }
   tile<Rows, Vectors>(edge, 0);
   for (int i = 0; i < Rows; ++i) {
     for (int64_t j = 0; j < block.width; ++j) {
@@ -136,7 +142,6 @@ extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
     AtenTensorHandle* gate_or_null, int32_t relu, AtenTensorHandle* result) {
   const Matrix a(left), b(right);
   const Matrix bias(bias_or_null ? *bias_or_null : nullptr), gate(gate_or_null ? *gate_or_null : nullptr);
-  if (b.rows > kMaxDepth) return AOTI_TORCH_FAILURE;
   int64_t dim;
   aoti_torch_get_dim(left, &dim);
   const int64_t sizes[] = {a.stack, a.rows, b.columns}, strides[] = {a.rows * b.columns, b.columns, 1};
@@ -147,19 +152,27 @@ extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
 
   // Threads split the stack first, then the rows, so each finds the last layer's output in its cache.
   const int64_t panels = divide_up(b.columns, kPanel);
-  const int64_t bands = std::clamp<int64_t>(divide_up(omp_get_max_threads(), a.stack), 1, divide_up(a.rows, 64));
+  const bool deep = b.rows > kMaxDepth;
+  const int64_t slice = deep ? kSlice : b.rows, most_bands = divide_up(a.rows, deep ? 16 : 64);
+  const int64_t bands = std::clamp<int64_t>(divide_up(omp_get_max_threads(), a.stack), 1, most_bands);
   const int64_t jobs = a.stack * bands * panels;
 #pragma omp parallel for schedule(static) if (a.stack * a.rows * b.columns * b.rows > 100000)
   for (int64_t job = 0; job < jobs; ++job) {
     const int64_t member = job / (bands * panels), band = job / panels % bands, column = job % panels * kPanel;
     const int64_t width = std::min<int64_t>(kPanel, b.columns - column);
     alignas(64) float panel[kMaxDepth * kPanel], offsets[kPanel];
-    pack(b, b.at(member, 0, column), width, divide_up(width, kLanes) * kLanes, panel);
-    for (int j = 0; j < kPanel; ++j) offsets[j] = bias.data && j < width ? *bias.at(member, 0, column + j) : 0;
-    const Block block = {a.at(member, 0, 0), panel, offsets, gate.data ? gate.at(member, 0, column) : nullptr,
-                         out.at(member, 0, column), a.row_stride, a.column_stride, b.rows, b.columns, width,
-                         relu != 0};
-    multiply<kVectors>(block, a.rows * band / bands, a.rows * (band + 1) / bands);
+    for (int64_t k = 0; k < b.rows; k += slice) {
+      const int64_t depth = std::min(slice, b.rows - k);
+      const bool last = k + depth == b.rows;
+      pack(b, b.at(member, k, column), depth, width, divide_up(width, kLanes) * kLanes, panel);
+      for (int j = 0; j < kPanel; ++j) {
+        offsets[j] = last && bias.data && j < width ? *bias.at(member, 0, column + j) : 0;
+      }
+      const Block block = {a.at(member, 0, k), panel, offsets, last && gate.data ? gate.at(member, 0, column) : nullptr,
+                           out.at(member, 0, column), a.row_stride, a.column_stride, depth, b.columns, width,
+                           last && relu, k > 0};
+      multiply<kVectors>(block, a.rows * band / bands, a.rows * (band + 1) / bands);
+    }
   }
   return AOTI_TORCH_SUCCESS;
 }

@@ -18,8 +18,8 @@ from noeira_cli.training.kernels import cache
 
 aten = torch.ops.aten
 SOURCE = Path(__file__).with_suffix(".cpp")
-MAX_DEPTH = 1024
-"""The longest inner dimension. Beyond it a panel leaves the cache, and BLAS's blocking wins."""
+MAX_DEPTH, MAX_SIDE_IF_DEEPER = 1024, 512
+"""With a longer inner dimension BLAS's blocking wins, unless the result is as small as a layer's gradient."""
 
 _FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma"]}
 _DECLARATION = (
@@ -99,7 +99,8 @@ def _value(node: Any) -> Any:
 
 def _fits(product: fx.Node) -> bool:
     out, left = _value(product), _value(product.args[0])
-    return out.dtype == torch.float32 and out.numel() > 0 and 0 < left.shape[-1] <= MAX_DEPTH
+    small = left.shape[-1] <= MAX_DEPTH or max(out.shape[-2:]) <= MAX_SIDE_IF_DEEPER
+    return out.dtype == torch.float32 and out.numel() > 0 and left.numel() > 0 and small
 
 
 def _only_user(node: fx.Node, target: Any) -> fx.Node | None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from noeira_cli.training.kernels.compiler import compile_program
+from noeira_cli.training.kernels.formulas import FOR_CPU
 from noeira_cli.training.kernels.trace import trace
 
 Kernel = Callable[[], Any]
@@ -20,7 +21,8 @@ def prepare(
     """`function`, compiled, captured as a CUDA graph, both or neither. No state changes."""
     if not (compiled or captured):
         return function
-    program = trace(owner, function)
+    on_cpu = all(tensor.is_cpu for tensor in owner.buffers())
+    program = trace(owner, function, FOR_CPU if compiled and on_cpu else None)
     kernel = compile_program(program, mode) if compiled else program
     return _capture(owner, kernel) if captured else kernel
 

@@ -35,11 +35,12 @@ def _standing_in(owner: nn.Module, stand_ins: dict[Tensor, Tensor]) -> Iterator[
             table.update(original)
 
 
-def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
+def trace(owner: nn.Module, function: Callable[[], None], formulas: dict[Any, Any] | None = None) -> Program:
     """Record `function`, backward passes included, without running it.
 
     It is recorded on fake tensors, so it raises where the function reads a value, makes a shape
     that depends on data, or uses a tensor that is not a parameter or buffer of `owner`.
+    `formulas` are recorded in place of the operators that they stand under.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -50,7 +51,7 @@ def trace(owner: nn.Module, function: Callable[[], None]) -> Program:
             function()
         return ()
 
-    graph = make_fx(flat, tracing_mode="fake")(*state)
+    graph = make_fx(flat, formulas, tracing_mode="fake")(*state)
     for node in graph.graph.nodes:
         # Torch records a host read, or a shape that depends on data, as a symbol.
         value = node.meta.get("val")

@@ -19,7 +19,7 @@ from noeira_cli.training.policies import Acting, Policy
 
 # Compiling a kernel takes up to half a minute. These many calls repay it, for a kernel of each weight.
 # The choice rests on the settings alone, never on the cache, so one seed gives one result.
-HEAVY, MEDIUM, LIGHT = 1_000, 8_000, 60_000
+HEAVY, MEDIUM, WHOLE_STEP, LIGHT = 1_000, 8_000, 15_000, 60_000
 
 
 class Outcome(NamedTuple):
