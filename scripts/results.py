@@ -1,23 +1,44 @@
-"""Runs the learning benchmarks and prints the docs' results table, with every seed.
+"""Runs the learning benchmarks, and writes the results table in docs/performance.md with every seed.
 
 Finished runs are reused and stopped ones resumed, so the script can be interrupted and run again.
+Given cases or seeds, it prints their rows and leaves the docs alone.
 """
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+OUT = ROOT / "outputs" / "results"
+ONE, THREE = (0,), (0, 1, 2)
+SMALL_MODEL = "network=tdmpc2_1m network.hidden=[128,128] network.encoder_hidden=[64] network.latent=32"
+RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
 CASES = {
-    "half_cheetah": "env=half_cheetah agent=sac total_steps=100_000",
-    "hopper": "env=hopper agent=sac total_steps=150_000",
-    "pendulum": "env=pendulum agent=sac total_steps=15_000",
-    "cartpole": "env=cartpole agent=dqn total_steps=50_000",
-    "knapsack": "env=custom env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000",
-    "quadruped": "env=locomotion env.model=examples/quadruped/scene.xml total_steps=40_000",
+    "sac_cheetah": ("env=half_cheetah agent=sac total_steps=100_000", ONE),
+    "td3_cheetah": ("env=half_cheetah agent=td3 total_steps=100_000", THREE),
+    "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", THREE),
+    "crossq_cheetah": ("env=half_cheetah agent=crossq total_steps=100_000 network.hidden=[256,256]", ONE),
+    "ppo_cheetah": ("env=half_cheetah agent=ppo total_steps=2_000_000", THREE),
+    "sac_hopper": ("env=hopper agent=sac total_steps=150_000", ONE),
+    "sac_pendulum": ("env=pendulum agent=sac total_steps=15_000", THREE),
+    "td3_pendulum": ("env=pendulum agent=td3 total_steps=20_000", THREE),
+    "ddpg_pendulum": ("env=pendulum agent=ddpg total_steps=20_000", THREE),
+    "crossq_pendulum": ("env=pendulum agent=crossq total_steps=10_000 network.hidden=[256,256]", THREE),
+    "redq_pendulum": ("env=pendulum agent=redq total_steps=5_000 network.hidden=[64,64]", THREE),
+    "tdmpc2_pendulum": (
+        f"env=pendulum agent=tdmpc2 total_steps=10_000 {SMALL_MODEL} agent.num_samples=256 agent.iterations=4",
+        ONE,
+    ),
+    "dqn_cartpole": ("env=cartpole agent=dqn total_steps=50_000", THREE),
+    "ppo_cartpole": ("env=cartpole agent=ppo total_steps=300_000", THREE),
+    "lstm_recall": (f"{RECALL} agent.use_rnn=true agent.bptt_horizon=16", THREE),
+    "mlp_recall": (f"{RECALL} agent.bptt_horizon=16", THREE),
+    "dqn_knapsack": ("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000", THREE),
+    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
 }
 
 
@@ -31,24 +52,33 @@ def summary(arguments: list[str], folder: Path) -> dict:
     return json.loads(file.read_text())
 
 
-def row(case: str, seeds: list[int], out: Path) -> str:
+def median_and_each(scores: list[float]) -> str:
+    """A cell of the table."""
+    shown = [f"{score:,.{0 if abs(score) >= 100 else 2}f}" for score in (statistics.median(scores), *scores)]
+    return f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(scores) > 1 else "")
+
+
+def row(case: str, seeds: list[int] | None, out: Path) -> str:
     """One line of the table."""
-    runs = [summary([*CASES[case].split(), f"seed={seed}"], out / f"{case}-{seed}") for seed in seeds]
-    cells = [f"`{CASES[case]}`", ", ".join(map(str, seeds))]
-    for key in ("eval_return", "best_eval_return"):
-        scores = [run[key] for run in runs]
-        shown = [f"{score:,.{0 if abs(score) >= 100 else 2}f}" for score in (statistics.median(scores), *scores)]
-        cells.append(f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(scores) > 1 else ""))
-    return f"| {' | '.join(cells)} |"
+    command, own_seeds = CASES[case]
+    runs = {seed: summary([*command.split(), f"seed={seed}"], out / f"{case}-{seed}") for seed in seeds or own_seeds}
+    scores = [median_and_each([run[key] for run in runs.values()]) for key in ("eval_return", "best_eval_return")]
+    return f"| `{command}` | {', '.join(map(str, runs))} | {' | '.join(scores)} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "results")
+    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--out", type=Path, default=OUT)
     flags = parser.parse_args()
     if unknown := set(flags.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     rows = [row(case, flags.seeds, flags.out.absolute()) for case in flags.cases or CASES]
-    print("| `noeira train ...` | seeds | final evaluation | best evaluation |\n|---|---|---|---|", *rows, sep="\n")
+    table = "\n".join(
+        ["| `noeira train ...` | Seeds | Final evaluation | Best evaluation |", "|---|---|---|---|", *rows]
+    )
+    print(table)
+    if not (flags.cases or flags.seeds):
+        page = ROOT / "docs" / "performance.md"
+        page.write_text(re.sub(r"(?s)(?<=<!-- results -->\n).*?(?=\n<!-- end -->)", table, page.read_text()))

@@ -74,7 +74,8 @@ def _for_cpu(program: Program, mode: str) -> Callable[[], Any]:
     """One shared library for the whole program: no guards, and no Python between its operations."""
     from noeira_cli.training.kernels import dense
 
-    options = _options(mode)
+    # Small loops stay on one thread. A thread that was woken spins for a while, on a core that the physics needs.
+    options = _options(mode) | {"cpp.min_chunk_size": 4096}
     compiler = find_compiler()
     if compiler and dense.load(compiler):
         dense.fuse(program.graph)

@@ -19,6 +19,7 @@ constexpr int kLanes = 8, kVectors = 2;  // 12 of the 16
 constexpr int kRows = 6, kPanel = kLanes * kVectors;
 // A product with an inner dimension above kMaxDepth is summed in slices, which stay in the cache.
 constexpr int kMaxDepth = 1024, kSlice = 128;
+constexpr int64_t kWorthThreads = 300000;  // multiplications; compiler.py says why
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
 
@@ -156,7 +157,7 @@ extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
   const int64_t slice = deep ? kSlice : b.rows, most_bands = divide_up(a.rows, deep ? 16 : 64);
   const int64_t bands = std::clamp<int64_t>(divide_up(omp_get_max_threads(), a.stack), 1, most_bands);
   const int64_t jobs = a.stack * bands * panels;
-#pragma omp parallel for schedule(static) if (a.stack * a.rows * b.columns * b.rows > 100000)
+#pragma omp parallel for schedule(static) if (a.stack * a.rows * b.columns * b.rows > kWorthThreads)
   for (int64_t job = 0; job < jobs; ++job) {
     const int64_t member = job / (bands * panels), band = job / panels % bands, column = job % panels * kPanel;
     const int64_t width = std::min<int64_t>(kPanel, b.columns - column);

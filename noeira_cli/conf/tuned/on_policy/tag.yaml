@@ -1,5 +1,5 @@
 # @package _global_
-total_steps: 1_000_000
+total_steps: 500_000
 agent:
   learning_rate: 1e-3
   update_epochs: 4
