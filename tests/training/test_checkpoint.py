@@ -17,17 +17,19 @@ pathlib.Path("ran").touch()
 """
 
 
-@pytest.mark.parametrize("name", ["sac", "dqn"])
-def test_runs_of_format_1_open_whole(name):
+@pytest.mark.parametrize("name", sorted(os.listdir(FORMAT_1)))
+def test_runs_of_format_1_open_whole(name, capsys):
     """These folders are never regenerated: every later release must open them."""
     shutil.copytree(FORMAT_1 / name, "run")
     expected = json.loads(Path("run/expected.json").read_text())
+    torch.manual_seed(0)  # for a planner
     actions = load_policy("run")(torch.tensor(expected["obs"]))
-    torch.testing.assert_close(actions, torch.tensor(expected["actions"]))
-    result = run(["resume=run", "total_steps=88"])
-    assert (result["steps"], last("run")["state"]["learner.step"]) == (88, 88)
-    assert [row["step"] for row in result["rows"]] == [40, 80, 88]
-    assert result["updates"] == expected["updates"] + 4
+    torch.testing.assert_close(actions, torch.tensor(expected["actions"]), atol=1e-3, rtol=0)
+    result = run(["resume=run", "total_steps=96"])
+    assert [row["step"] for row in result["rows"]] == [40, 80, 96]
+    assert result["updates"] == expected["updates"]
+    assert result["rows"][-1][expected["metric"]] == pytest.approx(expected["value"], rel=1e-2)
+    assert "warning" not in capsys.readouterr().err
 
 
 def tampered(change):

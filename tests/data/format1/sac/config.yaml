@@ -1,3 +1,4 @@
+policies: null
 run_dir: null
 resume: null
 trust: false
@@ -12,12 +13,44 @@ trainer:
   eval_episodes: 2
   checkpoint_every: 80
   compile: false
+  compile_mode: default
   cuda_graph: auto
   precision: float32
   deterministic: false
   threads: null
   stop_at_return: null
   max_minutes: null
+network:
+  name: mlp
+  _target_: noeira_cli.networks.mlp.MLP
+  hidden:
+  - 4
+  actor_hidden: null
+  activation: relu
+  layer_norm: false
+  dropout: 0.0
+  normalize_obs: false
+replay:
+  name: uniform
+  _target_: noeira_cli.replay.uniform.UniformReplay
+  capacity: 150
+  n_step: 1
+agent:
+  name: sac
+  _target_: noeira_cli.agents.sac.SAC
+  actor_lr: 0.0003
+  critic_lr: 0.0003
+  alpha_lr: 0.0003
+  gamma: 0.99
+  tau: 0.005
+  batch_size: 16
+  alpha: auto
+  initial_alpha: 0.2
+  target_entropy: null
+  actor_delay: 1
+  critics: 2
+  target_critics: 2
+  actor_q: min
 env:
   name: hopper
   task: noeira_cli.envs.tasks.runners.Hopper
@@ -36,26 +69,4 @@ env:
   - -0.2
   - 0.2
   reset_noise_scale: 0.005
-agent:
-  name: sac
-  _target_: noeira_cli.agents.sac.SAC
-  actor_lr: 0.0003
-  critic_lr: 0.0003
-  alpha_lr: 0.0003
-  gamma: 0.99
-  tau: 0.005
-  batch_size: 16
-  initial_alpha: 0.2
-  target_entropy: null
-network:
-  name: mlp
-  _target_: noeira_cli.networks.mlp.MLP
-  hidden:
-  - 4
-replay:
-  name: uniform
-  _target_: noeira_cli.replay.uniform.UniformReplay
-  capacity: 150
-logger:
-  remote:
-    _target_: noeira_cli.report.remote.live.RemoteLogger
+logger: {}

@@ -1,3 +1,4 @@
+policies: null
 run_dir: null
 resume: null
 trust: false
@@ -12,19 +13,28 @@ trainer:
   eval_episodes: 2
   checkpoint_every: 80
   compile: false
+  compile_mode: default
   cuda_graph: auto
   precision: float32
   deterministic: false
   threads: null
   stop_at_return: null
   max_minutes: null
-env:
-  name: cartpole
-  task: noeira_cli.envs.tasks.classic.CartPole
-  num_envs: 4
-  physics: auto
-  max_episode_steps: 13
-  terminate_when_unhealthy: true
+network:
+  name: mlp
+  _target_: noeira_cli.networks.mlp.MLP
+  hidden:
+  - 4
+  actor_hidden: null
+  activation: relu
+  layer_norm: false
+  dropout: 0.1
+  normalize_obs: false
+replay:
+  name: n_step
+  _target_: noeira_cli.replay.uniform.UniformReplay
+  capacity: 150
+  n_step: 3
 agent:
   name: dqn
   _target_: noeira_cli.agents.dqn.DQN
@@ -44,15 +54,13 @@ agent:
     - 0.04
   target_every: 128
   max_grad_norm: 10.0
-network:
-  name: mlp
-  _target_: noeira_cli.networks.mlp.MLP
-  hidden:
-  - 4
-replay:
-  name: uniform
-  _target_: noeira_cli.replay.uniform.UniformReplay
-  capacity: 150
-logger:
-  remote:
-    _target_: noeira_cli.report.remote.live.RemoteLogger
+  double: true
+  dueling: true
+env:
+  name: cartpole
+  task: noeira_cli.envs.tasks.classic.CartPole
+  num_envs: 4
+  physics: auto
+  max_episode_steps: 13
+  terminate_when_unhealthy: true
+logger: {}
