@@ -17,6 +17,10 @@ COMMANDS = {
     "doctor": "find out why a GPU is not used",
     "compare": "tabulate and plot runs, grouped by their settings",
     "sync": "send a run's missing metrics to the remote server",
+    "sweep": "search for the settings that learn best",
+    "autotune": "find the sizes that fit, and the fastest settings",
+    "profile": "show where an iteration's time goes",
+    "export": "write a policy as ONNX, torch.export or flat weights",
 }
 
 HELP = """noeira: fast deep reinforcement learning from the command line

@@ -7,12 +7,25 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from noeira_cli.errors import UsageError
+
 CONF = Path(__file__).parent / "conf"
 
 
 def user_path(text: str | Path) -> Path:
     """A path as a user gave it. A `~` that names nobody's home stays text."""
     return Path(os.path.expanduser(text))
+
+
+def writable(key: str, path: Path) -> Path:
+    """Make the folder of the file that the setting `key` names, and refuse one that could not be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{key}={path} cannot be written ({error.strerror}). Choose another folder.") from None
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"{key}={path} cannot be written. Choose another name or folder.")
+    return path
 
 
 def cache_dir(name: str) -> Path:

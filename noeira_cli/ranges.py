@@ -46,7 +46,7 @@ def is_schedule(entries: Sequence[Any]) -> bool:
     """Whether these are [step, value] points in order. A cosine needs two."""
     cosine = len(entries) > 2 and entries[0] == COSINE
     points = entries[cosine:]
-    return len(points) > 0 and COSINE not in points and all(a[0] < b[0] for a, b in pairwise(points))
+    return len(points) > 0 and COSINE not in points and all(a[0] <= b[0] for a, b in pairwise(points))
 
 
 _ORDERED = Rule(lambda pair: pair[0] < pair[1], "with the lower first")

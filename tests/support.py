@@ -110,7 +110,7 @@ def assert_same(a, b, where="state"):
 
 def assert_same_run(a, b):
     first, second = last(a), last(b)
-    assert_same(first["state"], second["state"])
+    assert_same(*(dict(enumerate([saved["state"], *saved["ranks"]])) for saved in (first, second)))
     assert first["progress"]["updates"] == second["progress"]["updates"] > 0
     replays = [Path(folder, "checkpoints", first["replay"]["file"]).read_bytes() for folder in (a, b)]
     assert replays[0] == replays[1]

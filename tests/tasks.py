@@ -1,5 +1,7 @@
 """Users' tasks, sound and faulty. A comment `# fault: WORDS` marks a line that check-env must name."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -265,3 +267,42 @@ class Tiny(torch.nn.Sequential):
 class Lopsided(torch.nn.Linear):
     def __init__(self, inputs, outputs):
         super().__init__(inputs, outputs + 1)
+
+
+class Unplugged(Counter):
+    """On rank 1, its 25th step raises."""
+
+    external, steps = True, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 25 and os.environ.get("RANK") == "1":
+            raise OSError("the robot is unplugged")
+        return super().step(action)
+
+
+class Preempted(Counter):
+    """At its step `at`, its process gets the signal with which submitit's jobs are warned."""
+
+    external = True
+
+    def __init__(self, num_envs, at=1):
+        super().__init__(num_envs)
+        if at < 0:
+            raise ValueError("env.at must not be negative")
+        self.at = at
+        self.register_buffer("steps", torch.zeros(num_envs))
+
+    def step(self, action):
+        self.steps += 1
+        if len(self.steps) == 4 and self.steps[0] == self.at:
+            os.kill(os.getpid(), signal.SIGUSR2)
+        return super().step(action)
+
+
+class Hungry(Counter):
+    """Each environment takes 4 MB that the memory estimate cannot see."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.ballast = b"x" * (num_envs << 22)

@@ -24,6 +24,13 @@ class Problem(NamedTuple):
     num_envs: int = 1
     agents: int = 1
     """How many in each environment this one acts for."""
+    processes: int = 1
+    """The ranks of a data-parallel run, each with `num_envs` of its own."""
+
+    @property
+    def stride(self) -> int:
+        """The run's steps in one step of all environments."""
+        return self.num_envs * self.processes
 
 
 class Recurrent(nn.Module, ABC):
@@ -32,7 +39,7 @@ class Recurrent(nn.Module, ABC):
     memory_size: int
 
     @abstractmethod
-    def forward(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
         """The actions and the next memory."""
 
 

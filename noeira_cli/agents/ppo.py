@@ -27,9 +27,10 @@ class Likeliest(Recurrent):
         super().__init__()
         self.network, self.distribution, self.memory_size = network, distribution, memory_size
 
-    def forward(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
         features, memory = self.network.features(obs[:, None], memory)
-        return self.distribution.mode(self.network.actor(features)), memory
+        outputs = self.network.actor(features)
+        return self.distribution.sample(outputs) if explore else self.distribution.mode(outputs), memory
 
 
 class PPO(Agent):
@@ -101,8 +102,8 @@ class PPO(Agent):
         self.sampling = Sampling(piece, pieces, chunks, update_epochs, gamma, gae_lambda, *corrections)
         self.clip_coef, self.vf_coef, self.vf_clip_coef = clip_coef, vf_coef, vf_clip_coef
         self.lr, self.ent_coef, self.max_grad_norm = Schedule(learning_rate), Schedule(ent_coef), max_grad_norm
-        self.min_lr_ratio = min_lr_ratio if anneal_lr else 1.0
-        rollouts = max(1, problem.total_steps // (span * problem.num_envs))
+        self.min_lr_ratio = min_lr_ratio if anneal_lr and not isinstance(learning_rate, Sequence) else 1.0
+        rollouts = max(1, problem.total_steps // (span * problem.stride))
         self.register_buffer("rollouts", torch.tensor(rollouts, dtype=torch.float64), persistent=False)
 
         choices = problem.choices
@@ -138,7 +139,7 @@ class PPO(Agent):
 
     def progress(self, step: Tensor) -> Tensor:
         """The share of the run's rollouts that came before the one that ends at `step`."""
-        return ((step // (self.layout.span * self.problem.num_envs) - 1) / self.rollouts).clamp(0, 1)
+        return ((step // (self.layout.span * self.problem.stride) - 1) / self.rollouts).clamp(0, 1)
 
     def loss(self, chunk: Chunk, step: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
         """The chunk's part of the minibatch's loss and metrics, and its new ratios and values."""

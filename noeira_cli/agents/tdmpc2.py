@@ -8,6 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem, Recurrent, mode
 from noeira_cli.errors import UsageError
+from noeira_cli.networks import replicas
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import gumbel
 from noeira_cli.networks.optim import Adam, clip_norm, frozen_copy, gradients, polyak, trainable
@@ -204,7 +205,7 @@ class TDMPC2(OffPolicyAgent):
         action, entropy = model.sample_prior(latents)
         q = model.two_values(model.critics, latents, action).mean(0)
         first = q[: valid.shape[1]].detach()
-        self.scale.lerp_(_spread(first).clamp(min=1), 0.01)
+        self.scale.lerp_(replicas.mean(_spread(first)).clamp(min=1), 0.01)
         weights = self._fading(torch.cat([valid[:1], valid]))
         loss = -(weights * (q / self.scale + self.entropy_coef(step) * entropy)).mean()
         self.prior_adam.minimise(loss, model.prior, self.lr(step), self.max_grad_norm)

@@ -7,7 +7,6 @@ only in their seed form one row, with the mean and a 95% bootstrap interval over
 """
 
 import importlib.util
-import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -22,16 +21,17 @@ if TYPE_CHECKING:
 
 def main(argv: list[str]) -> int:
     """Print the table, and draw the plot."""
-    paths, out = _read(argv)
+    compare(*_read(argv))
+    return 0
 
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
+def compare(paths: list[Path], out: Path | None = None) -> None:
+    """For the runs in and below `paths`."""
     from noeira_cli.config import records
     from noeira_cli.config.yaml_files import flatten
     from noeira_cli.report.comparison import Run, group, plot
     from noeira_cli.report.metrics_file import read_rows
+    from noeira_cli.report.tables import print_table
 
     folders = {folder.resolve(): folder for path in paths for folder in records.find_runs(path)}
     runs = []
@@ -42,14 +42,8 @@ def main(argv: list[str]) -> int:
         )
     groups = group(runs)
 
-    table = Table(
-        "settings", "seeds", "final return", "best return", "steps", "time", "status", box=None, pad_edge=False
-    )
-    for column in table.columns:
-        column.overflow = "fold"
-    for label, members in groups.items():
-        table.add_row(*map(Text, [label, *_cells(members)]))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    heads = ["settings", "seeds", "final return", "best return", "steps", "time", "status"]
+    print_table(heads, [[label, *_cells(members)] for label, members in groups.items()])
     print("Returns are evaluations: the mean over seeds [95% bootstrap interval]. Steps and time are means.")
     if any(not run.evaluated and len(run.curve()) for run in runs):
         print("* includes training episodes, from a run with no evaluation yet.")
@@ -60,7 +54,6 @@ def main(argv: list[str]) -> int:
         except OSError as error:
             raise UsageError(f"out={out} cannot be written ({error.strerror}). Choose another folder.") from None
         print(f"plot: {out}")
-    return 0
 
 
 def _read(argv: list[str]) -> tuple[list[Path], Path | None]:

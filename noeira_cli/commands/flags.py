@@ -5,10 +5,11 @@ import sys
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.paths import user_path
+from noeira_cli.paths import user_path, writable
+from noeira_cli.ranges import Range
 
 if TYPE_CHECKING:
     from noeira_cli.config.compose import Sources
@@ -48,7 +49,7 @@ class Parser(argparse.ArgumentParser):
         return flags, Sources(folder, name)
 
 
-def read_options(argv: Sequence[str], spec: Callable[..., Any]) -> dict[str, Any]:
+def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = "") -> dict[str, Any]:
     """`key=value` arguments, checked against the annotations of `spec`. Text stays as it was typed."""
     from noeira_cli.config import overrides
     from noeira_cli.config.arguments import check_arguments
@@ -57,12 +58,49 @@ def read_options(argv: Sequence[str], spec: Callable[..., Any]) -> dict[str, Any
     given: dict[str, Any] = {}
     for argument in argv:
         key, value = overrides.split(argument)
+        key = key.removeprefix(prefix)
         if key not in hints or hints[key] in (str, str | None):
             given[key] = overrides.unquote(value)
         else:
             parsed = overrides.parse(argument)
             given[key] = value if parsed.is_sweep_override() else parsed.value()
-    return check_arguments("", given, spec)
+    return check_arguments(prefix.rstrip("."), given, spec)
+
+
+def take_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
+    """The options whose keys start with `prefix`, and the other arguments."""
+    own = [argument for argument in argv if argument.lstrip("+").startswith(prefix)]
+    return read_options(own, spec, prefix), [argument for argument in argv if argument not in own]
+
+
+def _jobs(jobs: Annotated[int, Range(1, 4096, open_high=False)] = 1) -> None:
+    """How many run at once."""
+
+
+def take_jobs(argv: Sequence[str]) -> tuple[int | None, list[str]]:
+    """`jobs=N` if it is there, and the other arguments."""
+    own = [argument for argument in argv if argument.lstrip("+").startswith("jobs=")]
+    return read_options(own, _jobs).get("jobs"), [argument for argument in argv if argument not in own]
+
+
+def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], Path], list[str]]:
+    """A function that makes room for a command's one file, and the other arguments.
+
+    The file is `out=`, or else `name` in `run_dir=` or in a new folder under outputs/.
+    """
+    from noeira_cli.config import overrides
+    from noeira_cli.training.run_folder import new_folder
+
+    given = {key: overrides.unquote(value) for key, value in map(overrides.split, argv)}
+    if "out" in given and Path(given["out"]).suffix != Path(name).suffix:
+        raise UsageError(f"out={given['out']} must end in {Path(name).suffix}.")
+
+    def place() -> Path:
+        if "out" in given:
+            return writable("out", user_path(given["out"]))
+        return writable("run_dir", (user_path(given["run_dir"]) if given.get("run_dir") else new_folder(label)) / name)
+
+    return place, [argument for argument in argv if overrides.split(argument)[0] not in ("out", "run_dir")]
 
 
 def warn(text: str) -> None:

@@ -6,14 +6,16 @@ Trains an agent. With no arguments: SAC on HalfCheetah, for 600,000 steps.
   noeira train network.hidden=[64,64] agent.actor_lr=1e-3 env.num_envs=16
   noeira train resume=outputs/RUN                continue exactly where it stopped
   noeira train -m seed=0,1,2                     one run for each value
+  noeira train -m seed=0,1,2,3 jobs=2            two at a time
+  noeira train -m seed=0,1,2 hydra/launcher=submitit_slurm hydra.launcher.gpus_per_node=1
 
 groups (noeira list shows the choices):
-  env=  agent=  network=  replay=  trainer=  logger=  experiment=
+  env=  agent=  network=  replay=  trainer=  logger=  experiment= (a name, or FILE.yaml)
 
 common keys (--cfg job shows them all):
   seed  device  total_steps  run_dir  env.num_envs  env.physics  replay.capacity
   trainer.updates_per_step  trainer.learning_starts  trainer.compile
-  trainer.eval_every  trainer.stop_at_return  trainer.max_minutes
+  trainer.eval_every  trainer.stop_at_return  trainer.max_minutes  trainer.processes
 
 flags:
   -m, --multirun        sweep over comma-separated values
@@ -25,18 +27,12 @@ flags:
 
 import argparse
 import contextlib
-import gc
-import sys
-import traceback
 from typing import TYPE_CHECKING
 
-from noeira_cli.commands.flags import Parser
-from noeira_cli.errors import RunError, UsageError
-from noeira_cli.paths import user_path
+from noeira_cli.commands.flags import Parser, take_jobs
+from noeira_cli.errors import UsageError
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
     from noeira_cli.config.compose import Sources
 
 
@@ -54,53 +50,43 @@ def main(argv: list[str]) -> int:
     if flags.cfg or flags.info:
         _show(flags, sources)
         return 0
-    if flags.multirun:
-        return _multirun(flags.arguments, sources)
+    jobs, arguments = take_jobs(flags.arguments)
+    if flags.multirun or any(argument.startswith("hydra/launcher=") for argument in arguments):
+        return _multirun(arguments, sources, jobs)
+    if jobs is not None:
+        raise UsageError("jobs= is how many of a multirun's jobs run at once. Add -m, as in: -m seed=0,1,2 jobs=3.")
 
-    from noeira_cli.config.load import assemble
-
-    return _run(assemble(flags.arguments, sources))
-
-
-def _run(config: "DictConfig") -> int:
     from noeira_cli import train
+    from noeira_cli.config.load import assemble
+    from noeira_cli.training.ranks import is_follower
 
-    signal = train(config)["signal"]
+    # A follower is sent its config, so a run to resume need only be on the leader's disk.
+    signal = train({} if is_follower() else assemble(arguments, sources))["signal"]
     return 128 + signal if signal else 0
 
 
-def _multirun(arguments: list[str], sources: "Sources") -> int:
+def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> int:
     """Every job is validated before the first starts. One that fails is reported, and the rest go on."""
-    from noeira_cli.config import overrides, yaml_files
-    from noeira_cli.config.load import load
-    from noeira_cli.training import run_folder
+    from noeira_cli.commands.compare import compare
+    from noeira_cli.jobs import cluster, multirun
+    from noeira_cli.training.ranks import under_torchrun
 
-    jobs = overrides.expand(arguments)
-    labels = [" ".join(part for part in job if any(part not in other for other in jobs)) for job in jobs]
-    configs = [load(job, sources) for job in jobs]
-    if not all(config.get("resume") and not config.get("run_dir") for config in configs):
-        asked = configs[0].get("run_dir")
-        root = user_path(asked) if asked else run_folder.new_folder("multirun")
-        for index, (config, label) in enumerate(zip(configs, labels, strict=True)):
-            folder = root / run_folder.safe_name(f"{index}-{label}")
-            run_folder.refuse_if_used(folder)
-            config.run_dir = yaml_files.literal(str(folder))
-
-    failures = []
-    for index, (config, label) in enumerate(zip(configs, labels, strict=True)):
-        print(f"Job {index + 1} of {len(jobs)}: {label}", flush=True)
-        try:
-            if stopped := _run(config):
-                return stopped
-        except (UsageError, RunError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            failures.append(label)
-        except Exception:
-            traceback.print_exc()
-            failures.append(label)
-        gc.collect()
-    if failures:
-        raise RunError(f"{len(failures)} of {len(jobs)} jobs failed: {'; '.join(failures)}")
+    if under_torchrun():
+        raise UsageError("torchrun starts the ranks of one job, so it cannot take -m. Use trainer.processes=N with -m.")
+    own = [argument for argument in arguments if argument.lstrip("+").startswith(("hydra/", "hydra."))]
+    name = cluster.chosen(own)
+    if name and at_once:
+        raise UsageError("jobs= is for this machine. On Slurm, use hydra.launcher.array_parallelism=N.")
+    launcher = cluster.Launcher(name, own, sources) if name else None
+    planned, root = multirun.plan([argument for argument in arguments if argument not in own], sources)
+    tally = multirun.Tally(planned)
+    signal = launcher.run(tally, root) if launcher else multirun.run_here(tally, at_once or 1)
+    if runs := tally.runs():
+        print()
+        compare(runs)
+    if signal:
+        return 128 + signal
+    tally.raise_if_any_failed()
     return 0
 
 

@@ -1,5 +1,6 @@
 """Composes a config from the YAML groups, with Hydra."""
 
+import hashlib
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -18,9 +20,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import overrides
-from noeira_cli.config.yaml_files import GROUPS, TolerantSource
+from noeira_cli.config.yaml_files import GROUPS, TolerantSource, parse, with_group_choices
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.paths import CONF
+from noeira_cli.files import read_text
+from noeira_cli.paths import CONF, user_path
 
 PRIMARY = "train"
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
@@ -30,7 +33,7 @@ _INSTEAD = {
     ("network", "lstm"): "An LSTM follows whichever network you choose. Use agent=ppo agent.use_rnn=true.",
 }
 
-OmegaConf.register_new_resolver("noeira.times", lambda a, b: a * b, replace=True)
+OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, round(ratio * count)), replace=True)
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,24 @@ def options(group: str, sources: Sources) -> list[str]:
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     """The arguments as Hydra wants them."""
     keys = {overrides.split(argument)[0] for argument in arguments}
+    arguments = [_registered(argument) for argument in arguments]
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
     if sources.primary() == PRIMARY and "network._target_" in keys and not keys & {"network", "experiment"}:
         arguments = ["network=custom", *arguments]
     return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
+
+
+def _registered(argument: str) -> str:
+    """`experiment=FILE.yaml` becomes a choice that Hydra knows by name."""
+    key, value = overrides.split(argument)
+    if not overrides.names_a_file(key, value):
+        return argument
+    file = user_path(overrides.unquote(value))
+    text = read_text(file)
+    name = f"file-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    ConfigStore.instance().store(name, with_group_choices(parse(text, file)), "experiment", "_global_")
+    return f"experiment={name}"
 
 
 def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
@@ -97,7 +113,7 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             raise UsageError(_INSTEAD[group, name.lower()]) from None
         if sources.folder and (sources.folder / group / f"{name}.yml").exists():
             raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
-        hint = suggest(name, error.options or options(group, sources))
+        hint = suggest(name, options(group, sources) or error.options or ())
         raise UsageError(f"There is no {group or 'config'} named {name!r}. {hint}") from None
     except (HydraException, OmegaConfBaseException) as error:
         if group_name := re.search(r"Could not override '(\w+)'. No match in the defaults list", str(error)):

@@ -1,44 +1,39 @@
 """One training job: builds its parts from a config, runs the loop, and writes the summary."""
 
 import contextlib
-import platform
-import shlex
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from noeira_cli import __version__
-from noeira_cli.config import build, memory, records, stored, yaml_files
+from noeira_cli.config import build, follower, records, stored, yaml_files
+from noeira_cli.config.assembly import Assembly, places
 from noeira_cli.config.classes import READY_MADE
-from noeira_cli.config.learners import build_learner
+from noeira_cli.config.summary import conclude, summarise
 from noeira_cli.config.trained import load_starting_weights
 from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.networks.factory import Network
 from noeira_cli.paths import user_path
-from noeira_cli.report.display import Display, Plan, number
+from noeira_cli.report.display import Display, Plan
 from noeira_cli.report.identity import Identity
 from noeira_cli.report.logger import Loggers, Row, RunInfo
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
 from noeira_cli.report.system import SystemGauge
-from noeira_cli.training import devices, run_folder, store
+from noeira_cli.training import rendezvous, run_folder, store
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import MAX_EVAL_ENVS
 from noeira_cli.training.learners.base import Learner
 from noeira_cli.training.learners.off_policy import OffPolicyLearner
 from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.training.loop import Loop
+from noeira_cli.training.ranks import Ranks, is_follower, under_torchrun
 from noeira_cli.training.run_folder import RunFolder
-from noeira_cli.training.settings import Settings
 from noeira_cli.training.signals import Signals
 
 
@@ -55,8 +50,11 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """Train, and return the summary with the rows. Bad input is refused before any file is written."""
+        self.env = None if self.env is None else build.ready_made(self.env)
+        if is_follower():
+            return follower.follow(self.env, self.network)
         config = self.config = validate(self._with_ready_made_parts())
-        self.settings = Settings(**config["trainer"])
+        self._count_ranks()
         self.source = user_path(config["resume"]) if config["resume"] else None
         self.origin = store.run_of(self.source) if self.source else None
         asked = user_path(config["run_dir"]) if config["run_dir"] else None
@@ -67,21 +65,46 @@ class Job:
                 folder = stack.enter_context(RunFolder(self.origin, new=False))
             elif asked is not None:
                 run_folder.refuse_if_used(asked)
-            self.device = self._choose_device()
+            assembly = Assembly(config, self.display, self.env, self.network)
+            self.settings = assembly.settings
             resumed = self._open_checkpoint()
             loggers = build.build_loggers(config) if self.logger is None else _listed(self.logger)
-            engine, eval_env = self._build(resumed)
+            stack.enter_context(assembly.tuned())
+            engine, eval_env = assembly.build()
+            if resumed is not None:
+                _refuse_misfit(engine.collector, resumed)
+            elif isinstance(engine.learner, TeamLearner):
+                load_starting_weights(config, engine.learner, self.display.warn)
+            self._warn_of_idle_settings(engine.learner)
             if not in_place:
                 path = asked or run_folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
                 folder = stack.enter_context(RunFolder(path, new=True))
             signals = stack.enter_context(Signals())
-            stack.enter_context(devices.tuned(self.device, self.settings.threads, self.settings.deterministic))
+            self.ranks, self.watchdog = Ranks(), None
+            if self.settings.processes > 1:
+                with self.display.busy(f"gathering {self.settings.processes} ranks"):
+                    group = rendezvous.joined(self.settings.processes, follower.COMMAND, assembly.threads)
+                    self.ranks, self.watchdog = stack.enter_context(group)
+                    self.ranks.share(config)
+                    stack.enter_context(follower.replicated(engine))
             return self._train(folder, engine, eval_env, loggers, resumed, signals)
+
+    def _count_ranks(self) -> None:
+        trainer, launched = self.config["trainer"], under_torchrun()
+        if launched and trainer["processes"] not in (1, launched):
+            raise UsageError(
+                f"torchrun started {launched} ranks, but trainer.processes is {trainer['processes']}. Make them agree."
+            )
+        if not launched and trainer["processes"] > 1 and (self.env is not None or self.network is not None):
+            raise UsageError(
+                "trainer.processes cannot hand an env or a network from Python to its other processes. "
+                "Name it with env.task= or network._target_=, or start this program with torchrun."
+            )
+        trainer["processes"] = launched or trainer["processes"]
 
     def _with_ready_made_parts(self) -> Config:
         config = to_plain(self.given)
-        if self.env is not None:
-            self.env = build.ready_made(self.env)
+        if isinstance(self.env, Env):
             # Settings such as trainer.updates_per_step follow the number of environments.
             config = to_plain(OmegaConf.merge(self.given, {"env": {"num_envs": self.env.num_envs}}))  # type: ignore[arg-type]
             config["env"] = dict(self.env.recipe or {"name": type(self.env.task).__name__, "task": READY_MADE})
@@ -93,15 +116,6 @@ class Job:
             config["network"] = {"name": "custom", "_target_": READY_MADE, "normalize_obs": normalize_obs}
         return config
 
-    def _choose_device(self) -> torch.device:
-        device, reason, faults = devices.choose(self.config["device"])
-        if self.settings.cuda_graph is True and device.type != "cuda":
-            raise UsageError(f"trainer.cuda_graph=true needs a GPU, but the device is cpu ({reason}). Use auto.")
-        self.display.note(f"device: {device} ({reason})")
-        for fault in faults:
-            self.display.warn(f"Training on the CPU, because {fault.cause}. {fault.fix}")
-        return device
-
     def _open_checkpoint(self) -> store.Opened | None:
         if self.source is None:
             return None
@@ -112,7 +126,7 @@ class Job:
                 f"The run in {self.source} is done, but its checkpoints are gone. Restore them from a copy."
             )
         # Killed before its first save was whole, a run has lost at most one interval, and can still be exact.
-        first_save = self.settings.save_interval + self.config["env"]["num_envs"]
+        first_save = self.settings.save_interval + self.config["env"]["num_envs"] * self.settings.processes
         if resumed is None or (not ended and not resumed.rows and resumed.checkpoint["progress"]["steps"] < first_save):
             self.display.warn(f"{self.source} was stopped before its first checkpoint, so it starts from step 0.")
             return None
@@ -120,27 +134,6 @@ class Job:
         for note in resumed.notes:
             self.display.warn(f"{note} Falling back to {resumed.path}.")
         return resumed
-
-    def _build(self, resumed: store.Opened | None) -> tuple[Engine, Env]:
-        config, settings, device, warn = self.config, self.settings, self.device, self.display.warn
-        if isinstance(self.env, Env):
-            env, eval_env = self.env, build.reference_copy(self.env)
-            memory.refuse_if_too_large(config, eval_env, self.network, device)
-        else:
-            eval_env = build.reference_env(config, min(settings.eval_episodes, MAX_EVAL_ENVS))
-            memory.refuse_if_too_large(config, eval_env, self.network, device)
-            env = build.reference_env(config, config["env"]["num_envs"])
-        build.vet(env, device, warn)
-        if env.recipe is None:  # make_env has placed its env already
-            env = build.place(env, config["env"]["physics"], device, warn)
-        learner = build_learner(config, env, self.network, device)
-        collector = Collector(env, learner)
-        if resumed is not None:
-            _refuse_misfit(collector, resumed)
-        elif isinstance(learner, TeamLearner):
-            load_starting_weights(config, learner, warn)
-        self._warn_of_idle_settings(learner)
-        return Engine(collector, settings, config["seed"]), eval_env
 
     def _warn_of_idle_settings(self, learner: Learner) -> None:
         config, off_policy = self.config, isinstance(learner, OffPolicyLearner)
@@ -185,55 +178,37 @@ class Job:
             identity.save(folder.path)
             metrics = MetricsFile(folder.metrics, earlier)
         logger = Loggers([metrics, *loggers])
-        loop = Loop(
-            engine, eval_env, config["total_steps"], checkpoints, logger, display, signals, record, self.should_stop
-        )
+        parts = checkpoints, logger, display, signals, record, self.should_stop, self.ranks
+        loop = Loop(engine, eval_env, config["total_steps"], *parts)
 
-        backend = env.task.physics.name if isinstance(env.task, MujocoTask) else "torch" if env.traceable else "host"
-        places = {"physics": f"{backend} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
-        title = f"{config['agent']['name']} on {config['env']['name']}"
-        counts = config["total_steps"], f"{env.num_envs} envs, {engine.learner.ratio}", engine.learner.first_update
+        title, device = f"{config['agent']['name']} on {config['env']['name']}", engine.device
+        envs = f"{self.ranks.size} ranks of " * (self.ranks.size > 1) + f"{env.num_envs} envs"
+        counts = config["total_steps"], f"{envs}, {engine.learner.ratio}", engine.learner.first_update
         logger.start(RunInfo(folder.path, identity, yaml_files.flatten(record), step, display.warn, display.note))
-        gpu = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}" if self.device.type == "cuda" else None
+        gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
         gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": logger.status}
-        status, reason = "failed", "an unexpected error"
-        try:
-            with display:
-                display.begin(Plan(title, str(folder.path), *counts, places, step, list(earlier), gauges))
-                status, reason = loop.run(resumed)
-        except BaseException as error:
-            reason = str(error) if isinstance(error, RunError) else first_line(error)
-            raise
-        finally:
-            summary = _summary(loop, status, reason, places, folder.path)
+
+        def finish(status: str, reason: str) -> dict[str, Any]:
+            summary = summarise(loop, status, reason, folder.path)
             try:
                 folder.finish(summary)
             except OSError as error:
                 display.warn(f"{folder.summary} could not be written ({error.strerror}).")
-            self._conclude(summary, loop.saved_at)
+            conclude(summary, loop.saved_at, config, display)
             logger.close(status, reason)
-        return summary | {"rows": metrics.rows}
+            return summary
 
-    def _conclude(self, summary: dict[str, Any], saved_at: int | None) -> None:
-        path, steps = summary["run_dir"], summary["steps"]
-
-        def command(words: str, key: str, sections: tuple[str, ...] = ("",)) -> str:
-            foreign = stored.foreign_code(self.config).items()
-            named = [shlex.quote(f"{name}={value}") for name, value in foreign if name.startswith(sections)]
-            return " ".join([words, f"{key}={shlex.quote(path)}", *named])
-
-        if summary["status"] == "done":
-            speed = summary["steps_per_second"]
-            rate = f", {speed:,.0f} steps/s while learning" if speed else ""
-            self.display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
-            if "stop_at_return" in summary["reason"]:
-                self.display.note("It reached trainer.stop_at_return. To go on, resume with that set to null.")
-            self.display.note(f"To score it: {command('noeira eval', 'checkpoint', ('env.', 'agent.', 'network.'))}")
-        elif summary["status"] == "stopped" or saved_at is not None:
-            why = f" ({summary['reason']})" if summary["status"] == "stopped" else ""
-            saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
-            self.display.note(f"The run {summary['status']} at step {steps:,}{why}. {saved}.")
-            self.display.note(f"To continue: {command('noeira train', 'resume')}")
+        if self.watchdog is not None:
+            self.watchdog.last_words = functools.partial(finish, "failed")
+        try:
+            with display:
+                display.begin(Plan(title, str(folder.path), *counts, places(engine), step, list(earlier), gauges))
+                outcome = loop.run(resumed)
+        except BaseException as error:
+            cause = self.watchdog.explain(error) if self.watchdog else error
+            finish("failed", str(cause) if isinstance(cause, RunError) else first_line(cause))
+            raise cause from (error.__cause__ if cause is error else None)
+        return finish(*outcome) | {"rows": metrics.rows}
 
 
 def _listed(logger: Any) -> list[Any]:
@@ -256,29 +231,3 @@ def _refuse_misfit(collector: Collector, resumed: store.Opened) -> None:
                 f"{resumed.path} does not fit this task or network: {name} is {saved.get(name, 'absent')} there "
                 f"and {now.get(name, 'absent')} here. Use the files that the run was trained with."
             )
-
-
-def _summary(loop: Loop, status: str, reason: str, places: dict[str, str], path: Path) -> dict[str, Any]:
-    progress = loop.progress
-    versions = {"noeira": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("mujoco", "mujoco-mjx", "jax", "gymnasium", "numpy", "hydra-core"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return {
-        "status": status,
-        "reason": reason,
-        "signal": loop.signals.number,
-        "steps": progress.steps,
-        "updates": progress.updates,
-        "eval_return": progress.eval_return,
-        "best_eval_return": progress.best_return,
-        "steps_per_second": progress.learning_steps / progress.learning_seconds if progress.learning_steps else None,
-        "seconds": progress.seconds,
-        "compile_seconds": progress.compile_seconds,
-        "phase_seconds": {} if status == "failed" else loop.engine.timer.seconds(),
-        "diverged": progress.diverged,
-        "devices": places,
-        "kernels": loop.engine.ways,
-        "run_dir": str(path),
-        "versions": versions,
-    }

@@ -66,7 +66,8 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
     """The agent, with fresh weights that follow from the run's seed."""
     actions = spaces.actions_for(role.spaces[1])
     sizes = spaces.observation_size(role.spaces[0]), actions.width, actions.choices
-    problem = Problem(*sizes, role.max_episode_steps, config["total_steps"], config["env"]["num_envs"], role.agents)
+    run = config["total_steps"], config["env"]["num_envs"], role.agents, config["trainer"].get("processes", 1)
+    problem = Problem(*sizes, role.max_episode_steps, *run)
     with _naming(role.tag), stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"):
         if role.tag is not None:
             config = policies.own_config(config, role.tag)
@@ -117,8 +118,8 @@ def _checked(network: Network) -> Network:
     return build
 
 
-def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
-    """Everything that acts and learns in `env`, or in a larger batch of it, on `device`."""
+def refuse_misfit(config: Config, env: Env) -> None:
+    """Raise unless the agent can act in the env, naming those that can."""
     if not fits(class_of("agent", config), env):
         kind = "discrete" if env.discrete else "continuous"
         why = (
@@ -130,6 +131,11 @@ def build_learner(config: Config, env: Env, network: Network | None, device: tor
             f"agent={config['agent']['name']} does not fit env={config['env']['name']}, {why}. "
             f"Use {' or '.join(f'agent={name}' for name in fitting_agents(env))}."
         )
+
+
+def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
+    """Everything that acts and learns in `env`, or in a larger batch of it, on `device`."""
+    refuse_misfit(config, env)
     one: Callable[..., Any] = functools.partial(_build_one, config, network, device)
     if not isinstance(env, MultiAgentEnv):
         if config.get("policies"):

@@ -1,5 +1,6 @@
 """Estimates a run's memory, so that what cannot fit is refused before it is allocated."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -20,8 +21,10 @@ from noeira_cli.training.learners.base import AgentLearner
 _GYMNASIUM_ENV_BYTES = 50_000
 
 
-def refuse_if_too_large(config: Config, sample: Env, network: Network | None, device: torch.device) -> None:
-    """`sample` is a small env of the same task. The learner is sized on the meta device."""
+def refuse_if_too_large(
+    config: Config, sample: Env, network: Network | None, device: torch.device, cap: float = math.inf
+) -> None:
+    """`sample` is a small env of the same task, and `cap` a further limit in bytes. Nothing is allocated."""
     try:
         with torch.device("meta"):
             learner = build_learner(config, sample, network, torch.device("meta"))
@@ -53,12 +56,13 @@ def refuse_if_too_large(config: Config, sample: Env, network: Network | None, de
             needs["env.num_envs"] += 8 * units * agent.layout.copies
             for key, rows in agent.workloads().items():
                 needs[key] += 4 * rows * (2 * units + 4 * agent.layout.observation_size)
-    _refuse(host, torch.device("cpu"))
-    _refuse(needs, device)
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", config["trainer"]["processes"]))  # ranks share the host's memory
+    _refuse({key: local * size for key, size in host.items()}, torch.device("cpu"), cap)
+    _refuse(needs, device, cap)
 
 
-def _refuse(needs: dict[str, int], device: torch.device) -> None:
-    total, free = sum(needs.values()), available(device)
+def _refuse(needs: dict[str, int], device: torch.device, cap: float) -> None:
+    total, free = sum(needs.values()), min(available(device), cap)
     if total > free:
         key = max(needs, key=lambda name: needs[name])
         raise UsageError(

@@ -22,6 +22,11 @@ def _is_text(key: str) -> bool:
     return key in TEXT_KEYS or re.fullmatch(r"policies\.[^.]+\.checkpoint", key) is not None
 
 
+def names_a_file(key: str, value: str) -> bool:
+    """Whether this is an experiment given by its path."""
+    return key == "experiment" and unquote(value).endswith((".yaml", ".yml"))
+
+
 def split(argument: str) -> tuple[str, str]:
     """The key, without Hydra's prefixes, and the value."""
     key, equals, value = argument.partition("=")
@@ -86,7 +91,7 @@ def expand(arguments: Sequence[str]) -> list[list[str]]:
 
 def _choices(argument: str) -> list[str]:
     key, value = split(argument)
-    if _is_text(key):
+    if _is_text(key) or names_a_file(key, value):
         # A comma sweeps a path only where every part exists and the whole does not.
         parts = value.split(",")
         files = all(

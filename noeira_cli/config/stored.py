@@ -18,7 +18,7 @@ from noeira_cli.training import store
 
 _PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
 _MAY_CHANGE = re.compile(
-    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts).*"
+    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts|processes).*"
     r"|env\.(physics|task|model)|network\._target_|agent\.(?!name|_target_).*"
     r"|policies\.[\w-]+\.(frozen|agent\..*)"
 )
@@ -117,13 +117,13 @@ def refuse_changes(config: Config, saved: Config, steps: int) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
     now, before = flatten(config), flatten(saved)
     fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
-    for key in now:
-        if now[key] != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):
+    for key in now | before:
+        if now.get(key) != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):
             raise UsageError(
-                f"{_typed(key, now[key])} cannot apply to a resumed run, which has {_typed(key, before.get(key))}. "
+                f"{_typed(key, now.get(key))} cannot apply to a resumed run, which has {_typed(key, before.get(key))}. "
                 "Drop it, or start a new run."
             )
-    if config["total_steps"] <= steps - config["env"]["num_envs"]:
+    if config["total_steps"] <= steps - config["env"]["num_envs"] * config["trainer"]["processes"]:
         raise UsageError(f"total_steps={config['total_steps']} cannot apply: the run is already at step {steps}.")
 
 

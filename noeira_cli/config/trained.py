@@ -96,20 +96,34 @@ def load_starting_weights(config: Config, learner: TeamLearner, warn: Callable[[
     for tag, entry in policies.entries(config["policies"]).items():
         if entry.get("checkpoint"):
             source, agent = Trained(entry["checkpoint"], (), False, warn), learner.member(tag).agent
-            own, theirs = agent.state_dict(), source.weights(tag)
-            for name, tensor in own.items():
-                if name.startswith("optimiser."):
-                    continue
-                if name not in theirs or theirs[name].shape != tensor.shape:
-                    raise UsageError(
-                        f"policies.{tag}.checkpoint: the policy in {source.path} does not fit this one, at {name}. "
-                        "Use the network and spaces that it was trained with."
-                    )
-                tensor.copy_(theirs[name])
+            own, theirs = (
+                {k: v for k, v in state.items() if not k.startswith("optimiser.")}
+                for state in (agent.state_dict(), source.weights(tag))
+            )
+            now, then = (policies.own_config(one, tag)["network"].get("activation") for one in (config, source.config))
+            differing = [
+                name
+                for name in own | theirs
+                if name not in own.keys() & theirs.keys() or own[name].shape != theirs[name].shape
+            ]
+            if differing or now != then:
+                raise UsageError(
+                    f"policies.{tag}.checkpoint: the policy in {source.path} does not fit this one, at "
+                    f"{differing[0] if differing else 'network.activation'}. Use the settings that it was trained with."
+                )
+            agent.load_state_dict(theirs, strict=False)
 
 
 def refuse_misfit(policy: Acting, env: Env) -> None:
     """Raise unless the policy can act in the env."""
+    if isinstance(policy, TeamPolicy) and isinstance(env, MultiAgentEnv) and policy.lineup.groups != env.groups:
+        then, now = (
+            " and ".join(f"{g.size} {name}" for name, g in groups.items())
+            for groups in (policy.lineup.groups, env.groups)
+        )
+        raise UsageError(
+            f"The policies are for {then}, and the env's {now} differ. Use the task that it was trained on."
+        )
     sizes = [(part.observation_size, part.action_space.shape) for part in (policy, env)]
     if sizes[0] != sizes[1] or isinstance(policy, TeamPolicy) != isinstance(env, MultiAgentEnv):
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -111,7 +112,7 @@ def validate(given: Config) -> Config:
         raise UsageError(f"There is no setting trainer.{key}. Did you mean {home}.{key}?")
     for section in PARTS:
         config[section] = validate_section(section, config)
-    config["trainer"] = check_arguments("trainer", config["trainer"], Settings)
+    config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
     config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config.get("logger") or {}).items()}
     config["policies"] = policies.entries(config["policies"]) or None
     _refuse_mismatched_parts(config)
@@ -181,6 +182,8 @@ def _refuse_mismatched_parts(config: Config) -> None:
     if issubclass(network, WorldModel) != getattr(agent, "plans", False):
         fitting = "network=mlp" if issubclass(network, WorldModel) else "network=tdmpc2_5m or network=tdmpc2_1m"
         raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
+    if agent.replay_kind == "rollouts" and config["network"].get("dropout"):
+        raise UsageError("network.dropout would make PPO's policy differ from the one that acted. Use 0.")
     if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:
         raise UsageError("network.actor_hidden replaces network.hidden for the actor, and this network has none.")
 

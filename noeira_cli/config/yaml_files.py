@@ -92,7 +92,7 @@ def dump(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(OmegaConf.create(literal(config)))
 
 
-def _with_group_choices(experiment: DictConfig) -> DictConfig:
+def with_group_choices(experiment: DictConfig) -> DictConfig:
     """Hydra wants `defaults: [override /env: hopper]`. People also write `env: hopper`, there or at the top."""
     plain: Any = OmegaConf.to_container(experiment)
     defaults = plain.pop("defaults", None) or []
@@ -121,7 +121,7 @@ class TolerantSource(FileConfigSource):
         header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
         if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
             header["package"] = header["package"] or "_global_"
-            config = _with_group_choices(config)
+            config = with_group_choices(config)
         return ConfigResult(
             config=config,
             path=f"{self.scheme()}://{self.path}",

@@ -1,7 +1,7 @@
 """A task with a time limit, automatic resets and episode statistics."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -50,6 +50,16 @@ class Totals(NamedTuple):
     diverged: float
     by_agent: list[list[float]] | None = None
     """With many agents: each one's `reward`, and each one's `episode_return`."""
+
+    @staticmethod
+    def joined(parts: "Sequence[Totals]") -> "Totals":
+        """Those of several batches of environments, as one."""
+        by_agent = (
+            None
+            if parts[0].by_agent is None
+            else torch.tensor([p.by_agent for p in parts], dtype=torch.float64).sum(0).tolist()
+        )
+        return Totals._make([*map(sum, zip(*(part[:-1] for part in parts), strict=True)), by_agent])
 
 
 class Env(nn.Module):
@@ -192,10 +202,11 @@ class Env(nn.Module):
                 tensor.detach().copy_(trained[name])
 
     def describe(self) -> dict[str, Any]:
-        """What a policy needs to know of this env, as plain data."""
-        return spaces.pair_to_plain(self.observation_space, self.action_space) | {
-            "max_episode_steps": self.max_episode_steps
-        }
+        """What a policy, and whoever deploys it, needs to know of this env, as plain data."""
+        return self._described_spaces() | {"max_episode_steps": self.max_episode_steps} | self.task.hardware()
+
+    def _described_spaces(self) -> dict[str, Any]:
+        return spaces.pair_to_plain(self.observation_space, self.action_space)
 
     def take_totals(self) -> Totals:
         """Read the statistics from the device and start them again."""

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -12,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FlattenObservation
 from torch import Tensor
 
-from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.physics.models import part_names, quiet
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, first_line
 
@@ -64,6 +65,12 @@ class GymnasiumTask(Task):
             self._seeds[index], self._actions[index] = drawn[index], []
         obs, _ = self.vector.reset(seed=list(self._seeds), options={"reset_mask": mask.numpy()})
         self._obs[mask] = torch.as_tensor(obs).float()[mask]
+
+    def hardware(self) -> dict[str, Any]:
+        env = self.vector.envs[0].unwrapped
+        period, model = getattr(env, "dt", None), getattr(env, "model", None)
+        names = part_names(model) if isinstance(model, mujoco.MjModel) else {}
+        return names | {"control_period": float(period) if isinstance(period, int | float) else None}
 
     def observe(self) -> Tensor:
         return self._obs

@@ -30,6 +30,7 @@ class Lineup(nn.Module):
     def __init__(self, groups: Mapping[str, Group], sides: dict[str, Side]) -> None:
         super().__init__()
         self.sides, self.tags, self.joint_spaces = sides, list(sides), multi_agent.joint_spaces(groups)
+        self.groups = dict(groups)
         self._counts = [len(side.ids) for side in sides.values()]
         self._widths = [spaces.observation_size(side.spaces[0]) for side in sides.values()]
         order = torch.tensor([agent for side in sides.values() for agent in side.ids])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -10,7 +11,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from noeira_cli.envs.physics.base import Physics
-from noeira_cli.envs.physics.models import load_model
+from noeira_cli.envs.physics.models import load_model, part_names
 from noeira_cli.envs.physics.native import NativePhysics
 from noeira_cli.envs.scene import Scene
 from noeira_cli.envs.task import Task
@@ -68,6 +69,9 @@ class MujocoTask(Task):
 
     def diverged(self) -> Tensor:
         return self.physics.diverged
+
+    def hardware(self) -> dict[str, Any]:
+        return {"control_period": self.dt} | part_names(self.model)
 
     def scene(self) -> Scene:
         return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)

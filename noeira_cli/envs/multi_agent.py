@@ -157,9 +157,9 @@ class MultiAgentEnv(Env):
         self.agent_return.masked_fill_(done[:, None], 0)
         super()._end_episodes(done, diverged)
 
-    def describe(self) -> dict[str, Any]:
+    def _described_spaces(self) -> dict[str, Any]:
         groups = {name: {"size": group.size} | spaces.pair_to_plain(*group[1:]) for name, group in self.groups.items()}
-        return {"groups": groups, "max_episode_steps": self.max_episode_steps}
+        return {"groups": groups}
 
     def take_totals(self) -> Totals:
         by_agent = self.agent_totals.tolist()

@@ -59,7 +59,7 @@ class BoxActions(nn.Module):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
     def forward(self, action: Tensor) -> Tensor:
-        scaled = (self.centre + self.radius * action).clamp(self.low, self.high).reshape(len(action), *self.shape)
+        scaled = (self.centre + self.radius * action).clamp(self.low, self.high).reshape(-1, *self.shape)
         return scaled.round() if self.whole else scaled
 
     def random(self, batch: int) -> Tensor:
@@ -81,7 +81,7 @@ class ChoiceActions(nn.Module):
         self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
 
     def forward(self, action: Tensor) -> Tensor:
-        return (action.long() + self.start).reshape(len(action), *self.shape)
+        return (action.long() + self.start).reshape(-1, *self.shape)
 
     def random(self, batch: int) -> Tensor:
         """Uniform actions, as an agent would give them."""

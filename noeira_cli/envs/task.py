@@ -1,6 +1,6 @@
 """The base class of every environment's rules."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space
@@ -49,6 +49,10 @@ class Task(nn.Module):
     def diverged(self) -> Tensor | None:
         """Optional: where the last step broke down. Non-finite values are found without this."""
         return None
+
+    def hardware(self) -> dict[str, Any]:
+        """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
+        return {}
 
     def scene(self) -> "Scene | None":
         """Optional: a MuJoCo model that shows the task, and the first copy's pose in it."""

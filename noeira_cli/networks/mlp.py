@@ -50,9 +50,11 @@ class MLP(nn.Module):
         for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             if self.renorms:
                 x = self.renorms[index](x)
-            x = _affine(x, own(weight), own(bias))
             if index == len(self.weights) - 1 and not self.headless:
-                break
+                # bfloat16 would round a value of 100 to the nearest 0.5, more than the gap between two actions.
+                with torch.autocast(x.device.type, enabled=False):
+                    return _affine(x, own(weight), own(bias))
+            x = _affine(x, own(weight), own(bias))
             if self.dropout and self.training and index == 0:
                 x = x * (torch.rand(x.shape, device=x.device) >= self.dropout) / (1 - self.dropout)
             if self.norms:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
+from noeira_cli.networks import replicas
+
 
 class LayerNorm(nn.Module):
     """`nn.LayerNorm`, in a form that stacks."""
@@ -41,8 +43,8 @@ class BatchRenorm(nn.Module):
         running_std = (self.variance + self.EPS).sqrt()
         if not self.training:
             return (x - self.mean) * (self.scale / running_std) + self.shift
-        mean = x.mean(-2, keepdim=True)
-        variance = (x - mean).square().mean(-2, keepdim=True)
+        mean = replicas.mean(x.mean(-2, keepdim=True))
+        variance = replicas.mean((x - mean).square().mean(-2, keepdim=True))
         std = (variance + self.EPS).sqrt()
         with torch.no_grad():
             warm = self.passes >= self.warm_up
@@ -75,11 +77,12 @@ class Normaliser(nn.Module):
         return (centred * (self.variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
 
     def observe(self, x: Tensor, counted: Tensor) -> None:
-        """Take in the rows of [B, width] where `counted` is true."""
+        """Take in the rows of [B, width] where `counted` is true, on every replica."""
         away = torch.where(counted[:, None], x.double() - self.mean, 0)
-        count = self.count + counted.sum()
-        shift = away.sum(0) / count
-        self.variance.copy_(((self.count * self.variance + away.square().sum(0)) / count - shift.square()).clamp(min=0))
+        new, sums, squares = replicas.total([counted.sum().double(), away.sum(0), away.square().sum(0)])
+        count = self.count + new
+        shift = sums / count
+        self.variance.copy_(((self.count * self.variance + squares) / count - shift.square()).clamp(min=0))
         self.mean += shift
         self.count.copy_(count)
 

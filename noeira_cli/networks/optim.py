@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from noeira_cli.networks import replicas
+
 # A dead unit's moments decay into denormal floats, which CPUs handle many times more slowly.
 # This keeps them normal, and is far too small to move a weight.
 _FLOOR = 1e-30
@@ -74,8 +76,8 @@ def trainable(module: nn.Module) -> list[Tensor]:
 
 
 def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Zero for a parameter that a user's network leaves unused."""
-    return torch.autograd.grad(loss, parameters, materialize_grads=True)
+    """Averaged over the replicas, and zero for a parameter that a user's network leaves unused."""
+    return replicas.average(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
 
 def frozen_copy(module: M) -> M:

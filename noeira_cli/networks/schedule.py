@@ -31,7 +31,8 @@ class Schedule(nn.Module):
     def forward(self, step: Tensor) -> Tensor:
         if len(self.steps) == 1:
             return self.values[0]
-        progress = ((step - self.steps[:-1]) / (self.steps[1:] - self.steps[:-1])).clamp(0, 1)
+        starts, ends = self.steps[:-1], self.steps[1:]  # two points at one step make a jump
+        progress = torch.where(step >= ends, 1, (step - starts).clamp(min=0) / (ends - starts).clamp(min=1))
         if self.cosine:
             progress = (1 - torch.cos(math.pi * progress)) / 2
         return self.values[0] + (progress * (self.values[1:] - self.values[:-1])).sum()

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from noeira_cli.networks import replicas
 from noeira_cli.networks.optim import Adam
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.ranges import Scheduled
@@ -34,4 +35,4 @@ class Temperature(nn.Module):
     def tune(self, entropy: Tensor, step: Tensor) -> None:
         """One step on the loss log α · (entropy − target)."""
         if self.schedule is None:
-            self.adam.step([self.log_alpha], [entropy - self.target_entropy], self.lr(step))
+            self.adam.step([self.log_alpha], [replicas.mean(entropy) - self.target_entropy], self.lr(step))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from noeira_cli.networks import replicas
 from noeira_cli.networks.heads import gumbel
 from noeira_cli.replay.advantage import trace_back
 from noeira_cli.replay.rollout import Rollout
@@ -86,7 +87,7 @@ class Minibatches(nn.Module):
         self.ratio.fill_(1)
         self.part.zero_()
         self._estimate()
-        unexplained, whole = (_moments(x, record.valid)[1] for x in (self.advantage, self.advantage + self.value))
+        unexplained, whole = (_moments(x, record.valid)[2] for x in (self.advantage, self.advantage + self.value))
         return torch.where(whole > 0, 1 - unexplained / whole, 0)
 
     def shuffle(self) -> None:
@@ -110,9 +111,9 @@ class Minibatches(nn.Module):
             self.cursor += sampling.pieces
         value, advantage = self._pieces(self.value)[drawn], self._pieces(self.advantage)[drawn]
         valid = self._pieces(self.rollout.records)[drawn, :, -1]
-        mean, variance = _moments(advantage, valid)
+        count, mean, variance = _moments(advantage, valid)
         standard = weight * (advantage - mean) / (variance.sqrt() + 1e-8)
-        self.scores.copy_(torch.stack([value, advantage + value, standard, valid / valid.sum().clamp(min=1)], dim=2))
+        self.scores.copy_(torch.stack([value, advantage + value, standard, valid * replicas.count() / count], dim=2))
         self.drawn.copy_(drawn)
 
     def fetch(self) -> None:
@@ -161,8 +162,9 @@ class Minibatches(nn.Module):
         return tensor if self.sampling.chunks == 1 else tensor.unflatten(0, (self.sampling.chunks, -1))[self.part][0]
 
 
-def _moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the sample variance of the valid entries."""
-    count = valid.sum()
-    mean = (x * valid).sum() / count.clamp(min=1)
-    return mean, ((x - mean).square() * valid).sum() / (count - 1).clamp(min=1)
+def _moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of every replica's valid entries: the count, at least 1, the mean and the sample variance."""
+    count, total = replicas.total([valid.sum(), (x * valid).sum()])
+    count = count.clamp(min=1)
+    (squares,) = replicas.total([((x - total / count).square() * valid).sum()])
+    return count, total / count, squares / (count - 1).clamp(min=1)

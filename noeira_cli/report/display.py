@@ -64,11 +64,11 @@ class Display:
 
     def note(self, text: str) -> None:
         """Say something."""
-        _write(sys.stdout, text)
+        write_line(sys.stdout, text)
 
     def warn(self, text: str) -> None:
         """Say that something is wrong."""
-        _write(sys.stderr, f"warning: {text}")
+        write_line(sys.stderr, f"warning: {text}")
 
     def begin(self, plan: Plan) -> None:
         """The run is built."""
@@ -106,8 +106,21 @@ class Display:
         self.note("  ".join(parts))
 
 
-def _write(stream: TextIO, text: str) -> None:
-    # A closed pipe or a full log file must not end a run.
+class Silent(Display):
+    """For a process that another speaks for."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        pass
+
+    def log(self, row: Row, phases: dict[str, float]) -> None:
+        pass
+
+
+def write_line(stream: TextIO, text: str) -> None:
+    """In one piece, so that threads' lines do not mix. A closed pipe or a full log file must not end a run."""
     with contextlib.suppress(OSError, ValueError):
         encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding) + "\n", end="", file=stream, flush=True)

@@ -12,6 +12,7 @@ import numpy as np
 from noeira_cli.envs.scene import Scene
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.paths import writable
 
 NO_OPENGL = "No OpenGL was found. Install it with: sudo apt-get install libosmesa6 (or libegl1, for a GPU)."
 _PLAYER = Path(__file__).with_name("player.py")
@@ -28,13 +29,7 @@ def check_target(path: Path) -> Path:
         raise UsageError(f"video={path} must end in .mp4 or .gif.")
     if not all(importlib.util.find_spec(module) for module in _NEEDS[path.suffix.lower()]):
         raise UsageError("Videos need the `video` extra. Run: pip install imageio imageio-ffmpeg")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"video={path} cannot be written ({error.strerror}). Choose another folder.") from None
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise UsageError(f"video={path} cannot be written. Choose another name or folder.")
-    return path
+    return writable("video", path)
 
 
 def find_opengl() -> str | None:

@@ -4,9 +4,9 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,18 @@ from noeira_cli.files import atomic
 
 FORMAT_VERSION = 1
 _KEYS = {"config", "spaces", "progress", "state", "replay"}
-_CHUNK_BYTES = 8 << 20
+PIECE_BYTES, CHECKSUM_BYTES = 8 << 20, 4
 
 Checkpoint = dict[str, Any]
+
+
+class Bulk(NamedTuple):
+    """The tensors that go to the replay file."""
+
+    shapes: list[list[int]]
+    size: int
+    pieces: Iterator[Tensor]
+    """Their `size` bytes, on the CPU."""
 
 
 class DamagedError(UsageError):
@@ -28,15 +37,15 @@ class DamagedError(UsageError):
 def write(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
     """Save atomically. Raises OSError, and changes nothing, if the disk is full."""
     content = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION} | _on_cpu(checkpoint), content)
+    torch.save({"format_version": FORMAT_VERSION} | on_cpu(checkpoint), content)
     with atomic(path, keep_as) as file:
         file.write(content.getbuffer())
 
 
-def _on_cpu(value: Any) -> Any:
+def on_cpu(value: Any) -> Any:
     """So that a plain `torch.load` works on a machine with no GPU."""
     if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
+        return {key: on_cpu(item) for key, item in value.items()}
     return value.cpu() if isinstance(value, Tensor) else value
 
 
@@ -68,15 +77,14 @@ def rows_name(steps: int) -> str:
     return f"replay-{steps}.bin"
 
 
-def write_rows(path: Path, tensors: Sequence[Tensor]) -> None:
-    """Save the tensors' raw bytes and then their CRC-32, a piece at a time so that memory never doubles."""
+def write_rows(path: Path, pieces: Iterable[Tensor]) -> None:
+    """Save raw bytes and then their CRC-32, a piece at a time so that memory never doubles."""
     checksum = 0
     with atomic(path) as file:
-        for piece in _pieces(tensors):
-            data = piece.cpu().numpy().data
-            checksum = zlib.crc32(data, checksum)
-            file.write(data)
-        file.write(checksum.to_bytes(4, "little"))
+        for piece in pieces:
+            checksum = zlib.crc32(piece.numpy().data, checksum)
+            file.write(piece.numpy().data)
+        file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
 
 
 def rows_path(path: Path, checkpoint: Checkpoint) -> Path | None:
@@ -86,28 +94,11 @@ def rows_path(path: Path, checkpoint: Checkpoint) -> Path | None:
         return None
     rows, left, checksum = path.with_name(entry["file"]), entry["bytes"], 0
     try:
-        if rows.stat().st_size != left + 4:
+        if rows.stat().st_size != left + CHECKSUM_BYTES:
             return None
         with rows.open("rb") as file:
-            while data := file.read(min(left, _CHUNK_BYTES)):
+            while data := file.read(min(left, PIECE_BYTES)):
                 checksum, left = zlib.crc32(data, checksum), left - len(data)
-            return rows if file.read() == checksum.to_bytes(4, "little") else None
+            return rows if file.read() == checksum.to_bytes(CHECKSUM_BYTES, "little") else None
     except OSError:
         return None
-
-
-def read_rows(path: Path, tensors: Sequence[Tensor]) -> None:
-    """Fill the tensors from a file that `rows_path` found whole."""
-    if path.stat().st_size != sum(tensor.nbytes for tensor in tensors) + 4:
-        raise UsageError(f"{path} does not fit this task. Use the files that the run was trained with.")
-    with path.open("rb") as file:
-        for piece in _pieces(tensors):
-            host = torch.empty(piece.shape, dtype=piece.dtype)
-            file.readinto(host.numpy().data)
-            piece.copy_(host)
-
-
-def _pieces(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    for tensor in tensors:
-        if tensor.numel():
-            yield from tensor.view(-1).split(_CHUNK_BYTES // tensor.element_size())

@@ -15,8 +15,11 @@ MAX_DEFAULT_THREADS = 8
 """More threads than this only slow a 256-wide network down."""
 
 
-def choose(setting: str) -> tuple[torch.device, str, list[Fault]]:
-    """The device, why it was taken, and the faults if a GPU is present but had to be passed over."""
+def choose(setting: str, local_rank: int = 0) -> tuple[torch.device, str, list[Fault]]:
+    """The device, why it was taken, and the faults if a GPU is present but had to be passed over.
+
+    A machine's ranks take one GPU each, counting up from the one that the setting names.
+    """
     if setting == "cpu":
         return torch.device("cpu"), "as asked", []
     if faults := torch_faults():
@@ -25,11 +28,19 @@ def choose(setting: str) -> tuple[torch.device, str, list[Fault]]:
             raise UsageError(f"device={setting} cannot be used: {causes} Or use device=cpu.")
         reason = f"chosen by device=auto: {faults[0].cause}"
         return torch.device("cpu"), reason, [fault for fault in faults if fault.kind != "no_gpu"]
-    index, count = int(setting.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = int(setting.partition(":")[2] or 0) + local_rank, torch.cuda.device_count()
+    if index >= count and local_rank:
+        raise UsageError(f"Each rank needs a GPU of its own, and torch sees {count}. Use fewer, or device=cpu.")
     if index >= count:
         raise UsageError(f"device={setting} does not exist: torch sees cuda:0 to cuda:{count - 1}.")
     name = torch.cuda.get_device_name(index)
     return torch.device("cuda", index), f"chosen by device=auto: found {name}" if setting == "auto" else name, []
+
+
+def thread_share(processes: int) -> int:
+    """The threads for each of that many processes on this machine."""
+    threads = max(1, torch.get_num_threads() // processes)
+    return threads if "OMP_NUM_THREADS" in os.environ else min(threads, MAX_DEFAULT_THREADS)
 
 
 @contextmanager
@@ -38,7 +49,7 @@ def tuned(device: torch.device, threads: int | None, deterministic: bool) -> Ite
     _keep_freed_memory()
     with ExitStack() as stack:
         before = torch.get_num_threads()
-        threads = threads or (before if "OMP_NUM_THREADS" in os.environ else min(before, MAX_DEFAULT_THREADS))
+        threads = threads or thread_share(1)
         if threads != before:
             torch.set_num_threads(threads)
             stack.callback(torch.set_num_threads, before)

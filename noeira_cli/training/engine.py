@@ -3,7 +3,7 @@
 import functools
 
 from noeira_cli.errors import first_line
-from noeira_cli.randomness import stream
+from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.kernels.compiler import find_compiler
@@ -16,8 +16,11 @@ from noeira_cli.training.settings import Settings
 class Engine:
     """Steps and updates, without ever reading the device."""
 
-    def __init__(self, collector: Collector, settings: Settings, seed: int) -> None:
-        self.collector, self.learner, self.settings, self.seed = collector, collector.learner, settings, seed
+    def __init__(self, collector: Collector, settings: Settings, seed: int, rank: int = 0) -> None:
+        self.collector, self.learner, self.settings = collector, collector.learner, settings
+        self.seed = derive_seed(seed, f"rank {rank}") if rank else seed
+        self.stride = collector.env.num_envs * settings.processes
+        """The run's steps in one iteration."""
         self.device = collector.obs.device
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
@@ -32,7 +35,7 @@ class Engine:
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
         env, choice = self.collector.env, self.settings.compile
-        iterations = max(0, total_steps - self.learner.learning_starts) // env.num_envs
+        iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         wanted = {
             name
             for name, (_, rate, repaid_after) in self.work.items()
@@ -76,7 +79,7 @@ class Engine:
     def collect(self, iteration: int) -> None:
         """One step of all environments."""
         draws = functools.partial(stream, self.seed, counter=iteration, device=self.device)
-        randomly = iteration * self.collector.env.num_envs < self.learner.learning_starts
+        randomly = iteration * self.stride < self.learner.learning_starts
         if "collect" in self.kernels:
             with draws("collect"), self.timer.phase("collect"):
                 self.collector.collect(randomly=True) if randomly else self.kernels["collect"]()

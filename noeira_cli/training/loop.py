@@ -1,9 +1,10 @@
 """The one loop: collect, update, then whatever is due."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
@@ -11,9 +12,11 @@ from noeira_cli.errors import RunError
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row
 from noeira_cli.training import checkpoint as fmt
+from noeira_cli.training import snapshots
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.policies import TeamPolicy
+from noeira_cli.training.ranks import Ranks
 from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
 from noeira_cli.training.store import Opened, Store
@@ -43,18 +46,23 @@ class Progress:
 
 @dataclass
 class Loop:
-    """Trains until a limit or a signal. It is the same for every agent."""
+    """Trains until a limit or a signal. It is the same for every agent.
+
+    In a data-parallel run every rank runs it, and whatever rests on a clock, a signal or an
+    evaluation is agreed between them. Only the leader has a `store`.
+    """
 
     engine: Engine
     eval_env: Env
     total_steps: int
-    store: Store
+    store: Store | None
     logger: Logger
     display: Display
     signals: Signals
     config: dict[str, Any]
     """Stored in checkpoints, and never looked at."""
     should_stop: Callable[[Row], bool] | None = None
+    ranks: Ranks = field(default_factory=Ranks)
 
     def __post_init__(self) -> None:
         self.settings, self.collector = self.engine.settings, self.engine.collector
@@ -67,18 +75,18 @@ class Loop:
 
     def run(self, resumed: Opened | None) -> tuple[str, str]:
         """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
-        if resumed is not None:
-            self.progress = Progress(**resumed.checkpoint["progress"])
+        if progress := self.ranks.share(resumed and resumed.checkpoint["progress"]):
+            self.progress = Progress(**progress)
             self._zero -= self.progress.seconds
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
         try:
-            with self.signals.interruptible():
+            # A rank cannot leave while the others wait for it.
+            with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
                 self._start(resumed)
             outcome = None
             if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
                 self._evaluate()
-                if self._abandoned:
-                    raise Interrupted
+                outcome = self._unless_signalled(("done", "reached total_steps"))
             while outcome is None and self.progress.steps < self.total_steps:
                 outcome = self._pretrain() or self._iterate()
         except Interrupted:
@@ -95,24 +103,25 @@ class Loop:
             self.engine.prepare(self.total_steps, self.display)
             self.progress.compile_seconds += time.monotonic() - began
         self.engine.reset()
-        if resumed is not None:
+        if self.saved_at is not None:
             self._restore(resumed)
         self.display.prepared(self.engine.ways)
         self._window = time.monotonic(), self.progress.steps
 
-    def _restore(self, resumed: Opened) -> None:
-        self.collector.load_state_dict(resumed.checkpoint["state"])
-        self.collector.synchronise()
-        self.progress.best_return = self.store.best_return()
-        self.display.note(f"Resumed from {resumed.path} at step {self.progress.steps}.")
-        if resumed.rows is not None:
-            fmt.read_rows(resumed.rows, self.learner.bulk())
+    def _restore(self, resumed: Opened | None) -> None:
+        """A follower has no `resumed`."""
+        checkpoint, path, rows = (resumed.checkpoint, resumed.path, resumed.rows) if resumed else (None, None, None)
+        snapshots.restore_state(self.collector, checkpoint, self.ranks)
+        self.progress.best_return = self.store.best_return(self.config) if self.store else None
+        self.display.note(f"Resumed from {path} at step {self.progress.steps}.")
+        if self.ranks.share(rows is not None):
+            snapshots.restore_bulk(self.learner.bulk(), rows, self.ranks)
         else:
             self.learner.clear()
             refill = min(self.learner.learning_starts, self.progress.steps)
             self.progress.updates_from = max(self.progress.updates_from, self.progress.steps + refill)
             self.display.warn(
-                f"{resumed.path} has no replay beside it, so this is not an exact continuation. "
+                f"{path} has no replay beside it, so this is not an exact continuation. "
                 f"The policy refills the replay, and updates go on from step {self.progress.updates_from}."
             )
         if not getattr(self.env.task, "restored", True):
@@ -128,16 +137,15 @@ class Loop:
         with self.display.busy(f"training the model for {learner.pretraining:,} updates"):
             while progress.updates < learner.pretraining:
                 progress.updates += self.engine.learn(0, progress.updates)
-                if self.signals.number is not None:
-                    return "stopped", f"signal {self.signals.number}"
                 if outcome := self._limit_reached():
                     self._evaluate()
+                if outcome := self._unless_signalled(outcome):
                     return outcome
         self._window = time.monotonic(), progress.steps
         return None
 
     def _iterate(self) -> tuple[str, str] | None:
-        progress, count = self.progress, self.env.num_envs
+        progress, count = self.progress, self.engine.stride
         began, iteration = time.monotonic(), progress.steps // count
         self.engine.collect(iteration)
         progress.steps += count
@@ -149,11 +157,10 @@ class Loop:
         self._evaluating = 0.0
         outcome = self._limit_reached()
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
-            outcome = self._report(outcome)
-        # A run whose last evaluation was abandoned is not done: resuming it scores it.
-        if self.signals.number is not None and (outcome is None or self._abandoned):
-            outcome = "stopped", f"signal {self.signals.number}"
-        if outcome is None and self._due(self.settings.save_interval) and time.monotonic() >= self._no_save_before:
+            outcome = self.ranks.share(self._report(outcome))
+        outcome = self._unless_signalled(outcome)
+        due = outcome is None and self._due(self.settings.save_interval)
+        if due and self.ranks.share(time.monotonic() >= self._no_save_before):
             self._save()
         if learning:
             progress.learning_steps += count
@@ -161,15 +168,23 @@ class Loop:
         return outcome
 
     def _due(self, interval: int) -> bool:
-        return interval > 0 and self.progress.steps % interval < self.env.num_envs
+        return interval > 0 and self.progress.steps % interval < self.engine.stride
 
     def _limit_reached(self) -> tuple[str, str] | None:
         if self.progress.steps >= self.total_steps:
             return "done", "reached total_steps"
         minutes = self.settings.max_minutes
-        if minutes is not None and time.monotonic() - self._began >= 60 * minutes:
+        if minutes is not None and self.ranks.highest(int(time.monotonic() - self._began >= 60 * minutes)):
             return "stopped", "reached trainer.max_minutes"
         return None
+
+    def _unless_signalled(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
+        """A run whose last evaluation was abandoned is not done: resuming it scores it."""
+        if number := self.ranks.highest(self.signals.number or 0):
+            self.signals.number = self.signals.number or number
+            if outcome is None or self._abandoned:
+                return "stopped", f"signal {self.signals.number}"
+        return outcome
 
     def _report(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
         """Log one row, with an evaluation if one is due or the run ends here."""
@@ -191,7 +206,7 @@ class Loop:
     def _measure(self) -> Row:
         progress = self.progress
         self.learner.check_finite()
-        totals, steps = self.env.take_totals(), progress.steps - progress.logged_at
+        totals, steps = Totals.joined(self.ranks.gather(self.env.take_totals())), progress.steps - progress.logged_at
         progress.logged_at = progress.steps
         now, (since, steps_then) = time.monotonic(), self._window
         row: Row = {"step": progress.steps, "time": round(now - self._zero, 3), "updates": progress.updates}
@@ -204,7 +219,7 @@ class Loop:
         if diverged := int(totals.diverged):
             row["diverged"] = diverged
             progress.diverged += diverged
-            if diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
+            if self.ranks.leads and diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
                 raise RunError(
                     f"{diverged} of the {steps} steps up to step {progress.steps} diverged: the simulation blew up, "
                     "or an observation or reward was non-finite. Check the task with noeira check-env, and try a "
@@ -224,6 +239,8 @@ class Loop:
         return row
 
     def _evaluate(self) -> Row:
+        if self.store is None:
+            return {}
         progress, began = self.progress, time.monotonic()
         episodes, check = self.settings.eval_episodes, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
         try:
@@ -256,17 +273,23 @@ class Loop:
 
     def _save(self, last_chance: bool = False) -> None:
         self.learner.check_finite()
-        began = time.monotonic()
+        began, followers = time.monotonic(), snapshots.own_states(self.collector, self.ranks)
+        bulk, error = snapshots.gather_bulk(self.learner.bulk(), self.ranks), None
         try:
             with self.engine.timer.phase("save"):
-                self.logger.flush()
-                self.store.save(self._snapshot(), self.learner.bulk())
-        except OSError as error:
+                if self.store is not None:
+                    self.logger.flush()
+                    self.store.save(self._snapshot() | {"ranks": followers}, bulk)
+        except OSError as failure:
+            error = failure
+        for _ in bulk.pieces:  # a follower's are sent here, and the leader takes what a failed save left
+            pass
+        if self.ranks.share(error is None):
+            self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
+            if self.settings.checkpoint_every == "auto":
+                self._no_save_before = began + (time.monotonic() - began) / AUTO_SAVE_SHARE
+        elif error is not None and self.store is not None:
             message = f"The checkpoint at step {self.progress.steps} could not be saved ({error.strerror})."
             if last_chance:
                 raise RunError(f"{message} Free some space in {self.store.folder}.") from None
             self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")
-        else:
-            self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
-            if self.settings.checkpoint_every == "auto":
-                self._no_save_before = began + (time.monotonic() - began) / AUTO_SAVE_SHARE

@@ -1,9 +1,10 @@
 """Where a run's time goes."""
 
+import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -11,23 +12,27 @@ import torch
 class PhaseTimer:
     """Adds up seconds by phase. A GPU runs behind the host, so there it uses events, read later."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, mark: Callable[[str], Any] = contextlib.nullcontext) -> None:
+        """`mark` gives a context manager to put around each phase, for a profiler."""
+        self._mark = mark
         self._on_gpu = device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
         self._pending: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
 
-    @contextmanager
+    @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Charge the block to `name`."""
         if self._on_gpu:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            yield
+            with self._mark(name):
+                yield
             end.record()
             self._pending.append((name, start, end))
         else:
             began = time.perf_counter()
-            yield
+            with self._mark(name):
+                yield
             self._seconds[name] += time.perf_counter() - began
 
     def seconds(self) -> dict[str, float]:

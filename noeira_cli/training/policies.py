@@ -33,6 +33,9 @@ class Policy(nn.Module):
         return next(self.greedy.parameters()).device
 
     def forward(self, obs: Any) -> Tensor:
+        return self._act(obs, explore=False)
+
+    def _act(self, obs: Any, explore: bool) -> Tensor:
         flat = spaces.flatten(self.observation_space, self._tensors(obs))
         if flat.shape[1] != self.observation_size:
             raise UsageError(f"The policy takes a batch of observations, [B, {self.observation_size}].")
@@ -41,7 +44,7 @@ class Policy(nn.Module):
             return self.actions(self.greedy(flat))
         if self._memory is None or len(self._memory) != len(flat):
             self._memory = flat.new_zeros(len(flat), self.greedy.memory_size)
-        action, memory = self.greedy(flat, self._memory.to(flat.device))
+        action, memory = self.greedy(flat, self._memory.to(flat.device), explore)
         self._memory = memory.detach()
         return self.actions(action)
 
@@ -80,7 +83,9 @@ class TeamPolicy(nn.Module):
         if obs.shape[1:] != shape:
             raise UsageError(f"The policy takes a batch of observations, [B, {shape[0]}, {shape[1]}].")
         own = [self.lineup.observations(obs, index) for index in range(len(self._members))]
-        return self.lineup.join([member(rows) for member, rows in zip(self._members, own, strict=True)])
+        # A frozen policy is part of the others' environment, so it samples its actions as it did in training.
+        each = zip(self._members, own, self.lineup.sides.values(), strict=True)
+        return self.lineup.join([member._act(rows, explore=side.frozen) for member, rows, side in each])
 
     def reset(self, mask: Any = None) -> None:
         """New episodes start where `mask` is true: [B] for whole environments, or [B, agents]."""

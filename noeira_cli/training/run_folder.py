@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,27 @@ def refuse_if_used(path: Path) -> None:
         )
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it. The system drops the lock if this one dies."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("a")
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another process is using {path}. Wait for it to end, or stop it.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
+                raise
+        yield
+
+
 class RunFolder:
-    """Locks the folder while it is entered. The system drops the lock if the process dies."""
+    """Locked while it is entered."""
 
     def __init__(self, path: Path, *, new: bool) -> None:
         self.path, self._new = path, new
@@ -59,31 +78,19 @@ class RunFolder:
         self.summary = path / "summary.json"
 
     def __enter__(self) -> "RunFolder":
-        try:
-            self.checkpoints.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise _unwritable(self.path, error) from None
-        try:
-            self._acquire()
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.path))
             if self._new:
                 refuse_if_used(self.path)
-        except BaseException:
-            self._lock.close()
-            raise
+            try:
+                self.checkpoints.mkdir(exist_ok=True)
+            except OSError as error:
+                raise _unwritable(self.path, error) from None
+            self._held = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.close()
-
-    def _acquire(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another process is using {self.path}. Wait for it to end, or stop it.") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
-                raise
+        self._held.close()
 
     @contextmanager
     def beginning(self, config: str) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Settings:
     stop_at_return: float | None
     max_minutes: Positive | None
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    processes: Annotated[int, Range(1, 4096, open_high=False)] = 1
 
     @property
     def save_interval(self) -> int:

@@ -10,6 +10,16 @@ from types import FrameType
 from typing import Any
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
+REQUEUE = (signal.SIGUSR1, signal.SIGUSR2)
+"""What a cluster's scheduler warns a job with."""
+
+
+def stop_signals() -> list[int]:
+    """Those that this thread may turn into a request to stop."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    ignored = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN  # nohup ignores it on purpose
+    return [signal.SIGINT, signal.SIGTERM, *REQUEUE, *[signal.SIGHUP] * (not ignored)]
 
 
 class Interrupted(BaseException):
@@ -25,11 +35,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
-            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it on purpose
-                numbers.append(signal.SIGHUP)
-            self._previous = {number: signal.signal(number, self._receive) for number in numbers}
+        self._previous = {number: signal.signal(number, self._receive) for number in stop_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,6 +64,8 @@ class Signals:
                 if os.isatty(1):
                     os.write(1, _SHOW_CURSOR)
                 os._exit(128 + number)
+            if number in REQUEUE:  # a scheduler may send it just after SIGTERM
+                self.number = number
             return
         self.number, self._received_at = number, time.monotonic()
         if self._raising:

@@ -1,11 +1,9 @@
 """A run's checkpoints: which are kept, and which one to open."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from torch import Tensor
+from typing import Any
 
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import atomic
@@ -92,13 +90,13 @@ class Store:
                         shutil.copyfileobj(original, copy)
             self._last_is_good = True
 
-    def save(self, checkpoint: Checkpoint, bulk: Sequence[Tensor]) -> None:
+    def save(self, checkpoint: Checkpoint, bulk: fmt.Bulk) -> None:
         """Write last.pt and its replay, keeping the good checkpoint before it as previous.pt."""
         name = fmt.rows_name(checkpoint["progress"]["steps"])
         entry = {
             "file": name,
-            "bytes": sum(part.nbytes for part in bulk),
-            "shapes": [list(part.shape) for part in bulk],
+            "bytes": bulk.size,
+            "shapes": bulk.shapes,
         }
         # The small file goes first: if time runs out, the newest policy is what survives.
         keep_as = self.folder / PREVIOUS if self._last_is_good else None
@@ -107,16 +105,24 @@ class Store:
         for stale in [*self.folder.glob("replay-*.bin"), *self.folder.glob(".*.partial")]:
             if stale.name != self._good_rows:
                 stale.unlink()
-        fmt.write_rows(self.folder / name, bulk)
+        fmt.write_rows(self.folder / name, bulk.pieces)
         self._last_is_good, self._good_rows = True, name
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Write best.pt, which has no replay."""
         fmt.write(self.folder / BEST, checkpoint | {"replay": None})
 
-    def best_return(self) -> float | None:
-        """The score of best.pt, which may be newer than the checkpoint that a run resumes from."""
+    def best_return(self, config: dict[str, Any]) -> float | None:
+        """The score of best.pt, which may be newer than the checkpoint that a run resumes from.
+
+        A score is over the policies that learn, so it is void once others are frozen.
+        """
         try:
-            return fmt.read(self.folder / BEST)["progress"]["best_return"]
+            best = fmt.read(self.folder / BEST)
         except UsageError:
             return None
+        then, now = (
+            {tag for tag, own in (c.get("policies") or {}).items() if own.get("frozen")}
+            for c in (best["config"], config)
+        )
+        return best["progress"]["best_return"] if then == now else None

@@ -89,7 +89,8 @@ def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return_and_not_cl
 def test_updates_match_a_float64_derivation(corrected):
     """Textbook PPO, and PufferLib's loop with V-trace, priorities and a moving value anchor."""
     job = "env=pendulum env.max_episode_steps=4 agent.ent_coef=0.1 agent.learning_rate=0.02 agent.min_lr_ratio=0.2"
-    job += " agent.bptt_horizon=3 agent.batch_size=24 agent.gamma=0.9 agent.gae_lambda=0.8 agent.vf_coef=2 agent.clip_coef=0.05"
+    job += " agent.bptt_horizon=3 agent.batch_size=24 agent.gamma=0.9 agent.gae_lambda=0.8"
+    job += " agent.vf_coef=2 agent.clip_coef=0.05"
     job += f" {PUFFER} agent.vtrace_c_clip=0.9 agent.vf_clip_coef=0.05 agent.optimizer=adam" * corrected
     engine, _ = collected(*job.split())
     for iteration in range(6, 18):  # on to the third of the run's 10 rollouts
@@ -179,6 +180,19 @@ def test_training_replays_the_lstm_as_it_was_run_in_collection():
     _, _, ratio, value = learner.agent.loss(chunk, learner.step)
     assert chunk.memory.any() and chunk.done[:, :-1].any()
     torch.testing.assert_close((ratio, value), (torch.ones(8, 3), chunk.value))
+
+
+def test_a_minibatch_that_does_not_divide_the_batch_loses_no_updates():
+    names, count = make_engine(tiny("agent.minibatch_size=14", "agent.update_epochs=10", agent="ppo")).learner.plan(
+        5, 0
+    )
+    assert (count, names.count("update"), names.count("shuffle")) == (17, 17, 10)
+
+
+def test_a_schedule_is_not_annealed_again():
+    assert run(tiny("agent.learning_rate=[[0,1e-3],[9,5e-4]]", agent="ppo"))["rows"][-1][
+        "learning_rate"
+    ] == pytest.approx(5e-4)
 
 
 def test_a_diverged_step_is_left_out():

@@ -74,15 +74,16 @@ def test_eval_refuses_bad_input(cli, arguments, words):
 
 
 def test_multirun_gives_each_job_its_own_folder_and_result(cli):
-    assert cli("train", "-m", *tiny("seed=0,1,2", "run_dir=a,b"))[0] == 0
-    assert sorted(os.listdir("a,b")) == ["0-seed-0", "1-seed-1", "2-seed-2"]
+    status, out, _ = cli("train", "-m", *tiny("seed=0,2", "run_dir=a,b"))
+    assert (status, "final return" in out, sorted(os.listdir("a,b"))) == (0, True, ["0-seed-0", "1-seed-2"])
     run(tiny("seed=2", "run_dir=alone"))
-    assert_same_run("alone", "a,b/2-seed-2")
+    assert_same_run("alone", "a,b/1-seed-2")
 
 
 def test_a_failed_job_spares_the_rest(cli):
     status, _, err = cli("train", "-m", *tiny(*custom("Explodes"), "env.age=1,99"))
     assert (status, "1 of 2 jobs failed: env.age=1" in err) == (1, True)
+    assert "Job 1 (env.age=1) failed: 10 of the 40 steps" in err
     assert [summary(run)["status"] for run in sorted(Path("outputs").glob("*/*"))] == ["failed", "done"]
 
 

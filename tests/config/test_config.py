@@ -67,6 +67,7 @@ REFUSALS = {
     "agent=tdmpc2 network.latent=12": "multiple of 8",
     "agent=tdmpc2 agent.num_samples=32": "agent.num_elites",
     "agent=tdmpc2 replay=prioritised": "Use replay=sequence",
+    "agent=ppo network.dropout=0.1": "network.dropout",
     "agent=ppo replay=uniform": "Use replay=rollout",
     "replay=rollout": "replay=uniform",
     "agent=redq agent.target_critics=11": "at most agent.critics",

@@ -108,8 +108,21 @@ def test_a_frozen_policy_keeps_the_weights_it_was_given_and_can_thaw():
     assert_same(taggers, weights("second", 0))
     with pytest.raises(AssertionError):
         assert_same(weights("first run", 1), weights("second", 1))
-    with pytest.raises(UsageError, match="does not fit this one"):
-        run(tiny(*TAG, *frozen, "network.hidden=[4]", agent="ppo"))
+    for change in ("network.hidden=[4]", "network.activation=relu", "network.normalize_obs=false"):
+        with pytest.raises(UsageError, match="does not fit this one"):
+            run(tiny(*TAG, *frozen, change, agent="ppo"))
+
+
+def test_an_untrained_frozen_policy_is_a_random_opponent_in_evaluation_too():
+    run(
+        tiny(
+            *TAG, "policies.runners.frozen=true", "policies.runners.network.activation=relu", "run_dir=run", agent="ppo"
+        )
+    )
+    spread = load_policy("run")(torch.zeros(500, 5, 21)).std(0).mean(1)
+    assert spread[0] < 1e-6 and (spread[1:] > 0.5).all()
+    with pytest.raises(UsageError, match="activation=null cannot apply"):
+        run(["resume=run", "policies=null"])
 
 
 def test_a_video_shows_every_policys_agents(cli):
@@ -118,8 +131,8 @@ def test_a_video_shows_every_policys_agents(cli):
     colours = {tuple(pixel) for pixel in imageio.imread("tag.gif")[0, ..., :3].reshape(-1, 3).tolist()}
     assert (status, "taggers: mean return" in out) == (0, True)
     assert {(220, 70, 60), (60, 120, 220)} <= colours
-    with pytest.raises(UsageError, match="task that it was trained on"):
-        evaluate("run", env=make_env("tag", num_agents=6))
+    with pytest.raises(UsageError, match="for 1 taggers and 4 runners, and the env's 3 taggers"):
+        evaluate("run", env=make_env("tag", num_taggers=3))
 
 
 @pytest.mark.parametrize("job", [["env=tag"], custom("Market"), custom("Crowd")])

@@ -171,6 +171,18 @@ def test_a_schedule_is_numpys_interpolation(points, step):
         assert schedule(torch.tensor(at)).item() == pytest.approx(np.interp(at, steps, values), abs=1e-12)
 
 
+def test_two_points_at_one_step_make_a_jump():
+    schedule = Schedule([(0, 1.0), (10, 2.0), (10, 5.0), (20, 0.0)])
+    assert [schedule(torch.tensor(step)).item() for step in (5, 9, 10, 12)] == pytest.approx([1.5, 1.9, 5, 4])
+
+
+def test_mixed_precision_leaves_the_output_layer_exact():
+    head, x = MLP(4, 2, ()), 100 * torch.randn(9, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = head(x)
+    assert torch.equal(mixed, head(x))
+
+
 @given(st.integers(0, 500), st.floats(0, 1), st.floats(0, 1))
 def test_a_cosine_is_torchs_annealing(step, first, last):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=first)

@@ -25,7 +25,7 @@ prio_alpha: 0.0  # 0: no priorities
 prio_beta0: 0.2
 optimizer: adam  # or muon, whose momentum is adam_beta1
 learning_rate: 3e-4
-anneal_lr: true  # along a cosine, over total_steps
+anneal_lr: true  # along a cosine, over total_steps, unless learning_rate is a schedule
 min_lr_ratio: 0.0
 adam_beta1: 0.9
 adam_beta2: 0.999

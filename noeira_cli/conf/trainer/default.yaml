@@ -10,6 +10,7 @@ compile_mode: default  # torch.compile's modes, such as max-autotune
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 precision: float32  # or bfloat16, for the updates' matrix products
 deterministic: false  # ask torch for repeatable GPU kernels; the CPU always repeats
-threads: null  # the learner's CPU threads; null: the machine's cores, up to 8
+processes: 1  # data-parallel ranks on this machine, each with env.num_envs environments and a replay
+threads: null  # each process's CPU threads; null: its share of the machine's cores, up to 8
 stop_at_return: null  # stop once an evaluation reaches this
 max_minutes: null  # stop after this long; a resumed run gets as long again

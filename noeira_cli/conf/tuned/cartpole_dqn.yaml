@@ -7,4 +7,4 @@ replay:
 trainer:
   learning_starts: 1_000
   eval_every: 2_500
-  updates_per_step: 4
+  updates_per_step: ${noeira.times:0.5,${env.num_envs}}

@@ -56,3 +56,14 @@ def load_model(path: str | Path) -> mujoco.MjModel:
             return mujoco.MjModel.from_xml_path(str(path.absolute()))
     except ValueError as error:
         raise UsageError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from None
+
+
+def part_names(model: mujoco.MjModel) -> dict[str, list[str]]:
+    """The actuators and the joints, in the model's order. An actuator with no name takes its joint's."""
+    joints = [model.joint(index).name or f"joint {index}" for index in range(model.njnt)]
+    actuators = []
+    for index in range(model.nu):
+        on_joint = model.actuator_trntype[index] == mujoco.mjtTrn.mjTRN_JOINT
+        unnamed = joints[model.actuator_trnid[index, 0]] if on_joint else f"actuator {index}"
+        actuators.append(model.actuator(index).name or unnamed)
+    return {"actuators": actuators, "joints": joints}

@@ -47,6 +47,9 @@ class CartPole(Task):
             return torch.ones_like(speed), fallen
         return (~fallen).float(), torch.zeros_like(fallen)
 
+    def hardware(self) -> dict[str, Any]:
+        return {"control_period": self.DT}
+
     def scene(self) -> Scene:
         return Scene(_drawing(_CART), self.state[0, ::2].cpu().double().numpy(), self.DT)
 
@@ -80,6 +83,9 @@ class Pendulum(Task):
         # Wrapped, so that float32 keeps its precision however often the pendulum goes round.
         self.state = torch.stack([_wrap(angle + self.DT * spin), spin], dim=1)
         return -cost, torch.zeros_like(cost, dtype=torch.bool)
+
+    def hardware(self) -> dict[str, Any]:
+        return {"control_period": self.DT}
 
     def scene(self) -> Scene:
         return Scene(_drawing(_ROD), self.state[0, :1].cpu().double().numpy(), self.DT)

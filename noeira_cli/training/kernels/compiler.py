@@ -43,6 +43,8 @@ def _options(mode: str) -> dict[str, Any]:
     """`torch.compile`'s modes, less their CUDA graphs: the runner captures the whole kernel itself."""
     from torch._inductor import list_mode_options
 
+    if mode == "profiled":  # each loop and product then reports itself to torch's profiler
+        return _OPTIONS | {"cpp.enable_kernel_profile": True}
     return _OPTIONS | {key: value for key, value in list_mode_options(mode).items() if "cudagraphs" not in key}
 
 

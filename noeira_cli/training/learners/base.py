@@ -39,7 +39,7 @@ class Work(NamedTuple):
     kernel: Kernel
     rate: float
     """Its calls for each step of all environments."""
-    repaid_after: int | None
+    repaid_after: float | None
     """The calls that repay compiling it. None if it only runs eagerly."""
 
 
@@ -115,15 +115,18 @@ class AgentLearner(Learner):
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Training mode, with gradients, at the run's precision."""
-        autocast = torch.autocast(self.step.device.type, torch.bfloat16, self.reduced, cache_enabled=False)
-        with torch.enable_grad(), autocast, mode(self.agent, training=True):
+        with torch.enable_grad(), self.precision(), mode(self.agent, training=True):
             yield
+
+    def precision(self) -> torch.autocast:
+        """Mixed, if the run asks for it."""
+        return torch.autocast(self.step.device.type, torch.bfloat16, self.reduced, cache_enabled=False)
 
     def move_on(self, done: Tensor) -> None:
         """Count a step, and forget the episodes that it ended."""
         if self.agent.layout.memory_size:
             self.memory.masked_fill_(done[:, None], 0)
-        self.step += self.agent.problem.num_envs
+        self.step += self.agent.problem.stride
 
     def policy(self) -> Policy:
         return Policy(self.agent, *self.spaces)

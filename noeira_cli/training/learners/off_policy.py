@@ -30,7 +30,9 @@ class OffPolicyLearner(AgentLearner):
         count = agent.problem.num_envs
         self.updates_per_step = settings.updates_per_step or count
         self.first_update = self.learning_starts = settings.learning_starts
-        self.ratio = f"{self.updates_per_step} updates a step ({self.updates_per_step / count:.3g} a transition)"
+        self.ratio = (
+            f"{self.updates_per_step} updates a step ({self.updates_per_step / agent.problem.stride:.3g} a transition)"
+        )
         if agent.plans:
             self.pretraining, self.acting_repaid_after = settings.learning_starts, HEAVY
 
@@ -57,11 +59,14 @@ class OffPolicyLearner(AgentLearner):
         self.meter.add(logged, self.step)
 
     def work(self) -> dict[str, Work]:
-        """The two kernels are compiled together or not at all."""
-        work = {"update": Work(self.update, self.updates_per_step, HEAVY if self.agent.plans else MEDIUM)}
-        if self.agent.actor_delay > 1:
-            work["critic update"] = work["update"]._replace(kernel=functools.partial(self.update, False))
-        return work
+        """Each kernel's threshold is its share of one threshold, so they are compiled together or not at all."""
+        repaid_after, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
+        kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
+        return {
+            name: Work(kernel, share * self.updates_per_step, share * repaid_after)  # type: ignore[arg-type]
+            for name, (kernel, share) in kernels.items()
+            if share
+        }
 
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
         numbers = range(updates + 1, updates + 1 + self.updates_per_step)

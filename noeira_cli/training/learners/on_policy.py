@@ -1,6 +1,7 @@
 """Learning from rollouts: some epochs of minibatches each time that one is full."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from gymnasium import Space
@@ -46,14 +47,12 @@ class OnPolicyLearner(AgentLearner):
 
         each = ["draw", *[*["fetch"] * layout.offload, "accumulate"] * sampling.chunks, "descend"]
         each = each if self.split else ["update"]
-        if sampling.prio_alpha > 0:
-            self._updates = sampling.epochs * self.minibatches.count // sampling.pieces
-            self._sequence = ["advantage", *each * self._updates]
-        else:
-            per_epoch = self.minibatches.count // sampling.pieces
-            self._updates = sampling.epochs * per_epoch
-            self._sequence = ["advantage", *["shuffle", *each * per_epoch] * sampling.epochs]
-        self.first_update = layout.span * agent.problem.num_envs
+        self._updates = sampling.epochs * self.minibatches.count // sampling.pieces
+        epochs = [update * sampling.pieces // self.minibatches.count for update in range(-1, self._updates)]
+        self._sequence = ["advantage"]
+        for before, now in pairwise(epochs):
+            self._sequence += ["shuffle"] * (now > before and not sampling.prio_alpha) + each
+        self.first_update = layout.span * agent.problem.stride
         rows = sampling.pieces * sampling.piece
         self.ratio = f"{self._updates} updates of {rows:,} for each batch of {layout.copies * layout.span:,}"
         if frozen:
@@ -61,7 +60,8 @@ class OnPolicyLearner(AgentLearner):
 
     def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
         self.seen.copy_(self.agent.normaliser(obs))
-        results = self.agent.act(self.seen, self.memory)
+        with self.precision():  # as in training, or rounding alone would move the ratios from 1
+            results = self.agent.act(self.seen, self.memory)
         for buffer, result in zip((self.action, self.log_prob, self.value, self.next_memory), results, strict=True):
             buffer.copy_(result)
         return self.actions(self.action)
@@ -84,7 +84,7 @@ class OnPolicyLearner(AgentLearner):
         self.move_on(outcome.done)
 
     def _column(self, back: int = 0) -> Tensor:
-        return (self.step // self.agent.problem.num_envs - back) % self.agent.layout.span
+        return (self.step // self.agent.problem.stride - back) % self.agent.layout.span
 
     def begin(self) -> None:
         """Kernel: compute a full rollout's advantages."""
@@ -113,7 +113,7 @@ class OnPolicyLearner(AgentLearner):
         self.meter.add(self.agent.descend(self._sums(), self.step), self.step)
 
     def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-        with self.learning():
+        with torch.enable_grad(), self.precision():  # and in evaluation mode, as when it acted
             loss, logged, ratio, value = self.agent.loss(self.minibatches.chunk(), self.step)
             grads = gradients(loss, trainable(self.agent.policy))
         self.minibatches.finish_chunk(ratio, value)

@@ -1,0 +1,76 @@
+"""usage: noeira autotune [train's arguments] [autotune.KEY=VALUE ...]
+
+Measures a job on each device, physics back end and thread count, finds the largest
+env.num_envs and batch that fit, and writes the fastest settings as an experiment.
+Each trial is a child process, so running out of memory or time is only a result.
+
+  autotune.seconds=60        a trial's time limit, starting up included
+  autotune.memory_gb=N       a trial's memory cap; by default 80% of what is free
+  autotune.max_envs=N        look no further than this
+  autotune.max_batch=N
+  out=FILE.yaml              by default, a new folder under outputs/
+
+Setting device, env.physics or trainer.threads holds it fixed. Trials are not compiled
+unless you add trainer.compile=true, which costs each of them half a minute.
+"""
+
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from noeira_cli.commands.flags import Parser, take_options, take_out
+
+if TYPE_CHECKING:
+    from noeira_cli.tuning.probe import Reading
+
+_EFFECTS = {
+    "env.num_envs": "changes the learning: episodes end later in the run, and PPO's batch grows with it",
+    "agent.batch_size": "changes the learning, so it is left as it is",
+    "agent.bptt_horizon": "changes the learning, so it is left as it is",
+    "env.physics": "changes it a little: MJX is float32, and its contacts differ slightly",
+}
+
+
+def main(argv: list[str]) -> int:
+    """Run the trials, and print each as it ends."""
+    flags, sources = Parser().read(argv)
+
+    from noeira_cli.config import build, overrides
+    from noeira_cli.config.learners import refuse_misfit
+    from noeira_cli.config.load import assemble
+    from noeira_cli.config.validate import to_plain, validate
+    from noeira_cli.report.tables import print_table
+    from noeira_cli.training import devices
+    from noeira_cli.tuning.autotune import Autotune, Options
+    from noeira_cli.tuning.experiment import write_experiment
+
+    options, arguments = take_options(flags.arguments, Options, "autotune.")
+    place_out, arguments = take_out(arguments, "autotune", "autotuned.yaml")
+    start = validate(to_plain(assemble(arguments, sources)))
+    devices.choose(start["device"])
+    refuse_misfit(start, build.reference_env(start, 1))
+    out, named = place_out(), {overrides.split(argument)[0] for argument in arguments}
+    tuner = Autotune(start, Options(**options), named, lambda *trial: print(*_cells(*trial), sep="  ", flush=True))
+    best, limits = tuner.run()
+
+    print()
+    marked = [["*" * (settings == best), *_cells(settings, reading)] for settings, reading in tuner.trials]
+    print_table(["", "settings", "speed", "memory"], marked)
+    print(f"\nThe largest that fit, each alone and to within an eighth: {_typed(limits)}")
+    print(f"The fastest (*), where differences under 10% count as noise: {_typed(best)}")
+    for key in dict.fromkeys([*limits, *best]):
+        if key in _EFFECTS:
+            print(f"  {key} {_EFFECTS[key]}.")
+    print("  The device and the threads change only the speed and the rounding.")
+    write_experiment(out, tuner.config(best), "The fastest settings that noeira autotune found on one machine.")
+    print(f"To use them: noeira train experiment={shlex.quote(str(out))}")
+    return 0
+
+
+def _typed(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _cells(settings: dict[str, Any], reading: "Reading") -> list[str]:
+    if reading.failure is not None:
+        return [_typed(settings), reading.failure, ""]
+    return [_typed(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]

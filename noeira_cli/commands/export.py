@@ -1,0 +1,87 @@
+"""usage: noeira export checkpoint=RUN [format=onnx] [out=policy.onnx]
+
+Writes a policy that runs without noeira: from raw observations to actions in the task's
+units. The file is run against the policy before it is kept.
+
+  checkpoint=PATH   a run's folder (its last.pt), or a checkpoint file
+  format=onnx       for ONNX Runtime
+  format=torch      for torch.export.load
+  format=bin        bare float32 weights, with a JSON layout beside them
+  out=FILE          by default policy.onnx, .pt2 or .bin. Its ending can stand for format=
+  policy=TAG        with many policies, only this one. Otherwise each gets a file
+  trust=true        let the checkpoint import the network file that it names
+"""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from noeira_cli import __version__
+from noeira_cli.commands.flags import read_options, warn
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import user_path, writable
+
+_ENDINGS = {"onnx": ".onnx", "torch": ".pt2", "bin": ".bin"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command's own keys."""
+
+    checkpoint: str
+    format: Literal["onnx", "torch", "bin"] | None = None
+    out: str | None = None
+    policy: str | None = None
+    trust: bool = False
+
+
+def main(argv: list[str]) -> int:
+    """Export one policy, or each."""
+    named = [argument for argument in argv if argument.lstrip("+").startswith(("network._target_=", "agent._target_="))]
+    options = Options(**read_options([argument for argument in argv if argument not in named], Options))
+    if not options.checkpoint:
+        raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
+    kind, out = _target(options)
+
+    from noeira_cli.config.trained import Trained
+    from noeira_cli.export.formats import export
+    from noeira_cli.export.portable import Portable, describe
+    from noeira_cli.training.policies import TeamPolicy
+
+    trained = Trained(options.checkpoint, named, options.trust, warn)
+    whole = trained.policy()
+    policies = {tag: whole[tag] for tag in whole.lineup.tags} if isinstance(whole, TeamPolicy) else {"": whole}
+    if options.policy:
+        if options.policy not in policies:
+            hint = "It has only one: drop policy=." if "" in policies else suggest(options.policy, policies)
+            raise UsageError(f"This checkpoint has no policy named {options.policy}. {hint}")
+        policies = {options.policy: policies[options.policy]}
+    origin = {"noeira": __version__, "steps": trained.checkpoint["progress"]["steps"]}
+    origin |= {section: trained.config[section]["name"] for section in ("env", "agent")}
+
+    for tag, policy in policies.items():
+        target = writable("out", out.with_stem(f"{out.stem}-{tag}") if len(policies) > 1 else out)
+        if target.exists() and target.samefile(trained.path):
+            raise UsageError(f"out={out} is the checkpoint itself. Choose another name.")
+        portable = Portable(policy)
+        about = describe(portable, policy, trained.checkpoint["spaces"], origin | {"tag": tag or None})
+        files, difference = export(portable, about, kind, target)
+        print(f"{' and '.join(map(str, files))}: {', '.join(portable.inputs)} -> {', '.join(portable.outputs)}")
+        print(f"checked against the policy: the largest difference is {difference:.1g}")
+        if portable.is_prior:
+            print("This is TD-MPC2's policy prior, without planning, so it usually scores below noeira eval.")
+    return 0
+
+
+def _target(options: Options) -> tuple[str, Path]:
+    ending = Path(options.out or "").suffix.lower()
+    implied = {value: key for key, value in _ENDINGS.items()}.get(ending, "torch" if ending == ".pt" else None)
+    kind = options.format or implied or "onnx"
+    if implied not in (None, kind) or ending == ".json" or (options.out and not (options.format or implied)):
+        raise UsageError(
+            f"out={options.out} does not suit format={kind}. End it in {_ENDINGS[kind]}, or change format=."
+        )
+    if kind == "onnx" and not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
+        raise UsageError("format=onnx needs the `onnx` extra. Run: pip install onnx onnxscript onnxruntime")
+    return kind, user_path(options.out or f"policy{_ENDINGS[kind]}")

@@ -1,0 +1,55 @@
+"""A data-parallel rank other than 0. It takes its config and its state from the leader, and writes nothing."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from noeira_cli.config.assembly import Assembly
+from noeira_cli.envs.env import Env
+from noeira_cli.errors import RunError, UsageError
+from noeira_cli.networks import replicas
+from noeira_cli.networks.factory import Network
+from noeira_cli.report.display import Silent
+from noeira_cli.report.logger import Logger
+from noeira_cli.training import rendezvous
+from noeira_cli.training.engine import Engine
+from noeira_cli.training.loop import Loop
+from noeira_cli.training.ranks import under_torchrun
+from noeira_cli.training.signals import Signals
+
+COMMAND = [sys.executable, "-m", "noeira_cli.config.follower"]
+
+
+@contextlib.contextmanager
+def replicated(engine: Engine) -> Iterator[None]:
+    """Every rank enters this once its engine is built. All start from the leader's weights."""
+    on_gpu = engine.device.type == "cuda"
+    group = dist.new_group(backend="nccl" if on_gpu else "gloo", timeout=rendezvous.PATIENCE)
+    for name, tensor in engine.collector.state_dict().items():
+        if ".agent." in name:
+            dist.broadcast(tensor, 0, group)
+    with replicas.sharing(group):
+        yield
+
+
+def follow(env: Env | None = None, network: Network | None = None) -> dict[str, Any]:
+    """Train in step with the leader. Returns the `status`, the `reason`, the `signal` and this `rank`."""
+    with Signals() as signals, rendezvous.joined(under_torchrun()) as (ranks, _):
+        config: Any = ranks.share(None)
+        assembly = Assembly(config, Silent(), env, network)
+        with assembly.tuned():
+            engine, eval_env = assembly.build(ranks.rank)
+            with replicated(engine):
+                loop = Loop(engine, eval_env, config["total_steps"], None, Logger(), Silent(), signals, {}, None, ranks)
+                status, reason = loop.run(None)
+    return {"status": status, "reason": reason, "signal": signals.number, "rank": ranks.rank}
+
+
+if __name__ == "__main__":
+    try:
+        follow()
+    except (RunError, UsageError):  # the leader reports it
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Writes policies in formats that run without noeira."""

@@ -1,0 +1,112 @@
+"""The `bin` format: a policy's weights as bare float32, and the steps that apply them as JSON."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.agents.dqn import Argmax, Dueling
+from noeira_cli.agents.ppo import Likeliest
+from noeira_cli.envs.spaces import BoxActions, ChoiceActions
+from noeira_cli.errors import UsageError
+from noeira_cli.export.portable import Portable
+from noeira_cli.networks.heads import Categorical, SquashedGaussian
+from noeira_cli.networks.mlp import MLP
+from noeira_cli.networks.norms import BatchRenorm, LayerNorm, Normaliser
+from noeira_cli.networks.world_model import SIMPLEX, SimNorm
+
+Step = dict[str, Any]
+_ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.SiLU: "silu", nn.Mish: "mish"}
+
+
+class Flat:
+    """`steps` run in order. Each names its tensors by their place in `weights`, which are in PufferLib's order."""
+
+    def __init__(self, portable: Portable) -> None:
+        self.tensors: list[dict[str, Any]] = []
+        self._parts: list[Tensor] = []
+        self._action_size = portable.actions.width
+        parts = portable.normaliser, portable.greedy, portable.actions
+        self.steps = [step for part in parts for step in self._steps(part, "policy")]
+        self.weights = np.concatenate([part.numpy() for part in self._parts]).astype("<f4")
+
+    def _keep(self, name: str, tensor: Tensor) -> dict[str, Any]:
+        place = {"offset": sum(map(len, self._parts)), "shape": list(tensor.shape)}
+        self.tensors.append({"name": name} | place)
+        self._parts.append(tensor.detach().flatten())
+        return place
+
+    def _step(self, op: str, name: str, **tensors: Tensor) -> Step:
+        return {"op": op} | {key: self._keep(f"{name}.{key}", tensor) for key, tensor in tensors.items()}
+
+    def _steps(self, module: nn.Module, name: str) -> list[Step]:
+        # By exact class: a user's subclass may do anything in its `forward`.
+        kind = nn.Sequential if type(module).forward is nn.Sequential.forward else type(module)
+        if kind in _ACTIVATIONS:
+            return [{"op": _ACTIVATIONS[kind]}]
+        match module:
+            case nn.Identity() | nn.Dropout():
+                return []
+            case nn.Sequential() if kind is nn.Sequential:
+                return [step for index, part in enumerate(module) for step in self._steps(part, f"{name}.{index}")]
+            case nn.Linear() if kind is nn.Linear:
+                bias = torch.zeros(module.out_features) if module.bias is None else module.bias
+                return [self._step("linear", name, weight=module.weight, bias=bias)]
+            case MLP() if kind is MLP:
+                return self._mlp(module, name)
+            case LayerNorm():
+                return [self._step("layer_norm", name, scale=module.scale[0], shift=module.shift[0])]
+            case BatchRenorm():
+                scale = module.scale / (module.variance + module.EPS).sqrt()
+                return [self._step("affine", name, scale=scale[0], shift=(module.shift - scale * module.mean)[0])]
+            case Normaliser():
+                scale = (module.variance + module.EPS).rsqrt()
+                return [{"op": "normalize", "mean": module.mean.tolist(), "scale": scale.tolist(), "clip": module.CLIP}]
+            case SimNorm():
+                return [{"op": "softmax", "group": SIMPLEX}]
+            case SquashedGaussian():
+                return [
+                    *self._steps(module.body, name),
+                    {"op": "slice", "start": 0, "stop": self._action_size},
+                    {"op": "tanh"},
+                ]
+            case Dueling():  # the state's value does not change which action is best
+                return [{"op": "slice", "start": 1, "stop": None}]
+            case Argmax():
+                return [*self._steps(module.values, name), {"op": "best_combination", "choices": module.sizes.tolist()}]
+            case Likeliest():
+                return self._actor_critic(module)
+            case BoxActions():
+                bounds = {key: getattr(module, key).tolist() for key in ("centre", "radius", "low", "high")}
+                return [{"op": "rescale", **bounds, "round": module.whole, "shape": list(module.shape)}]
+            case ChoiceActions():
+                return [{"op": "offset", "start": module.start.tolist(), "shape": list(module.shape)}]
+        raise UsageError(
+            f"format=bin has no step for the layer {type(module).__name__}. Use format=onnx or format=torch."
+        )
+
+    def _mlp(self, mlp: MLP, name: str) -> list[Step]:
+        steps = []
+        for index, (weight, bias) in enumerate(zip(mlp.weights, mlp.biases, strict=True)):
+            steps += self._steps(mlp.renorms[index], f"{name}.renorm{index}") if mlp.renorms else []
+            steps.append(self._step("linear", f"{name}.{index}", weight=weight.T, bias=bias[0]))
+            if mlp.headless or index < len(mlp.weights) - 1:
+                steps += self._steps(mlp.norms[index], f"{name}.norm{index}") if mlp.norms else []
+                steps.append({"op": mlp.activation.__name__})
+        return steps
+
+    def _actor_critic(self, policy: Likeliest) -> list[Step]:
+        """No step uses the log deviation or the value head. They are kept so that the order is PufferLib's."""
+        network, distribution = policy.network, policy.distribution
+        if not isinstance(distribution, Categorical):
+            self._keep("log_std", distribution.log_std)
+        encoder, actor = self._steps(network.encoder, "encoder"), self._steps(network.actor, "actor")
+        self._steps(network.critic, "value")
+        if (lstm := network.lstm) is not None:
+            weights = {"weight_ih": lstm.from_input.weights[0].T, "weight_hh": lstm.from_hidden.weights[0].T}
+            biases = {"bias_ih": lstm.from_input.biases[0][0], "bias_hh": lstm.from_hidden.biases[0][0]}
+            encoder.append(self._step("lstm", "lstm", **weights, **biases))
+        if isinstance(distribution, Categorical):
+            actor.append({"op": "best_of_each", "choices": (~distribution.padding).sum(1).tolist()})
+        return encoder + actor

@@ -1,0 +1,120 @@
+"""Writes each format, and then runs what it wrote against the policy."""
+
+import contextlib
+import io
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.export.flat import Flat
+from noeira_cli.export.portable import Portable
+from noeira_cli.export.run_bin import BinPolicy
+from noeira_cli.files import atomic
+from noeira_cli.networks.norms import Normaliser
+
+Runner = Callable[..., Any]
+"""From numpy inputs to the outputs, through a file that was written."""
+TOLERANCE = 1e-4
+"""As a share of an action's range. float32 sums differ by about a hundredth of this."""
+
+
+def _onnx(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
+    import onnxruntime
+
+    names = {"input_names": portable.inputs, "output_names": portable.outputs}
+    program: Any = torch.onnx.export(portable.traced(), dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
+    program.model.metadata_props["noeira"] = json.dumps(about)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # they hold the paths of this machine's source files
+    program.save(path, external_data=False)
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda *inputs: session.run(None, dict(zip(portable.inputs, inputs, strict=True)))
+
+
+def _torch(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
+    with path.open("wb") as file:
+        torch.export.save(portable.traced(), file, extra_files={"noeira.json": json.dumps(about)})
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
+    return lambda *inputs: module(*map(torch.from_numpy, inputs))
+
+
+def _bin(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
+    flat = Flat(portable)
+    flat.weights.tofile(path)
+    layout = about | {"dtype": "little-endian float32", "tensors": flat.tensors, "steps": flat.steps}
+    path.with_suffix(".json").write_text(json.dumps(layout, indent=1) + "\n", encoding="utf-8")
+    return BinPolicy(path)
+
+
+_WRITERS = {"onnx": _onnx, "torch": _torch, "bin": _bin}
+
+
+@torch.no_grad()
+def export(portable: Portable, about: dict[str, Any], kind: str, out: Path) -> tuple[list[Path], float]:
+    """Returns the files, and the largest difference from the policy. Nothing is written unless that is small."""
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch) / out.name
+        try:
+            with _hushed():
+                runner = _WRITERS[kind](portable, about, draft)
+        except UsageError:
+            raise
+        except Exception as error:  # a user's network may hold anything
+            raise RunError(f"This network cannot be exported as {kind}. {first_line(error)}") from None
+        difference = largest_difference(portable, runner)
+        if not difference <= TOLERANCE:
+            raise RunError(
+                f"The {kind} file's outputs differ from the policy's by {difference:.2g}, so it was not kept."
+            )
+        files = {out.with_name(file.name): file for file in sorted(Path(scratch).iterdir())}
+        for target, file in files.items():
+            try:
+                with atomic(target) as copy:
+                    copy.write(file.read_bytes())
+            except OSError as error:
+                raise RunError(f"{target} could not be written ({error.strerror}).") from None
+    return list(files), difference
+
+
+def largest_difference(portable: Portable, runner: Runner) -> float:
+    """Over batches of 1 and 64 observations like those of training, each for 4 steps so that an LSTM's state counts."""
+    generator, differences = torch.Generator().manual_seed(0), []
+    radius = getattr(portable.actions, "radius", torch.ones(1)).clamp(min=1).max().item()
+    for size in (1, 64):
+        state = torch.zeros(size, portable.state_size)
+        for _ in range(4):
+            obs = torch.randn(size, portable.observation_size, generator=generator)
+            if isinstance(portable.normaliser, Normaliser):
+                obs = (portable.normaliser.mean + obs * portable.normaliser.variance.sqrt()).float()
+            inputs = (obs, state)[: len(portable.inputs)]
+            ours, theirs = _listed(portable(*inputs)), _listed(runner(*(part.numpy() for part in inputs)))
+            for expected, got, unit in zip(ours, theirs, (radius, 1), strict=False):
+                differences.append(np.abs(expected - got).max() / unit if expected.shape == got.shape else np.inf)
+            state = torch.from_numpy(ours[-1])
+    return float(np.max(differences))
+
+
+def _listed(outputs: Any) -> list[np.ndarray]:
+    return [np.asarray(part) for part in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporters talk about their own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,86 @@
+"""Runs a policy that was exported with format=bin. It needs only numpy, so it can be copied or ported."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "gelu": lambda x: 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "silu": lambda x: x * _sigmoid(x),
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "tanh": np.tanh,
+}
+
+
+class BinPolicy:
+    """`policy(obs)` gives actions for raw observations, [B, O]. With an LSTM, `policy(obs, state)` gives both."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.layout = json.loads(Path(path).with_suffix(".json").read_text(encoding="utf-8"))
+        weights = np.fromfile(path, "<f4")
+
+        def load(value: Any) -> Any:
+            if isinstance(value, dict):
+                return weights[value["offset"] :][: math.prod(value["shape"])].reshape(value["shape"])
+            return value
+
+        self.steps = [{key: load(value) for key, value in step.items()} for step in self.layout["steps"]]
+
+    def __call__(self, obs: np.ndarray, state: np.ndarray | None = None) -> Any:
+        x = np.asarray(obs, np.float64)
+        for step in self.steps:
+            if step["op"] == "lstm":
+                x, state = _lstm(step, x, np.zeros((len(x), self.layout["state_size"])) if state is None else state)
+            else:
+                x = _apply(step, x)
+        return (x, state) if self.layout["state_size"] else x
+
+
+def _lstm(step: dict[str, Any], x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    hidden, cell = np.split(state, 2, axis=1)
+    gates = x @ step["weight_ih"].T + step["bias_ih"] + hidden @ step["weight_hh"].T + step["bias_hh"]
+    admit, keep, new, show = np.split(gates, 4, axis=1)
+    cell = _sigmoid(keep) * cell + _sigmoid(admit) * np.tanh(new)
+    hidden = _sigmoid(show) * np.tanh(cell)
+    return hidden, np.hstack([hidden, cell])
+
+
+def _apply(step: dict[str, Any], x: np.ndarray) -> np.ndarray:
+    match step["op"]:
+        case "normalize":
+            return np.clip((x - step["mean"]) * step["scale"], -step["clip"], step["clip"])
+        case "linear":
+            return x @ step["weight"].T + step["bias"]
+        case "affine":
+            return x * step["scale"] + step["shift"]
+        case "layer_norm":
+            return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * step["scale"] + step[
+                "shift"
+            ]
+        case "softmax":
+            groups = x.reshape(len(x), -1, step["group"])
+            powers = np.exp(groups - groups.max(2, keepdims=True))
+            return (powers / powers.sum(2, keepdims=True)).reshape(x.shape)
+        case "slice":
+            return x[:, step["start"] : step["stop"]]
+        case "best_combination":
+            return np.stack(np.unravel_index(x.argmax(1), step["choices"]), axis=1)
+        case "best_of_each":
+            return np.stack([part.argmax(1) for part in np.split(x, np.cumsum(step["choices"])[:-1], axis=1)], axis=1)
+        case "offset":
+            return (x + step["start"]).reshape(len(x), *step["shape"])
+        case "rescale":
+            action = np.clip(step["centre"] + x * step["radius"], step["low"], step["high"])
+            return (action.round() if step["round"] else action).reshape(len(x), *step["shape"])
+    return _ACTIVATIONS[step["op"]](x)

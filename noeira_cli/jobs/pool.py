@@ -1,0 +1,140 @@
+"""A few jobs at a time, each in a child process with its own GPU and share of the threads."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import IO, Any
+
+import torch
+
+from noeira_cli.jobs import worker
+from noeira_cli.report.display import write_line
+from noeira_cli.training.devices import thread_share
+from noeira_cli.training.signals import stop_signals
+
+POLL_SECONDS = 0.05
+
+
+class Child:
+    """A running job. Its lines are passed on behind `prefix`; with none, it keeps a terminal to itself."""
+
+    def __init__(self, config: dict[str, Any], environment: dict[str, str], prefix: str, quiet: bool) -> None:
+        self.config, self._last_error = config, ""
+        out = subprocess.DEVNULL if quiet else subprocess.PIPE if prefix or not sys.stdout.isatty() else None
+        # In a session of its own, so that it gets each Ctrl-C once: from the pool.
+        self.process = subprocess.Popen(
+            worker.COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=out,
+            stderr=subprocess.PIPE,
+            env=os.environ | environment,
+            start_new_session=True,
+            errors="replace",
+        )
+        assert self.process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(config), file=self.process.stdin, flush=True)
+        pipes = [pipe for pipe in (self.process.stdout, self.process.stderr) if pipe is not None]
+        self._relays = [threading.Thread(target=self._relay, args=(pipe, prefix), daemon=True) for pipe in pipes]
+        for relay in self._relays:
+            relay.start()
+
+    def _relay(self, pipe: IO[str], prefix: str) -> None:
+        errors = pipe is self.process.stderr
+        with pipe:
+            for line in pipe:
+                write_line(sys.stderr if errors else sys.stdout, prefix + line.rstrip("\n"))
+                if errors and line.strip() and not line.startswith("warning: "):
+                    self._last_error = line.strip().removeprefix("error: ")
+
+    def ended(self) -> bool:
+        """Whether it has, with all of its output passed on."""
+        if self.process.poll() is None:
+            return False
+        for relay in self._relays:
+            relay.join(5)
+        with contextlib.suppress(BrokenPipeError):
+            assert self.process.stdin is not None
+            self.process.stdin.close()
+        return True
+
+    @property
+    def failure(self) -> str | None:
+        """Why it did not run to its end, once it has ended."""
+        status = self.process.returncode
+        if status < 0:
+            hint = ", perhaps for want of memory" * (status == -signal.SIGKILL)
+            return f"It was killed by {signal.Signals(-status).name}{hint}."
+        if status > 128:
+            return f"It was stopped by {signal.Signals(status - 128).name}."
+        return self._last_error or f"It ended with status {status}." if status else None
+
+
+class Pool:
+    """While it is entered, stop signals go on to the children, which save and end. `signal` is the first."""
+
+    def __init__(self, size: int) -> None:
+        self.signal: int | None = None
+        self._slots: list[Child | None] = [None] * size
+
+    def __enter__(self) -> "Pool":
+        self._previous = {number: signal.signal(number, self._pass_on) for number in stop_signals()}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.running and self.signal is None:  # an error here must not leave them training
+            self._pass_on(signal.SIGTERM, None)
+        while self.running:
+            self.wait()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _pass_on(self, number: int, _: FrameType | None) -> None:
+        self.signal = self.signal or number
+        for child in self.running:
+            child.process.send_signal(number)
+
+    @property
+    def running(self) -> list[Child]:
+        """Those that `wait` has not yet returned."""
+        return [child for child in self._slots if child is not None]
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another job may start."""
+        return self.signal is None and None in self._slots
+
+    def start(self, config: dict[str, Any], label: str, quiet: bool = False) -> Child:
+        """`config` is plain and resolved. A `quiet` job shows only its warnings and errors."""
+        slot, size = self._slots.index(None), len(self._slots)
+        environment = {} if size == 1 else {"OMP_NUM_THREADS": str(thread_share(size))} | gpus_for(slot, config)
+        child = self._slots[slot] = Child(config, environment, f"[{label}] " if quiet or size > 1 else "", quiet)
+        if self.signal is not None:  # it came while the child was being started
+            child.process.send_signal(self.signal)
+        return child
+
+    def wait(self, watch: Callable[[Child], None] = lambda child: None) -> Child:
+        """The next child to end. Meanwhile `watch` is called on each, often."""
+        while True:
+            for child in self.running:
+                if child.ended():
+                    self._slots[self._slots.index(child)] = None
+                    return child
+                watch(child)
+            time.sleep(POLL_SECONDS)
+
+
+def gpus_for(slot: int, config: dict[str, Any]) -> dict[str, str]:
+    """The slots take the visible GPUs in turn, and share them if there are too few. A named GPU is left alone."""
+    count, wanted = torch.cuda.device_count(), config["trainer"]["processes"]
+    if config["device"] not in ("auto", "cuda") or count <= wanted:
+        return {}
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[(slot * wanted + index) % count] for index in range(wanted))}

@@ -1,0 +1,1 @@
+"""Searches for settings: those that learn best, and those that run fastest."""

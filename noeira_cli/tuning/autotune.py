@@ -1,0 +1,130 @@
+"""Finds what fits on this machine, and what runs fastest."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from noeira_cli.config import memory
+from noeira_cli.config.validate import Config, class_of, validate
+from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.errors import RunError, UsageError
+from noeira_cli.ranges import Count, Positive
+from noeira_cli.training import devices
+from noeira_cli.tuning.probe import Reading, probe
+
+Settings = dict[str, Any]
+NOISE = 0.1
+"""A change is recommended only if it is faster by more than this share."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The `autotune.` keys."""
+
+    seconds: Positive = 60
+    memory_gb: Positive | None = None
+    max_envs: Count = 2**24
+    max_batch: Count = 2**24
+
+
+def largest(fits: Callable[[int], bool], start: int, most: int) -> int:
+    """The largest number in 1..`most` that fits, to within an eighth, by doubling and bisection. 0 if none does."""
+    low, high = min(start, most), most + 1
+    while low and not fits(low):
+        low, high = low // 2, low
+    while low and high > most > low:
+        trial = min(2 * low, most)
+        low, high = (trial, high) if fits(trial) else (low, trial)
+    while low and high - low > max(1, low // 8):
+        trial = (low + high) // 2
+        low, high = (trial, high) if fits(trial) else (low, trial)
+    return low
+
+
+class Autotune:
+    """Tries places, then thread counts, then sizes. A key in `named` was set by the user, and is not varied."""
+
+    def __init__(
+        self, start: Config, options: Options, named: set[str], show: Callable[[Settings, Reading], None]
+    ) -> None:
+        self.start, self.options, self.named, self.show = start, options, named, show
+        self.trials: list[tuple[Settings, Reading]] = []
+
+    def config(self, settings: Settings) -> Config:
+        """The start with these settings. The updates for each transition stay as they were."""
+        config = copy.deepcopy(self.start)
+        for key, value in settings.items():
+            section, _, name = key.rpartition(".")
+            (config[section] if section else config)[name] = value
+        if updates := self.start["trainer"]["updates_per_step"]:
+            ratio = updates / self.start["env"]["num_envs"]
+            config["trainer"]["updates_per_step"] = max(1, round(ratio * config["env"]["num_envs"]))
+        return config
+
+    def measure(self, settings: Settings) -> Reading:
+        """Each combination is run once."""
+        for earlier, reading in self.trials:
+            if self.config(earlier) == self.config(settings):
+                return reading
+        config = self.config(settings)
+        config["trainer"] |= {"compile": config["trainer"]["compile"] is True, "processes": 1}
+        free = memory.available(devices.choose(config["device"])[0])
+        cap = 0.8 * free if self.options.memory_gb is None else 1e9 * self.options.memory_gb
+        try:
+            reading = probe(validate(config), self.options.seconds, cap)
+        except UsageError as error:
+            reading = Reading(str(error))
+        self.trials.append((settings, reading))
+        self.show(settings, reading)
+        return reading
+
+    def fastest(self, candidates: list[Settings]) -> Settings:
+        """The first candidate that is as fast as any, give or take the noise."""
+        speeds = [self.measure(settings).steps_per_second for settings in candidates]
+        return next(one for one, speed in zip(candidates, speeds, strict=True) if speed * (1 + NOISE) >= max(speeds))
+
+    def run(self) -> tuple[Settings, Settings]:
+        """The recommended settings, and the largest sizes that fit with them."""
+        count, places = self.start["env"]["num_envs"], self._places()
+        best = self.fastest(places)
+        if "trainer.threads" not in self.named:
+            most = torch.get_num_threads()
+            counts = {most, *(2**power for power in range(most.bit_length()))} - {devices.thread_share(1)}
+            best = self.fastest([best, *(best | {"trainer.threads": threads} for threads in sorted(counts))])
+
+        # MJX on a GPU may lose with few environments and win with many, so it is always tried at every size.
+        scanned = [best, *(p for p in places if p.get("env.physics") == "mjx" and p["device"] != "cpu" and p != best)]
+        limits, candidates = [], []
+        for place in scanned:
+            seen = len(self.trials)
+            limits.append(self._largest(place, "env.num_envs", count, self.options.max_envs))
+            candidates += [place, *sorted((s for s, _ in self.trials[seen:]), key=lambda s: s["env.num_envs"])]
+        if not any(limits):
+            raise RunError(f"Even one environment did not run: {self.trials[-1][1].failure}")
+        best = self.fastest(candidates)
+
+        agent, key, unit = self.start["agent"], "agent.batch_size", 1
+        if "bptt_horizon" in agent:
+            key, unit = ("agent.bptt_horizon", 1) if agent["batch_size"] == "auto" else (key, agent["batch_size"])
+        batch = self._largest(best, key, agent[key.partition(".")[2]], self.options.max_batch, unit)
+        return best, {"env.num_envs": max(limits), key: batch}
+
+    def _largest(self, place: Settings, key: str, start: int, most: int, unit: int = 1) -> int:
+        def fits(units: int) -> bool:
+            return self.measure(place | {key: units * unit}).failure is None
+
+        return unit * largest(fits, start // unit, max(1, most // unit))
+
+    def _places(self) -> list[Settings]:
+        """Each device with each physics back end, starting with what `auto` would take."""
+        device, physics = self.start["device"], self.start["env"]["physics"]
+        found = (
+            [device] if device != "auto" else ["cuda", "cpu"] if devices.choose("auto")[0].type == "cuda" else ["cpu"]
+        )
+        if not issubclass(class_of("env", self.start), MujocoTask):
+            return [{"device": one} for one in found]
+        orders = {one: ("mujoco", "mjx") if one == "cpu" else ("mjx", "mujoco") for one in found}
+        return [{"device": one, "env.physics": p} for one in found for p in orders[one] if physics in ("auto", p)]

@@ -1,0 +1,46 @@
+"""Writes a config as an experiment file that `noeira train` accepts."""
+
+from pathlib import Path
+from typing import Any
+
+from noeira_cli.config import classes, yaml_files
+from noeira_cli.config.compose import Sources, compose, options
+from noeira_cli.config.validate import PARTS, Config, to_plain
+from noeira_cli.files import write_text
+
+_LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies")
+
+
+def write_experiment(path: Path, config: Config, about: str) -> None:
+    """The groups' choices, and each setting that differs from theirs. It needs only the built-in groups."""
+    choices = {section: _choice(section, config) for section in PARTS}
+    chosen = [f"{section}={name}" for section, name in choices.items()]
+    # Some defaults follow these two, and should go on doing so.
+    leading = {"env.num_envs": config["env"]["num_envs"], "total_steps": config["total_steps"]}
+    plain = to_plain(compose([*chosen, *(f"{key}={value}" for key, value in leading.items())], Sources()))
+    changes = _differences({key: value for key, value in config.items() if key not in _LEFT_OUT}, plain)
+    changes["env"] = {"num_envs": config["env"]["num_envs"]} | changes.get("env", {})
+    changes |= {key: config[key] for key in ("total_steps", "policies") if config[key]}
+    defaults = {"defaults": [{f"override /{section}": name} for section, name in choices.items()]}
+    write_text(path, f"# @package _global_\n# {about}\n{yaml_files.dump(defaults | changes)}")
+
+
+def _choice(section: str, config: Config) -> str:
+    """The built-in choice of that name, or else one that builds the same class, or else a blank one."""
+    key, name, names = PARTS[section][0], config[section]["name"], options(section, Sources())
+    for candidate in sorted(names, key=lambda other: other != name):
+        target = to_plain(compose([f"{section}={candidate}"], Sources()))[section][key]
+        if classes.split(target) == classes.split(config[section][key]):
+            return candidate
+    return "custom" if "custom" in names else name
+
+
+def _differences(given: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    changed = {}
+    for key, value in given.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            if inner := _differences(value, base[key]):
+                changed[key] = inner
+        elif value != base.get(key):
+            changed[key] = value
+    return changed

@@ -1,0 +1,116 @@
+"""Search spaces: which settings vary, and over what."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from noeira_cli.config import yaml_files
+from noeira_cli.config.arguments import check_arguments
+from noeira_cli.config.compose import Sources
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import CONF, user_path
+
+_PUFFERLIB = {"int_uniform": "integer", "uniform_pow2": "pow2", "log_normal": "log", "logit_normal": "logit"}
+
+
+class Dimension(NamedTuple):
+    """One setting's range. `logit` is even in log(x / (1 − x)), so it resolves values near 0 and near 1."""
+
+    distribution: Literal["uniform", "integer", "pow2", "log", "logit", "choice"]
+    min: float | None = None
+    max: float | None = None
+    values: list | None = None
+
+    def extremes(self) -> list[Any]:
+        """Values that stand for the whole range when it is checked."""
+        return list(self.values or [self.min, self.max])
+
+    def suggest(self, trial: Any, key: str) -> Any:
+        """A value, drawn by an Optuna trial."""
+        if self.values is not None:
+            return json.loads(trial.suggest_categorical(key, [json.dumps(value) for value in self.values]))
+        assert self.min is not None and self.max is not None
+        if self.distribution == "integer":
+            return trial.suggest_int(key, int(self.min), int(self.max))
+        if self.distribution == "pow2":
+            return 2 ** trial.suggest_int(key, int(math.log2(self.min)), int(math.log2(self.max)))
+        if self.distribution == "logit":
+            odds = trial.suggest_float(key, self.min / (1 - self.min), self.max / (1 - self.max), log=True)
+            value = 1 - _rounded(1 / (1 + odds)) if odds > 1 else _rounded(odds / (1 + odds))
+        else:
+            value = _rounded(trial.suggest_float(key, self.min, self.max, log=self.distribution == "log"))
+        return min(max(float(f"{value:.15g}"), self.min), self.max)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def find(name: str, sources: Sources) -> Path:
+    """A YAML file, by its path or by its name in a `search` folder."""
+    folders = [folder / "search" for folder in (sources.folder, CONF) if folder]
+    for file in (user_path(name), *(folder / f"{name}.yaml" for folder in folders)):
+        if file.is_file():
+            return file
+    known = [file.stem for folder in folders for file in folder.glob("*.yaml")]
+    raise UsageError(f"There is no search space {name!r}. Give a YAML file as sweep.space=FILE. {suggest(name, known)}")
+
+
+def read(file: Path) -> dict[str, Dimension]:
+    """The space in a file. Its keys may be dotted or nested."""
+    try:
+        space = parse(yaml_files.read_literal(file))
+    except UsageError as error:
+        raise UsageError(str(error) if str(error).startswith(str(file)) else f"{file}: {error}") from None
+    if not space:
+        raise UsageError(
+            f"{file} names no setting. Add one, like agent.gamma: {{distribution: logit, min: 0.9, max: 0.99}}"
+        )
+    return space
+
+
+def parse(tree: dict[str, Any], prefix: str = "") -> dict[str, Dimension]:
+    """Checked dimensions, by dotted key. A bare list is a choice."""
+    space: dict[str, Dimension] = {}
+    for name, entry in tree.items():
+        key, entry = (
+            f"{prefix}{name}",
+            {"distribution": "choice", "values": entry} if isinstance(entry, list) else entry,
+        )
+        if not isinstance(entry, dict):
+            raise UsageError(f"{key} needs a distribution with its min and max, or a list of values, not {entry!r}.")
+        space |= {key: _dimension(key, entry)} if entry.keys() & set(Dimension._fields) else parse(entry, f"{key}.")
+    return space
+
+
+def _entry(
+    distribution: Literal["uniform", "integer", "pow2", "log", "logit", "choice"],
+    min: float | None = None,
+    max: float | None = None,
+    values: list[Any] | None = None,
+) -> None:
+    """The keys of a dimension."""
+
+
+def _dimension(key: str, entry: dict[str, Any]) -> Dimension:
+    if (name := str(entry.get("distribution"))) in _PUFFERLIB:
+        entry = entry | {"distribution": _PUFFERLIB[name]}
+    dimension = Dimension(**check_arguments(key, entry, _entry))
+    kind, low, high, values = dimension
+    if kind == "choice":
+        if not values or (low, high) != (None, None):
+            raise UsageError(f"{key} is a choice, so it needs a list of values, and no min or max.")
+        return dimension
+    if low is None or high is None or values is not None or low >= high:
+        raise UsageError(f"{key} needs a min, a larger max, and no values.")
+    holds, needs = {
+        "uniform": (True, ""),
+        "integer": (low.is_integer() and high.is_integer(), "whole numbers"),
+        "pow2": (low >= 1 and math.log2(low).is_integer() and math.log2(high).is_integer(), "powers of two"),
+        "log": (low > 0, "above 0"),
+        "logit": (low > 0 and high < 1, "above 0 and below 1"),
+    }[kind]
+    if not holds:
+        raise UsageError(f"{key} has the distribution {kind}, so its min and max must be {needs}.")
+    return dimension

@@ -1,0 +1,201 @@
+"""An adaptive search on Optuna. Each trial is an ordinary run, in a process of its own."""
+
+import contextlib
+import json
+import shlex
+import signal
+import statistics
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from noeira_cli.config import records, stored
+from noeira_cli.errors import RunError, UsageError
+from noeira_cli.jobs.pool import Child, Pool
+from noeira_cli.randomness import derive_seed
+from noeira_cli.report.display import number, write_line
+from noeira_cli.report.metrics_file import read_rows
+from noeira_cli.report.tables import print_table
+from noeira_cli.training.run_folder import locked
+from noeira_cli.tuning.experiment import write_experiment
+from noeira_cli.tuning.sweep_plan import SweepPlan
+
+RANDOM_TRIALS, PEERS_TO_PRUNE, SHARE_BEFORE_PRUNING = 6, 3, 0.3
+Curve = list[tuple[float, float]]
+
+
+def hopeless(curve: Curve, peers: list[Curve]) -> bool:
+    """Whether its best return so far is below the median of the finished trials' by the same point."""
+    if not curve or len(peers) < PEERS_TO_PRUNE:
+        return False
+    now = curve[-1][0]
+    theirs = [max(seen) for peer in peers if (seen := [score for x, score in peer if x <= now])]
+    early = now < SHARE_BEFORE_PRUNING * statistics.median(peer[-1][0] for peer in peers)
+    return not early and len(theirs) >= PEERS_TO_PRUNE and max(score for _, score in curve) < statistics.median(theirs)
+
+
+@dataclass
+class _Running:
+    trial: optuna.Trial
+    folder: Path
+    pruned: bool = False
+    seen_bytes: int = 0
+
+
+class Sweep:
+    """A trial's `label` names its folder, and lasts through interruptions. Optuna's own number does not."""
+
+    def __init__(self, plan: SweepPlan, folder: Path) -> None:
+        self.plan, self.folder, self.pareto = plan, folder, plan.options.method == "pareto"
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        url = URL.create("sqlite", database=(folder / "study.db").absolute().as_uri(), query={"uri": "true"})
+        directions: Any = ["maximize", "minimize"][: 1 + self.pareto]
+        storage = url.render_as_string()
+        self.study = optuna.create_study(
+            storage=storage, study_name="sweep", directions=directions, load_if_exists=True
+        )
+        # A sweep that goes on must not draw its first trials again.
+        seed = derive_seed(plan.start["seed"], f"sweep from trial {len(self.study.trials)}") % 2**32
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            tpe = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed, multivariate=True, group=True)
+        self.study.sampler = optuna.samplers.RandomSampler(seed) if plan.options.method == "random" else tpe
+        self._running: dict[Child, _Running] = {}
+
+    def _ended(self) -> list[FrozenTrial]:
+        return self.study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED))
+
+    def _complete(self) -> list[FrozenTrial]:
+        return self.study.get_trials(False, (TrialState.COMPLETE,))
+
+    def run(self, at_once: int) -> int | None:
+        """Run trials until there are enough. Returns the signal that stopped it, if one did."""
+        for trial in self.study.get_trials(False, (TrialState.RUNNING,)):
+            self.study.tell(trial.number, state=TrialState.FAIL)
+        ended = {trial.user_attrs["label"] for trial in self._ended()}
+        waiting = [label for label in range(self.plan.options.trials) if label not in ended]
+        with Pool(at_once) as pool:
+            while pool.running or (waiting and pool.has_room):
+                if waiting and pool.has_room:
+                    self._start(pool, waiting.pop(0))
+                else:
+                    child = pool.wait(self._watch)
+                    self._finish(self._running.pop(child), child.failure, interrupted=pool.signal is not None)
+        return pool.signal
+
+    def _start(self, pool: Pool, label: int) -> None:
+        folder = self.folder / f"trial-{label:03}"
+        earlier = [trial for trial in self.study.get_trials(False) if trial.user_attrs.get("label") == label]
+        if earlier:  # it was interrupted, so it goes on with the same settings from its own checkpoint
+            self.study.enqueue_trial(earlier[-1].params)
+            _wait_until_free(folder)
+        trial = self.study.ask()
+        settings = {key: dimension.suggest(trial, key) for key, dimension in self.plan.space.items() if label}
+        trial.set_user_attr("settings", settings)
+        trial.set_user_attr("label", label)
+        try:
+            config = self.plan.config(settings) | {"run_dir": str(folder)}
+        except UsageError as error:  # settings that each fit, but not together
+            self._finish(_Running(trial, folder), str(error), interrupted=False)
+        else:
+            self._running[pool.start(config, f"trial {label}", quiet=True)] = _Running(trial, folder)
+
+    def _curve(self, folder: Path) -> Curve:
+        """Returns against steps or, when cost matters, against the seconds since the first row."""
+        rows = list(read_rows(folder / "metrics.jsonl")) if records.is_run(folder) else []
+        points = [(row["time"] - rows[0]["time"] if self.pareto else row["step"], row) for row in rows]
+        return [(x, row["eval_return"]) for x, row in points if "eval_return" in row]
+
+    def _watch(self, child: Child) -> None:
+        running = self._running[child]
+        if not self.plan.options.prune or running.pruned or not records.is_run(running.folder):
+            return
+        if (size := (running.folder / "metrics.jsonl").stat().st_size) != running.seen_bytes:
+            running.seen_bytes = size
+            if hopeless(self._curve(running.folder), [trial.user_attrs["curve"] for trial in self._complete()]):
+                running.pruned = True
+                child.process.send_signal(signal.SIGTERM)
+
+    def _finish(self, running: _Running, failure: str | None, interrupted: bool) -> None:
+        trial, summary, curve = running.trial, records.read_summary(running.folder), self._curve(running.folder)
+        if failure and interrupted and not running.pruned:
+            self.study.tell(trial, state=TrialState.FAIL)
+            return
+        trial.set_user_attr("curve", curve or [(0, summary.get("eval_return"))])
+        if failure is None:
+            score, seconds = summary["eval_return"], summary["seconds"] - summary["compile_seconds"]
+            trial.set_user_attr("seconds", seconds)
+            outcome = f"return {number(score)} in {seconds:,.1f} s"
+            self.study.tell(trial, [score, seconds][: 1 + self.pareto])
+        else:
+            # TPE ignores a failed trial, but steers away from a pruned one.
+            for step, score in curve if running.pruned and not self.pareto else ():
+                trial.report(score, int(step))
+            outcome = f"pruned at a return of {number(curve[-1][1])}" if running.pruned else f"failed: {failure}"
+            trial.set_user_attr("failed", not running.pruned)
+            self.study.tell(trial, state=TrialState.PRUNED)
+        label, settings = trial.user_attrs["label"], _typed(trial.user_attrs["settings"])
+        write_line(
+            sys.stdout, f"trial {label} ({len(self._ended())} of {self.plan.options.trials}): {outcome}  {settings}"
+        )
+        self._write_best()
+
+    def _write_best(self) -> None:
+        for stale in self.folder.glob("pareto-*.yaml"):
+            stale.unlink()
+        best = self._best()
+        files = [("best.yaml", trial) for trial in best[:1]]
+        files += [(f"pareto-{trial.user_attrs['label']:03}.yaml", trial) for trial in best if self.pareto]
+        for name, trial in files:
+            about = f"Trial {trial.user_attrs['label']} of a sweep, which had a return of {number(trial.values[0])}."
+            write_experiment(self.folder / name, self.plan.config(trial.user_attrs["settings"]), about)
+
+    def _best(self) -> list[FrozenTrial]:
+        """The Pareto front, or else the five best, with the highest return first."""
+        trials = self.study.best_trials if self.pareto else self._complete()
+        return sorted(trials, key=lambda trial: -trial.values[0])[: None if self.pareto else 5]
+
+    def conclude(self, stopped: bool) -> None:
+        """Show the best trials, and what to type next."""
+        ended, best = self._ended(), self._best()
+        failed = sum(trial.user_attrs.get("failed", False) for trial in ended)
+        complete = len(self._complete())
+        print(f"\n{complete} trials finished, {len(ended) - complete - failed} were pruned and {failed} failed.")
+        if best:
+            self._write_best()
+            print("The Pareto front of return against time:" if self.pareto else "The best:")
+            print_table(["trial", "return", "seconds", "settings"], [_cells(trial) for trial in best])
+            print("Each return is from one seed, so the best is flattered. To run it again:")
+            file = shlex.quote(str(self.folder / "best.yaml"))
+            print(f"noeira train experiment={file} seed={self.plan.start['seed'] + 1}")
+        if stopped:
+            trust = " trust=true" * bool(stored.foreign_code(self.plan.start))
+            print(f"To continue: noeira sweep resume={shlex.quote(str(self.folder))}{trust}")
+        elif not best:
+            raise RunError("No trial finished. Their errors are above.")
+
+
+def _cells(trial: FrozenTrial) -> list[str]:
+    about = trial.user_attrs
+    return [str(about["label"]), number(trial.values[0]), f"{about['seconds']:,.1f}", _typed(about["settings"])]
+
+
+def _typed(settings: dict[str, Any]) -> str:
+    pairs = ((key, v if isinstance(v, str) else json.dumps(v, separators=(",", ":"))) for key, v in settings.items())
+    return " ".join(f"{key}={value}" for key, value in pairs) or "(the starting settings)"
+
+
+def _wait_until_free(folder: Path, seconds: float = 60) -> None:
+    """A trial whose sweep was killed takes a moment to save and end."""
+    deadline = time.monotonic() + seconds
+    while records.is_run(folder) and time.monotonic() < deadline:
+        with contextlib.suppress(UsageError), locked(folder):
+            return
+        time.sleep(0.1)

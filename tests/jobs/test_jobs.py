@@ -1,0 +1,112 @@
+"""Multiruns and the cluster launcher, on real processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
+
+from noeira_cli.config.compose import Sources
+from noeira_cli.jobs.cluster import Launcher
+from noeira_cli.jobs.pool import gpus_for
+
+ENDLESS = ["total_steps=1e7", "trainer.checkpoint_every=0", "trainer.eval_every=0"]
+
+
+def holder(folder):
+    """The process that has a run's folder locked."""
+    inode = (Path(folder) / ".lock").stat().st_ino
+    return next(int(line.split()[4]) for line in Path("/proc/locks").read_text().splitlines() if f":{inode} " in line)
+
+
+def training(*folders):
+    return lambda: all((path := Path(folder, "metrics.jsonl")).exists() and path.stat().st_size for folder in folders)
+
+
+def test_jobs_run_at_once_in_their_own_processes_and_ctrl_c_saves_them_all():
+    parent = spawn(
+        "train",
+        "-m",
+        *tiny("seed=0,1,2", "jobs=2", "run_dir=many", *ENDLESS),
+        env=os.environ | {"OMP_NUM_THREADS": "2"},
+    )
+    folders = ["many/0-seed-0", "many/1-seed-1"]
+    wait_for(training(*folders))
+    children = {holder(folder) for folder in folders} - {parent.pid}
+    assert [b"OMP_NUM_THREADS=1\0" in Path(f"/proc/{pid}/environ").read_bytes() for pid in children] == [True] * 2
+    parent.send_signal(signal.SIGINT)
+    output = parent.communicate(timeout=60)[0]
+    assert (parent.returncode, "Not started: seed=2" in output, "failed" in output) == (130, True, False), output
+    for folder in folders:
+        assert (summary(folder)["status"], last(folder)["progress"]["steps"]) == ("stopped", summary(folder)["steps"])
+        assert f"To continue: noeira train resume={folder}" in output
+
+
+def test_a_killed_job_is_reported_and_the_next_saves_itself_when_the_parent_is_killed():
+    parent = spawn("train", "-m", *tiny("seed=0,1", "run_dir=many", *ENDLESS))
+    wait_for(training("many/0-seed-0"))
+    os.kill(holder("many/0-seed-0"), signal.SIGKILL)
+    wait_for(training("many/1-seed-1"))
+    parent.kill()
+    assert "Job 1 (seed=0) failed: It was killed by SIGKILL" in parent.communicate()[0]
+    wait_for(Path("many/1-seed-1/summary.json").exists)
+    assert summary("many/1-seed-1")["steps"] == last("many/1-seed-1")["progress"]["steps"]
+
+
+def test_each_slot_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
+
+    def given(device, processes):
+        config = {"device": device, "trainer": {"processes": processes}}
+        return [gpus_for(slot, config).get("CUDA_VISIBLE_DEVICES") for slot in (0, 1, 4)]
+
+    assert (given("auto", 1), given("cuda", 2)) == (["7", "5", "7"], ["7,5", "3,1", "7,5"])
+    assert given("cpu", 1) == given("cuda:2", 1) == [None] * 3
+
+
+def test_a_preempted_job_requeues_and_resumes_its_own_folder():
+    job = tiny(*custom("Preempted"), "total_steps=400")
+    launcher = spawn("train", "-m", *job, "env.at=35,-1", "hydra/launcher=submitit_local", "run_dir=cluster")
+    output = launcher.communicate(timeout=120)[0]
+    assert launcher.returncode == 1, output
+    assert "(env.at=-1) failed: " in output and "env.at must not be negative" in output
+    log = "".join(file.read_text() for file in Path("cluster/.submitit").rglob("*.out"))
+    assert "Requeued job" in log and "at step 140" in log
+    run([*job, "env.at=1000", "run_dir=whole"])
+    assert_same_run("whole", "cluster/0-env.at-35")
+    assert rows("whole")[-1]["step"] == 400
+
+
+def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
+    Path("bin").mkdir()
+    for name in ("srun", "sbatch"):
+        Path("bin", name).write_text('#!/bin/sh\ncp "$1" submitted.sh; echo "invalid partition" >&2; exit 1\n')
+        Path("bin", name).chmod(0o755)
+    settings = ["hydra/launcher=submitit_slurm", "hydra.launcher.partition=gpu", "hydra.launcher.gpus_per_node=2"]
+    assert "login node" in cli("train", "-m", *tiny("seed=0,1"), *settings)[2]
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+    status, _, err = cli("train", "-m", *tiny("seed=0,1"), *settings)
+    assert (status, "invalid partition" in err) == (2, True)
+    script = Path("submitted.sh").read_text()
+    assert all(line in script for line in ("--partition=gpu", "--gpus-per-node=2", "--array=0-1", "--signal=USR2@120"))
+    assert Launcher("submitit_slurm", settings, Sources()).hydra.launcher.max_num_timeout > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("jobs=2", "Add -m"),
+        ("-m jobs=0", "at least 1"),
+        ("-m hydra/launcher=joblib", "submitit_slurm"),
+        ("-m hydra/launcher=submitit_slurm jobs=2", "array_parallelism"),
+        ("-m hydra/launcher=submitit_slurm hydra.launcher.nodes=2", "torchrun"),
+        ("-m hydra/launcher=submitit_slurm hydra.launcher.partiton=a", "partiton"),
+        ("experiment=absent.yaml", "absent.yaml cannot be read"),
+    ],
+)
+def test_bad_input_is_refused(cli, arguments, cause):
+    status, _, err = cli("train", *arguments.split())
+    assert (status, cause in err, os.listdir()) == (2, True, []), err

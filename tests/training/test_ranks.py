@@ -1,0 +1,111 @@
+"""Data parallelism, on real processes over loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last, run, spawn, summary, tiny, wait_for
+from tasks import Match
+
+from noeira_cli import RunError, UsageError, evaluate
+from noeira_cli.training.kernels.compiler import find_compiler
+
+TWO = "trainer.processes=2"
+
+
+def torchrun(*command, nodes=1):
+    """Two ranks, on one node or on two. Each node works in a folder of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launchers = []
+    for node in range(nodes):
+        place = f"--nnodes={nodes} --nproc-per-node={2 // nodes} --node-rank={node} --master-addr=127.0.0.1"
+        os.makedirs(f"node{node}", exist_ok=True)
+        launchers.append(
+            subprocess.Popen(
+                [sys.executable, "-m", "torch.distributed.run", *place.split(), f"--master-port={port}", *command],
+                cwd=f"node{node}",
+                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+    outputs = [launcher.communicate(timeout=240)[0] for launcher in launchers]
+    assert [launcher.returncode for launcher in launchers] == [0] * nodes, outputs
+    return outputs
+
+
+def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
+    torchrun(str(ROOT / "tests" / "joined_batch.py"))
+    first, second = (torch.load(f"node0/rank{rank}.pt") for rank in range(2))
+    assert set(first) == {"sac", "crossq", "td3", "dqn", "ppo"}
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    torch.testing.assert_close(first, torch.load("node0/alone.pt"), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["prioritised", "pufferlib", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_run_on_two_ranks_resumes_exactly(name):
+    if name == "compiled" and find_compiler() is None:
+        pytest.skip("no C++ compiler: install g++")
+    job = [*(VARIANTS.get(name) or tiny("trainer.compile=true")), TWO]
+    whole = run([*job, "run_dir=whole"])
+    assert set(whole["kernels"].values()) == {"compiled" if name == "compiled" else "eager"}
+    assert run([*job, "run_dir=parts"], should_stop=interrupt_at(120))["steps"] == 120
+    run(["resume=parts"])
+    assert_same_run("whole", "parts")
+    saved = last("whole")
+    assert saved["state"]["learner.step"] == saved["ranks"][0]["learner.step"] == whole["steps"] == 240
+    assert saved["state"]["learner.agent.normaliser.count"] == pytest.approx(240, abs=1e-3)
+    assert not torch.equal(saved["state"]["env.obs"], saved["ranks"][0]["env.obs"])
+    assert evaluate("whole", episodes=2)["mean_return"] == whole["eval_return"]
+    with pytest.raises(UsageError, match=r"trainer\.processes=1 cannot apply"):
+        run(["resume=parts", "trainer.processes=1"])
+
+
+def test_a_followers_error_stops_the_leader_and_spares_the_checkpoint():
+    with pytest.raises(RunError, match="Rank 1 failed: OSError: the robot is unplugged"):
+        run(tiny(*custom("Unplugged"), TWO, "run_dir=run"))
+    assert "unplugged" in summary("run")["reason"]
+    assert last("run")["progress"]["steps"] == 160
+
+
+def alive(pid):
+    status = Path(f"/proc/{pid}/stat")
+    return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+@pytest.mark.parametrize("victim", ["leader", "follower", pytest.param("frozen", marks=pytest.mark.slow)])
+def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
+    leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
+    wait_for(Path("run/checkpoints/previous.pt").exists)
+    (follower,) = map(int, Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split())
+    os.kill(leader.pid if victim == "leader" else follower, signal.SIGSTOP if victim == "frozen" else signal.SIGKILL)
+    began, output = time.monotonic(), leader.communicate(timeout=60)[0]
+    wait_for(lambda: not alive(follower))
+    assert time.monotonic() - began < 60
+    if victim != "leader":
+        cause = "Rank 1 was killed by SIGKILL" if victim == "follower" else "Rank 1 has been silent"
+        assert (leader.returncode, f"error: {cause}" in output, summary("run")["status"]) == (1, True, "failed"), output
+    assert run(["resume=run"], should_stop=lambda row: True)["steps"] > 80
+
+
+def test_a_part_from_python_cannot_be_handed_to_other_processes():
+    with pytest.raises(UsageError, match="torchrun"):
+        run(tiny(TWO), env=Match(4))
+
+
+def test_two_nodes_that_share_no_disk_learn_and_resume():
+    job = "agent=ppo device=cpu env.num_envs=32 agent.learning_rate=1e-2 agent.update_epochs=2 agent.bptt_horizon=4"
+    job += " network.hidden=[16] total_steps=4000 run_dir=run"
+    torchrun("-m", "noeira_cli", "train", *custom("Match"), *job.split(), "agent.anneal_lr=false", nodes=2)
+    outputs = torchrun("-m", "noeira_cli", "train", "resume=run", "trust=true", "total_steps=8000", nodes=2)
+    assert ("Resumed" in outputs[0], "step" in outputs[1], os.listdir("node1")) == (True, False, [])
+    assert json.loads(Path("node0/run/summary.json").read_text())["eval_return"] > -0.25

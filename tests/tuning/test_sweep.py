@@ -1,0 +1,160 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import optuna
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
+
+from noeira_cli import load_config
+from noeira_cli.config.compose import Sources
+from noeira_cli.config.validate import to_plain, validate
+from noeira_cli.tuning import space
+from noeira_cli.tuning.experiment import write_experiment
+from noeira_cli.tuning.sweep import hopeless
+from noeira_cli.tuning.sweep_plan import Options, new_plan
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+POOR = "agent=ppo device=cpu env.num_envs=64 agent.update_epochs=2 agent.bptt_horizon=4 network.hidden=[16]"
+POOR += " total_steps=5000 agent.learning_rate=1e-7 trainer.eval_episodes=32"
+
+
+def draws(entry, count=200):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    return [space.parse({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high", "middle"),
+    [
+        ("uniform", 0, 8, 4),
+        ("integer", 1, 8, 4.5),
+        ("pow2", 4, 512, 45),
+        ("log", 1e-6, 1, 1e-3),
+        ("logit", 0.5, 0.9999, 0.99),
+    ],
+)
+def test_half_of_a_distributions_draws_lie_on_each_side_of_its_middle(kind, low, high, middle):
+    values = draws({"distribution": kind, "min": low, "max": high})
+    assert low <= min(values) and max(values) <= high
+    assert 75 < sum(value < middle for value in values) < 125
+    assert kind != "pow2" or set(values) == {2**power for power in range(2, 10)}
+    assert all(isinstance(value, int) == (kind in ("integer", "pow2")) for value in values)
+
+
+@given(
+    st.lists(st.floats(1e-9, 1 - 1e-9), min_size=2, max_size=2, unique=True),
+    st.sampled_from(["uniform", "log", "logit"]),
+)
+def test_rounding_never_leaves_the_range(ends, kind):
+    low, high = sorted(ends)
+    assert all(low <= value <= high for value in draws({"distribution": kind, "min": low, "max": high}, 3))
+
+
+def test_a_choice_may_hold_lists():
+    assert {json.dumps(value) for value in draws([[64, 64], None, "tanh"], 30)} == {"[64, 64]", "null", '"tanh"'}
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_every_agent_has_a_space_and_a_key_that_is_given_is_held_fixed(agent):
+    env = "env=cartpole" if agent == "dqn" else "env=pendulum"
+    plan = new_plan(Options(method="pareto"), [env, f"agent={agent}", "agent.gamma=0.5"], Sources())
+    assert len(plan.space) > 3 and "total_steps" in plan.space and "agent.gamma" not in plan.space
+
+
+def test_only_a_trial_that_is_well_under_way_and_behind_is_hopeless():
+    peers = [[(x, x + lead) for x in (1, 5, 10)] for lead in (0, 1, 2)]
+    assert hopeless([(1, 0), (5, 5.5)], peers)
+    assert not hopeless([(1, 7), (5, 0)], peers)
+    assert not hopeless([(1, 0)], peers)
+    assert not hopeless([(1, 0), (5, 0)], peers[:2])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "agent=redq env=hopper env.num_envs=3 agent.tau=0.1 replay=prioritised total_steps=999",
+        f"env.task={ROOT}/examples/knapsack.py:Knapsack agent=dqn network=layer_norm agent.epsilon=0.5",
+        "experiment=pufferlib env=tag policies.runners.frozen=true",
+    ],
+)
+def test_an_experiment_file_repeats_its_config(job):
+    config = validate(to_plain(load_config(job.split())))
+    write_experiment(Path("my, ${best}.yaml"), config, "A test.")
+    assert validate(to_plain(load_config(["experiment=my, ${best}.yaml"]))) == config
+
+
+def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
+    Path("space.yaml").write_text("agent:\n  learning_rate: {distribution: log_normal, min: 3e-3, max: 3e-2}\n")
+    command = [
+        "sweep",
+        *custom("Match"),
+        *POOR.split(),
+        "sweep.space=space.yaml",
+        "sweep.trials=3",
+        "run_dir=my sweep?",
+    ]
+    first, trial = spawn(*command), Path("my sweep?/trial-001")
+    wait_for((trial / "metrics.jsonl").exists, 120)
+    assert "Another process" in cli(*command)[2]
+    first.send_signal(signal.SIGKILL)
+    assert "trial 0 (1 of 3): return" in first.communicate()[0]
+    before = (trial / "config.yaml").read_text()
+
+    assert "trust=true" in cli("sweep", "resume=my sweep?")[2]
+    assert "other settings" in cli(*command, "seed=5")[2]
+    status, out, _ = cli("sweep", "resume=my sweep?", "trust=true", "jobs=2")
+    assert (status, "3 trials finished" in out, "trial 0 (" in out) == (0, True, False), out
+    assert (trial / "config.yaml").read_text() == before and Path("my sweep?/study.db").exists()
+    scores = [summary(f"my sweep?/trial-00{index}")["eval_return"] for index in range(3)]
+    assert max(scores) > scores[0] + 0.1
+    assert cli("train", "experiment=my sweep?/best.yaml", "run_dir=again")[0] == 0
+    assert summary("again")["eval_return"] == pytest.approx(max(scores), abs=0.01)
+
+
+def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monkeypatch):
+    """Trial 1 cannot be built, and trial 2 would run for hours."""
+    settings = iter([("agent.batch_size", 140), ("total_steps", 10**8)])
+    monkeypatch.setattr("noeira_cli.tuning.sweep.PEERS_TO_PRUNE", 1)
+    monkeypatch.setattr("noeira_cli.tuning.sweep.hopeless", lambda curve, peers: len(curve) > 1 and len(peers) == 1)
+    chosen = {}
+
+    def suggest(dimension, trial, key):
+        if trial.number not in chosen:
+            chosen[trial.number] = dict([next(settings)])
+        fallback = {"agent.batch_size": 16, "replay.capacity": 100, "total_steps": 240}
+        return chosen[trial.number].get(key, fallback[key])
+
+    monkeypatch.setattr(space.Dimension, "suggest", suggest)
+    Path("space.yaml").write_text("agent.batch_size: [16, 140]\nreplay.capacity: [100, 200]\ntotal_steps: [240, 1e8]\n")
+    status, out, _ = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "sweep.method=pareto", "run_dir=s"))
+    assert (status, "1 trials finished, 1 were pruned and 1 failed" in out, "replay.capacity (100)" in out) == (
+        0,
+        True,
+        True,
+    )
+    assert last("s/trial-002")["progress"]["steps"] < 10**6
+    assert sorted(file.name for file in Path("s").glob("*.yaml")) == ["best.yaml", "pareto-000.yaml", "sweep.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "names no setting"),
+        ("agent.tau: 0.1", "needs a distribution"),
+        ("agent.tau: {distribution: normal, min: 0, max: 1}", "uniform or integer"),
+        ("agent.tau: {distribution: log, min: 0, max: 1}", "above 0"),
+        ("agent.tau: {distribution: uniform, min: 1, max: 0.5}", "a larger max"),
+        ("agent.batch_size: {distribution: pow2, min: 30, max: 64}", "powers of two"),
+        ("agent.gamma: {distribution: uniform, min: 0.5, max: 2}", "agent.gamma=2.0, which cannot run"),
+        ("agent.gama: [0.9, 0.99]", "Did you mean agent.gamma?"),
+        ("agent: [sac, td3]", "cannot vary agent"),
+    ],
+)
+def test_a_bad_space_is_refused_before_any_trial(cli, text, cause):
+    Path("space.yaml").write_text(text)
+    status, _, err = cli("sweep", "env=pendulum", "sweep.space=space.yaml")
+    assert (status, cause in err, os.listdir()) == (2, True, ["space.yaml"]), err
