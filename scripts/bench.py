@@ -43,12 +43,19 @@ PPO = {"n_steps": 64, "n_epochs": 10, "policy_kwargs": {"net_arch": [64, 64]}}
 CHEETAH = "HalfCheetah-v5", 32
 JOBS = {
     "sac": Job("", "SAC", *CHEETAH, ACTOR_CRITIC | {"ent_coef": "auto_0.2"}, 11_000, 1_000, ("sb3", "sbx")),
-    "td3": Job("agent=td3 trainer.learning_starts=10_000", "TD3", *CHEETAH, ACTOR_CRITIC, 11_000, 1_000),
+    "td3": Job("agent=td3", "TD3", *CHEETAH, ACTOR_CRITIC, 11_000, 1_000),
     "dqn": Job("env=cartpole agent=dqn", "DQN", "CartPole-v1", 8, DQN, 4_000, 4_000),
     "ppo": Job("agent=ppo", "PPO", *CHEETAH, PPO | {"batch_size": 256, "learning_rate": 3e-4}, 20_480, 20_480),
     "ppo_cartpole": Job(
         "env=cartpole agent=ppo env.num_envs=1024",
-        *("PPO", "CartPole-v1", 1024, PPO | {"batch_size": 8_192, "learning_rate": 1e-3}, 131_072, 131_072),
+        *(
+            "PPO",
+            "CartPole-v1",
+            1024,
+            PPO | {"batch_size": 8_192, "learning_rate": 1e-3, "n_epochs": 4},
+            131_072,
+            131_072,
+        ),
     ),
 }
 

@@ -19,8 +19,8 @@ SMALL_MODEL = "network=tdmpc2_1m network.hidden=[128,128] network.encoder_hidden
 RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
 CASES = {
     "sac_cheetah": ("env=half_cheetah agent=sac total_steps=100_000", ONE),
-    "td3_cheetah": ("env=half_cheetah agent=td3 total_steps=100_000", THREE),
-    "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", THREE),
+    "td3_cheetah": ("env=half_cheetah agent=td3 total_steps=100_000", ONE),
+    "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", ONE),
     "crossq_cheetah": ("env=half_cheetah agent=crossq total_steps=100_000 network.hidden=[256,256]", ONE),
     "ppo_cheetah": ("env=half_cheetah agent=ppo total_steps=2_000_000", THREE),
     "sac_hopper": ("env=hopper agent=sac total_steps=150_000", ONE),

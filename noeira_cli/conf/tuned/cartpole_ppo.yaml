@@ -1,0 +1,3 @@
+# @package _global_
+agent:
+  update_epochs: 4
