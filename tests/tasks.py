@@ -288,12 +288,12 @@ class Preempted(Counter):
 
     def __init__(self, num_envs, at=1):
         super().__init__(num_envs)
-        if at < 0:
-            raise ValueError("env.at must not be negative")
         self.at = at
         self.register_buffer("steps", torch.zeros(num_envs))
 
     def step(self, action):
+        if not self.at:
+            raise ValueError("it cannot step")
         self.steps += 1
         if len(self.steps) == 4 and self.steps[0] == self.at:
             os.kill(os.getpid(), signal.SIGUSR2)

@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
     marked = [["*" * (settings == best), *_cells(settings, reading)] for settings, reading in tuner.trials]
     print_table(["", "settings", "speed", "memory"], marked)
     print(f"\nThe largest that fit, each alone and to within an eighth: {_typed(limits)}")
-    print(f"The fastest (*), where differences under 10% count as noise: {_typed(best)}")
+    print(f"The fastest (*) that leaves total_steps room to learn in, give or take 10%: {_typed(best)}")
     for key in dict.fromkeys([*limits, *best]):
         if key in _EFFECTS:
             print(f"  {key} {_EFFECTS[key]}.")

@@ -57,13 +57,12 @@ def main(argv: list[str]) -> int:
             hint = "It has only one: drop policy=." if "" in policies else suggest(options.policy, policies)
             raise UsageError(f"This checkpoint has no policy named {options.policy}. {hint}")
         policies = {options.policy: policies[options.policy]}
-    origin = {"noeira": __version__, "steps": trained.checkpoint["progress"]["steps"]}
+    origin = {"noeira": __version__, "trained_steps": trained.checkpoint["progress"]["steps"]}
     origin |= {section: trained.config[section]["name"] for section in ("env", "agent")}
 
     for tag, policy in policies.items():
         target = writable("out", out.with_stem(f"{out.stem}-{tag}") if len(policies) > 1 else out)
-        if target.exists() and target.samefile(trained.path):
-            raise UsageError(f"out={out} is the checkpoint itself. Choose another name.")
+        _refuse_to_destroy(target, trained.path, kind)
         portable = Portable(policy)
         about = describe(portable, policy, trained.checkpoint["spaces"], origin | {"tag": tag or None})
         files, difference = export(portable, about, kind, target)
@@ -72,6 +71,17 @@ def main(argv: list[str]) -> int:
         if portable.is_prior:
             print("This is TD-MPC2's policy prior, without planning, so it usually scores below noeira eval.")
     return 0
+
+
+def _refuse_to_destroy(target: Path, checkpoint: Path, kind: str) -> None:
+    """An earlier export may be replaced, and nothing else."""
+    if target.resolve().parent.name == "checkpoints" or (target.exists() and target.samefile(checkpoint)):
+        raise UsageError(f"out={target} is the checkpoint itself, or among a run's. Choose another place.")
+    layout = target.with_suffix(".json")
+    if kind == "bin" and layout.exists() and not (layout.is_file() and layout.read_bytes().startswith(b'{\n "noeira"')):
+        raise UsageError(
+            f"The layout of {target} would replace {layout}, which is something else. Choose another out=."
+        )
 
 
 def _target(options: Options) -> tuple[str, Path]:

@@ -41,12 +41,23 @@ class Parser(argparse.ArgumentParser):
             )
         from noeira_cli.config.compose import Sources
 
+        flags.arguments = [_as_run_dir(argument) for argument in flags.arguments]
         folder, name = flags.config_dir and user_path(flags.config_dir), flags.config_name
         if folder is not None and folder.is_file():
             folder, name = folder.parent, folder.name
         elif folder is None and name is not None and Path(name).is_file():
             folder, name = Path(name).parent, Path(name).name
         return flags, Sources(folder, name)
+
+
+def _as_run_dir(argument: str) -> str:
+    """Hydra's two keys for where output goes."""
+    key, _, value = argument.lstrip("+").partition("=")
+    if key not in ("hydra.run.dir", "hydra.sweep.dir"):
+        return argument
+    if "${" in value:
+        raise UsageError(f"{key} is taken as run_dir, which is plain text. Give a folder with no ${{...}} in it.")
+    return f"run_dir={value}"
 
 
 def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = "") -> dict[str, Any]:

@@ -58,6 +58,8 @@ def _plan(options: dict[str, Any], arguments: list[str], sources: "Sources") -> 
     from noeira_cli.tuning.sweep_plan import FILE, Options, new_plan, saved_plan
 
     named = {key: overrides.unquote(value) for key, value in map(overrides.split, arguments)}
+    if named.get("resume") == "":
+        raise UsageError("resume= needs a sweep's folder.")
     rest = [argument for argument in arguments if overrides.split(argument)[0] not in ("resume", "run_dir", "trust")]
     folder = user_path(place) if (place := named.get("resume") or named.get("run_dir")) else None
     if folder is None or not ("resume" in named or (folder / FILE).exists()):

@@ -73,12 +73,15 @@ def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> 
 
     if under_torchrun():
         raise UsageError("torchrun starts the ranks of one job, so it cannot take -m. Use trainer.processes=N with -m.")
-    own = [argument for argument in arguments if argument.lstrip("+").startswith(("hydra/", "hydra."))]
+    own = [argument for argument in arguments if argument.lstrip("+").startswith(("hydra/launcher", "hydra.launcher"))]
     name = cluster.chosen(own)
+    own = own if name else []
     if name and at_once:
         raise UsageError("jobs= is for this machine. On Slurm, use hydra.launcher.array_parallelism=N.")
     launcher = cluster.Launcher(name, own, sources) if name else None
-    planned, root = multirun.plan([argument for argument in arguments if argument not in own], sources)
+    planned, root = multirun.plan(
+        [argument for argument in arguments if argument not in own], sources, here=not launcher
+    )
     tally = multirun.Tally(planned)
     signal = launcher.run(tally, root) if launcher else multirun.run_here(tally, at_once or 1)
     if runs := tally.runs():

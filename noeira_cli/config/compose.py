@@ -30,6 +30,7 @@ _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "loco
 _INSTEAD = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
+    ("hydra/sweeper", "optuna"): "Hydra's plugin needs an old Optuna. Use noeira sweep.",
     ("network", "lstm"): "An LSTM follows whichever network you choose. Use agent=ppo agent.use_rnn=true.",
 }
 
@@ -94,6 +95,12 @@ def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     lines = hydra_overrides(arguments, sources)
     with plain_errors(sources):
         config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, RunMode.RUN)
+    chosen, typed = config.hydra.runtime.choices.get("hydra/launcher"), config.hydra.overrides.hydra
+    if chosen not in ("basic", None) or any("hydra.launcher." in line for line in typed):
+        raise UsageError(
+            "Only noeira train uses a launcher, and it must be chosen on the command line: "
+            "noeira train -m hydra/launcher=submitit_slurm hydra.launcher.KEY=VALUE ..."
+        )
     with open_dict(config):
         del config["hydra"]
     return config

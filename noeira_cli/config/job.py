@@ -86,7 +86,7 @@ class Job:
                     group = rendezvous.joined(self.settings.processes, follower.COMMAND, assembly.threads)
                     self.ranks, self.watchdog = stack.enter_context(group)
                     self.ranks.share(config)
-                    stack.enter_context(follower.replicated(engine))
+                    stack.enter_context(follower.replicated(engine, self.ranks))
             return self._train(folder, engine, eval_env, loggers, resumed, signals)
 
     def _count_ranks(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from noeira_cli.envs.spaces import BoxActions
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.export.flat import Flat
 from noeira_cli.export.portable import Portable
@@ -23,7 +24,7 @@ from noeira_cli.networks.norms import Normaliser
 Runner = Callable[..., Any]
 """From numpy inputs to the outputs, through a file that was written."""
 TOLERANCE = 1e-4
-"""As a share of an action's range. float32 sums differ by about a hundredth of this."""
+"""As a share of an action's half-range. float32 sums differ by about a hundredth of this."""
 
 
 def _onnx(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
@@ -66,12 +67,11 @@ def export(portable: Portable, about: dict[str, Any], kind: str, out: Path) -> t
         draft = Path(scratch) / out.name
         try:
             with _hushed():
-                runner = _WRITERS[kind](portable, about, draft)
+                difference = largest_difference(portable, _WRITERS[kind](portable, about, draft))
         except UsageError:
             raise
         except Exception as error:  # a user's network may hold anything
             raise RunError(f"This network cannot be exported as {kind}. {first_line(error)}") from None
-        difference = largest_difference(portable, runner)
         if not difference <= TOLERANCE:
             raise RunError(
                 f"The {kind} file's outputs differ from the policy's by {difference:.2g}, so it was not kept."
@@ -89,7 +89,9 @@ def export(portable: Portable, about: dict[str, Any], kind: str, out: Path) -> t
 def largest_difference(portable: Portable, runner: Runner) -> float:
     """Over batches of 1 and 64 observations like those of training, each for 4 steps so that an LSTM's state counts."""
     generator, differences = torch.Generator().manual_seed(0), []
-    radius = getattr(portable.actions, "radius", torch.ones(1)).clamp(min=1).max().item()
+    radius: Any = 1
+    if isinstance(box := portable.actions, BoxActions):  # far from zero, float32's own spacing sets a floor
+        radius = box.radius.maximum(0.01 * box.centre.abs()).clamp(min=1e-30).view(box.shape).numpy()
     for size in (1, 64):
         state = torch.zeros(size, portable.state_size)
         for _ in range(4):
@@ -99,7 +101,7 @@ def largest_difference(portable: Portable, runner: Runner) -> float:
             inputs = (obs, state)[: len(portable.inputs)]
             ours, theirs = _listed(portable(*inputs)), _listed(runner(*(part.numpy() for part in inputs)))
             for expected, got, unit in zip(ours, theirs, (radius, 1), strict=False):
-                differences.append(np.abs(expected - got).max() / unit if expected.shape == got.shape else np.inf)
+                differences.append(np.abs((expected - got) / unit).max() if expected.shape == got.shape else np.inf)
             state = torch.from_numpy(ours[-1])
     return float(np.max(differences))
 

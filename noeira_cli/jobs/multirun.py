@@ -4,15 +4,16 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from noeira_cli.config import overrides, records
+from noeira_cli.config import build, overrides, records
 from noeira_cli.config.compose import Sources
+from noeira_cli.config.learners import refuse_misfit
 from noeira_cli.config.load import assemble
 from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.errors import RunError
 from noeira_cli.jobs.pool import Pool
 from noeira_cli.paths import user_path
 from noeira_cli.report.display import write_line
-from noeira_cli.training import run_folder, store
+from noeira_cli.training import devices, run_folder, store
 
 
 class Planned(NamedTuple):
@@ -27,10 +28,17 @@ class Planned(NamedTuple):
         return Path(self.config["run_dir"])
 
 
-def plan(arguments: list[str], sources: Sources) -> tuple[list[Planned], Path]:
-    """Every combination, validated, and the folder that holds them. A resumed run keeps its own folder."""
+def plan(arguments: list[str], sources: Sources, here: bool) -> tuple[list[Planned], Path]:
+    """Every combination, validated, and the folder that holds them. A resumed run keeps its own folder.
+
+    Devices are checked only for jobs that run `here`.
+    """
     jobs = overrides.expand(arguments)
     configs = [validate(to_plain(assemble(job, sources))) for job in jobs]
+    for config in {repr((c["env"], c["agent"]["_target_"])): c for c in configs}.values():
+        refuse_misfit(config, build.reference_env(config, 1))
+    for device in {config["device"] for config in configs} if here else ():
+        devices.choose(device)
     asked = configs[0]["run_dir"]
     origins = [store.run_of(user_path(c["resume"])) if c["resume"] and not asked else None for c in configs]
     if len({origin.resolve() for origin in origins if origin}) < len(jobs):  # else two would share a folder

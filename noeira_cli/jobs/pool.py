@@ -15,6 +15,7 @@ from typing import IO, Any
 import torch
 
 from noeira_cli.jobs import worker
+from noeira_cli.paths import child_environment
 from noeira_cli.report.display import write_line
 from noeira_cli.training.devices import thread_share
 from noeira_cli.training.signals import stop_signals
@@ -34,7 +35,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=out,
             stderr=subprocess.PIPE,
-            env=os.environ | environment,
+            env=child_environment() | environment,
             start_new_session=True,
             errors="replace",
         )

@@ -11,7 +11,7 @@ from typing import Any
 from noeira_cli.config import records, yaml_files
 from noeira_cli.errors import RunError, UsageError
 
-COMMAND = [sys.executable, "-m", "noeira_cli.jobs.worker"]
+COMMAND = [sys.executable, "-P", "-m", "noeira_cli.jobs.worker"]
 
 
 def start_or_continue(config: dict[str, Any]) -> dict[str, Any]:
@@ -23,17 +23,21 @@ def start_or_continue(config: dict[str, Any]) -> dict[str, Any]:
     return train(yaml_files.literal(config))
 
 
-def _stop_with_the_parent() -> None:
-    """The input closes when the parent ends, however it ends."""
-    while os.read(0, 4096):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+def stop_with_the_parent() -> None:
+    """Send this process SIGTERM when its input closes, which it does however the parent ends."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def main() -> int:
     """The exit status, as `noeira train` would give it."""
     config = json.loads(sys.stdin.readline())
-    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    stop_with_the_parent()
     try:
         number = start_or_continue(config)["signal"]
     except (UsageError, RunError) as error:

@@ -1,8 +1,11 @@
 """Runs a collector's kernels: decides how, prepares them, and gives each its random stream."""
 
 import functools
+import gc
 
-from noeira_cli.errors import first_line
+import torch
+
+from noeira_cli.errors import RunError, first_line
 from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
@@ -66,10 +69,22 @@ class Engine:
                 with display.busy(f"{'compiling' if way[0] else 'capturing'} the {name} kernel"):
                     self.kernels[name] = ready(compiled=way[0], captured=way[1])
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
+                if captured and self.settings.processes > 1:  # a second try would be out of step with the other ranks
+                    raise RunError(
+                        f"The {name} kernel cannot run as '{label}'. {first_line(error)} "
+                        "Try trainer.compile=false or trainer.cuda_graph=false."
+                    ) from None
                 display.warn(f"The {name} kernel cannot run as '{label}', so it runs slower. {first_line(error)}")
             else:
                 self.ways[name] = label
                 return
+
+    def release(self) -> None:
+        """Free the compiled and captured kernels."""
+        self.kernels = {name: work.kernel for name, work in self.work.items()}
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.synchronize(self.device)
 
     def reset(self) -> None:
         """Start every environment's first episode."""

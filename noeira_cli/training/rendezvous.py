@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch.distributed as dist
 
 from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.paths import child_environment
 from noeira_cli.training.ranks import Ranks, under_torchrun
 
 BEAT_SECONDS, SILENT_SECONDS, GRACE_SECONDS = 0.5, 30, 10
@@ -39,8 +40,11 @@ class Watchdog:
         client = dist.TCPStore(address, port, timeout=datetime.timedelta(seconds=SILENT_SECONDS))
         self._store = dist.PrefixStore(f"noeira/{attempt}", client)
         self._ended, self._found = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="noeira-watchdog", daemon=True)
-        self._thread.start()
+        # A call to the store blocks while its host is silent, so the deadline is kept by another thread.
+        self._heard = dict.fromkeys(range(ranks.size), (0, time.monotonic()))
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._watch)]
+        for thread in self._threads:
+            thread.start()
 
     def explain(self, error: BaseException) -> BaseException:
         """The error to raise. If it began here the others are told, and if it only echoes theirs, theirs is used."""
@@ -50,7 +54,7 @@ class Watchdog:
 
     def _explain(self, error: BaseException) -> BaseException:
         echo = isinstance(error, RuntimeError) and not isinstance(error, RunError)
-        if echo and self._found.wait(4 * BEAT_SECONDS) and self.cause:
+        if echo and self._found.wait(6 * BEAT_SECONDS) and self.cause:
             return RunError(self.cause)
         lost = echo and ("gloo" in str(error).lower() or isinstance(error, dist.DistError))
         text = str(error) if isinstance(error, RunError | UsageError) else first_line(error)
@@ -64,15 +68,35 @@ class Watchdog:
     def close(self) -> None:
         """Stop listening."""
         self._ended.set()
-        self._thread.join(2 * BEAT_SECONDS)
+        for thread in self._threads:
+            thread.join(2 * BEAT_SECONDS)
+
+    def _listen(self) -> None:
+        try:
+            while not self._ended.wait(BEAT_SECONDS) and not self._store.check(["error"]):
+                for rank, (count, _) in self._heard.items():
+                    if (now := self._store.add(f"beats/{rank}", int(rank == self.ranks.rank))) != count:
+                        self._heard[rank] = now, time.monotonic()
+            if not self._ended.is_set():
+                self.cause = self._store.get("error").decode()
+        except RuntimeError:
+            self.cause = self.cause or f"Rank {self.ranks.rank} lost contact with rank 0, which may have been killed."
+
+    def _loss(self) -> str | None:
+        for rank, child in enumerate(self.children, 1):
+            if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # for its own error to be heard
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+                return f"Rank {rank} {how}."
+        for rank, (count, when) in list(self._heard.items()):
+            limit = SILENT_SECONDS if count else _START.seconds
+            if rank != self.ranks.rank and time.monotonic() - when > limit:
+                return f"Rank {rank} has been silent for {limit} s, so it is taken to be lost."
+        return None
 
     def _watch(self) -> None:
-        heard = dict.fromkeys(range(self.ranks.size), (0, time.monotonic()))
         while self.cause is None and not self._ended.wait(BEAT_SECONDS):
-            try:
-                self.cause = self._listen(heard)
-            except RuntimeError:
-                self.cause = f"Rank {self.ranks.rank} lost contact with rank 0, which may have been killed."
+            if loss := self._loss():
+                self.cause = self.cause or loss
         self._found.set()
         if self.cause is not None and not self._ended.wait(GRACE_SECONDS):
             with contextlib.suppress(Exception):
@@ -81,21 +105,6 @@ class Watchdog:
             for child in self.children:
                 child.kill()
             os._exit(1)
-
-    def _listen(self, heard: dict[int, tuple[int, float]]) -> str | None:
-        ended = [(rank, child.poll()) for rank, child in enumerate(self.children, 1)]
-        if self._store.check(["error"]):
-            return self._store.get("error").decode()
-        for rank, status in ended:
-            if status:
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-                return f"Rank {rank} {how}."
-        for rank, (count, when) in heard.items():
-            if (now := self._store.add(f"beats/{rank}", int(rank == self.ranks.rank))) != count:
-                heard[rank] = now, time.monotonic()
-            elif count and time.monotonic() - when > SILENT_SECONDS:
-                return f"Rank {rank} has been silent for {SILENT_SECONDS} s, so it is taken to be lost."
-        return None
 
 
 @contextlib.contextmanager
@@ -120,7 +129,7 @@ def joined(size: int, follower: Sequence[str] = (), threads: int = 1) -> Iterato
             for other in range(1, size):
                 own = {name: str(value) for name, value in (place | {"RANK": other, "LOCAL_RANK": other}).items()}
                 # In a session of its own, so that Ctrl-C reaches the leader alone, which then stops them all.
-                options = {"env": os.environ | own, "stdin": subprocess.DEVNULL, "start_new_session": True}
+                options = {"env": child_environment() | own, "stdin": subprocess.DEVNULL, "start_new_session": True}
                 children.append(subprocess.Popen(follower, **options))  # type: ignore[call-overload]
                 stack.callback(_end, children[-1])
         ranks = Ranks(rank, size)

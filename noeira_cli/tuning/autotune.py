@@ -16,6 +16,7 @@ from noeira_cli.training import devices
 from noeira_cli.tuning.probe import Reading, probe
 
 Settings = dict[str, Any]
+LEAST_BATCHES, LEAST_EPISODES = 30, 2
 NOISE = 0.1
 """A change is recommended only if it is faster by more than this share."""
 
@@ -104,13 +105,20 @@ class Autotune:
             candidates += [place, *sorted((s for s, _ in self.trials[seen:]), key=lambda s: s["env.num_envs"])]
         if not any(limits):
             raise RunError(f"Even one environment did not run: {self.trials[-1][1].failure}")
-        best = self.fastest(candidates)
+        best = self.fastest([one for one in candidates if self._leaves_time_to_learn(one)])
 
         agent, key, unit = self.start["agent"], "agent.batch_size", 1
         if "bptt_horizon" in agent:
             key, unit = ("agent.bptt_horizon", 1) if agent["batch_size"] == "auto" else (key, agent["batch_size"])
         batch = self._largest(best, key, agent[key.partition(".")[2]], self.options.max_batch, unit)
         return best, {"env.num_envs": max(limits), key: batch}
+
+    def _leaves_time_to_learn(self, settings: Settings) -> bool:
+        """More environments than at the start must still each finish a few episodes, and PPO many batches."""
+        count, agent = settings.get("env.num_envs", 0), self.start["agent"]
+        horizon = agent.get("bptt_horizon") if agent.get("batch_size") == "auto" else 1
+        each = max(LEAST_BATCHES * horizon, LEAST_EPISODES * (self.start["env"]["max_episode_steps"] or 1000))
+        return count <= max(self.start["env"]["num_envs"], self.start["total_steps"] // each)
 
     def _largest(self, place: Settings, key: str, start: int, most: int, unit: int = 1) -> int:
         def fits(units: int) -> bool:

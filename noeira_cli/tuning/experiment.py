@@ -13,7 +13,8 @@ _LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies")
 
 def write_experiment(path: Path, config: Config, about: str) -> None:
     """The groups' choices, and each setting that differs from theirs. It needs only the built-in groups."""
-    choices = {section: _choice(section, config) for section in PARTS}
+    # A user's own agent or replay class is laid over the default one, whose keys it must then accept.
+    choices = {section: name for section in PARTS if (name := _choice(section, config))}
     chosen = [f"{section}={name}" for section, name in choices.items()]
     # Some defaults follow these two, and should go on doing so.
     leading = {"env.num_envs": config["env"]["num_envs"], "total_steps": config["total_steps"]}
@@ -25,14 +26,14 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
     write_text(path, f"# @package _global_\n# {about}\n{yaml_files.dump(defaults | changes)}")
 
 
-def _choice(section: str, config: Config) -> str:
-    """The built-in choice of that name, or else one that builds the same class, or else a blank one."""
+def _choice(section: str, config: Config) -> str | None:
+    """The built-in choice of that name, or else one that builds the same class, or else a blank one if there is one."""
     key, name, names = PARTS[section][0], config[section]["name"], options(section, Sources())
     for candidate in sorted(names, key=lambda other: other != name):
         target = to_plain(compose([f"{section}={candidate}"], Sources()))[section][key]
         if classes.split(target) == classes.split(config[section][key]):
             return candidate
-    return "custom" if "custom" in names else name
+    return "custom" if "custom" in names else None
 
 
 def _differences(given: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

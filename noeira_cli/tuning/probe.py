@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.jobs.worker import stop_with_the_parent
+from noeira_cli.paths import child_environment
 
 OUT_OF_MEMORY, OUT_OF_TIME = "out of memory", "out of time"
 _SECONDS_PER_KERNEL, _MOST_CALLS = 0.25, 200
@@ -31,7 +33,8 @@ def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+") as log:
         request, answer = Path(scratch) / "request.json", Path(scratch) / "answer.json"
         request.write_text(json.dumps({"config": config, "memory_cap": memory_cap}))
-        child = subprocess.Popen([sys.executable, "-m", __name__, scratch], stdout=log, stderr=log)
+        command = [sys.executable, "-P", "-m", __name__, scratch]
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=child_environment())
         deadline = time.monotonic() + seconds
         try:
             while child.poll() is None:
@@ -42,7 +45,7 @@ def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
                 time.sleep(0.01)
         finally:
             child.kill()
-            child.wait()
+            child.communicate()
         if answer.exists():
             return Reading(*json.loads(answer.read_text()))
         log.seek(0)
@@ -96,6 +99,7 @@ def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
 
 
 def _main(scratch: Path) -> None:
+    stop_with_the_parent()
     with contextlib.suppress(OSError):  # if the system must kill something, let it be this
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:

@@ -122,7 +122,10 @@ def test_a_users_network_is_exported_once_it_is_trusted_and_bad_input_is_refused
         "format=bin out=a.onnx": "does not suit",
     }
     refusals["trust=true out=run/checkpoints/last.pt"] = "the checkpoint itself"
+    refusals["trust=true out=run/checkpoints/best.pt"] = "among a run's"
+    refusals["trust=true out=run/summary.bin"] = "would replace run/summary.json"
     for arguments, cause in refusals.items():
         status, _, err = cli("export", "checkpoint=run", *arguments.split())
         assert (status, cause in err) == (2, True), err
-    assert cli("export", "checkpoint=run", "format=bin", "trust=true")[0] == 0
+    assert [cli("export", "checkpoint=run", "format=bin", "trust=true")[0] for _ in range(2)] == [0, 0]
+    assert json.loads(Path("policy.json").read_text())["trained_steps"] == 240

@@ -69,10 +69,10 @@ def test_each_slot_gets_its_own_gpus(monkeypatch):
 
 def test_a_preempted_job_requeues_and_resumes_its_own_folder():
     job = tiny(*custom("Preempted"), "total_steps=400")
-    launcher = spawn("train", "-m", *job, "env.at=35,-1", "hydra/launcher=submitit_local", "run_dir=cluster")
+    launcher = spawn("train", "-m", *job, "env.at=35,0", "hydra/launcher=submitit_local", "hydra.sweep.dir=cluster")
     output = launcher.communicate(timeout=120)[0]
     assert launcher.returncode == 1, output
-    assert "(env.at=-1) failed: " in output and "env.at must not be negative" in output
+    assert "(env.at=0) failed: " in output and "it cannot step" in output
     log = "".join(file.read_text() for file in Path("cluster/.submitit").rglob("*.out"))
     assert "Requeued job" in log and "at step 140" in log
     run([*job, "env.at=1000", "run_dir=whole"])
@@ -104,6 +104,9 @@ def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
         ("-m hydra/launcher=submitit_slurm jobs=2", "array_parallelism"),
         ("-m hydra/launcher=submitit_slurm hydra.launcher.nodes=2", "torchrun"),
         ("-m hydra/launcher=submitit_slurm hydra.launcher.partiton=a", "partiton"),
+        ("-m hydra.launcher.partition=gpu", "must be chosen on the command line"),
+        ("-m hydra/sweeper=optuna", "noeira sweep"),
+        ("-m env=pendulum,cartpole", "does not fit env=cartpole"),
         ("experiment=absent.yaml", "absent.yaml cannot be read"),
     ],
 )

@@ -97,6 +97,19 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
     assert run(["resume=run"], should_stop=lambda row: True)["steps"] > 80
 
 
+@pytest.mark.slow
+def test_a_follower_gives_up_a_leader_that_falls_silent():
+    leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
+    try:
+        wait_for(Path("run/checkpoints/previous.pt").exists)
+        (follower,) = map(int, Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split())
+        leader.send_signal(signal.SIGSTOP)
+        wait_for(lambda: not alive(follower), 60)
+    finally:
+        leader.kill()
+    assert "Rank 0 has been silent" in leader.communicate()[0]
+
+
 def test_a_part_from_python_cannot_be_handed_to_other_processes():
     with pytest.raises(UsageError, match="torchrun"):
         run(tiny(TWO), env=Match(4))

@@ -47,6 +47,12 @@ def test_it_recommends_the_fastest_and_not_the_largest(cli, monkeypatch):
     assert (tuned.agent.batch_size, tuned.trainer.updates_per_step) == (256, 20 * 128)
 
 
+def test_it_does_not_recommend_more_environments_than_the_run_can_use(cli, monkeypatch):
+    monkeypatch.setattr(autotune, "probe", lambda config, *_: Reading(None, config["env"]["num_envs"]))
+    assert cli("autotune", "env=pendulum", "agent=ppo", "autotune.max_envs=9000", "out=a.yaml")[0] == 0
+    assert load_config(["experiment=a.yaml"]).env.num_envs == 128
+
+
 def test_autotune_runs_real_trials(cli):
     job = tiny("autotune.max_envs=4", "autotune.max_batch=6", "trainer.threads=1", "run_dir=tuned", agent="ppo")
     status, out, _ = cli("autotune", *job)
