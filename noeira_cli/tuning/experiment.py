@@ -12,8 +12,7 @@ _LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies")
 
 
 def write_experiment(path: Path, config: Config, about: str) -> None:
-    """The groups' choices, and each setting that differs from theirs. It needs only the built-in groups."""
-    # A user's own agent or replay class is laid over the default one, whose keys it must then accept.
+    """The groups' choices, and each setting that differs from theirs."""
     choices = {section: name for section in PARTS if (name := _choice(section, config))}
     chosen = [f"{section}={name}" for section, name in choices.items()]
     # Some defaults follow these two, and should go on doing so.
@@ -22,6 +21,8 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
     changes = _differences({key: value for key, value in config.items() if key not in _LEFT_OUT}, plain)
     changes["env"] = {"num_envs": config["env"]["num_envs"]} | changes.get("env", {})
     changes |= {key: config[key] for key in ("total_steps", "policies") if config[key]}
+    for section in PARTS.keys() - choices.keys():  # a user's own class, which needs its --config-dir again
+        choices[section], changes[section] = config[section]["name"], config[section]
     defaults = {"defaults": [{f"override /{section}": name} for section, name in choices.items()]}
     write_text(path, f"# @package _global_\n# {about}\n{yaml_files.dump(defaults | changes)}")
 

@@ -55,7 +55,7 @@ def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
 def test_a_run_on_two_ranks_resumes_exactly(name):
     if name == "compiled" and find_compiler() is None:
         pytest.skip("no C++ compiler: install g++")
-    job = [*(VARIANTS.get(name) or tiny("trainer.compile=true")), TWO]
+    job = [*(VARIANTS.get(name) or tiny("trainer.compile=true", "network=layer_norm")), TWO]
     whole = run([*job, "run_dir=whole"])
     assert set(whole["kernels"].values()) == {"compiled" if name == "compiled" else "eager"}
     assert run([*job, "run_dir=parts"], should_stop=interrupt_at(120))["steps"] == 120
