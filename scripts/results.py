@@ -23,7 +23,7 @@ CASES = {
     "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", ONE),
     "crossq_cheetah": ("env=half_cheetah agent=crossq total_steps=100_000 network.hidden=[256,256]", ONE),
     "ppo_cheetah": ("env=half_cheetah agent=ppo total_steps=2_000_000", THREE),
-    "sac_hopper": ("env=hopper agent=sac total_steps=150_000", ONE),
+    "sac_hopper": ("env=hopper agent=sac total_steps=150_000 trainer.stop_at_return=1000", ONE),
     "sac_pendulum": ("env=pendulum agent=sac total_steps=15_000", THREE),
     "td3_pendulum": ("env=pendulum agent=td3 total_steps=20_000", THREE),
     "ddpg_pendulum": ("env=pendulum agent=ddpg total_steps=20_000", THREE),
@@ -38,7 +38,7 @@ CASES = {
     "lstm_recall": (f"{RECALL} agent.use_rnn=true agent.bptt_horizon=16", THREE),
     "mlp_recall": (f"{RECALL} agent.bptt_horizon=16", THREE),
     "dqn_knapsack": ("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000", THREE),
-    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
+    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=80_000", ONE),
 }
 
 

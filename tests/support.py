@@ -163,5 +163,5 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
     "market": tiny(*custom("Market"), agent="ppo"),
 }
 """Every agent, and between them every replay, network option and way of batching."""
-COMPILED = ["sac", "td3", "crossq", "dqn", "tdmpc2", "ppo", "prioritised"]
+COMPILED = ["sac", "dqn", "ppo"]
 """Those that `make test` compiles. `make test-slow` compiles the rest."""

@@ -17,14 +17,12 @@ def main(argv: list[str]) -> int:
     if flags.arguments:
         raise UsageError(f"noeira list takes no settings, but got {flags.arguments[0]!r}.")
 
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     from noeira_cli.config import build, compose
     from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.learners import fitting_agents
     from noeira_cli.config.validate import to_plain, validate_section
+    from noeira_cli.report.tables import print_table
 
     def about(group: str, name: str) -> str:
         """A config's first comment."""
@@ -33,11 +31,8 @@ def main(argv: list[str]) -> int:
         return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
 
     def show(heads: list[str], rows: list[list[str]]) -> None:
-        table = Table(*heads, box=None, padding=(0, 1, 0, 0))
-        table.columns[0].no_wrap = True
-        for row in rows:
-            table.add_row(*map(Text, row))
-        Console().print(table, "")
+        print_table(heads, rows)
+        print()
 
     rows = []
     for name in compose.options("env", sources):

@@ -27,6 +27,10 @@ from noeira_cli.paths import CONF, user_path
 
 PRIMARY = "train"
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
+_LAUNCHER = (
+    "Only noeira train uses a launcher, and it must be chosen on the command line: "
+    "noeira train -m hydra/launcher=submitit_slurm hydra.launcher.KEY=VALUE ..."
+)
 _INSTEAD = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
@@ -92,15 +96,13 @@ def _registered(argument: str) -> str:
 
 def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     """One job's config, not yet validated."""
+    if any(argument.lstrip("+").startswith("hydra.launcher.") for argument in arguments):
+        raise UsageError(_LAUNCHER)
     lines = hydra_overrides(arguments, sources)
     with plain_errors(sources):
         config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, RunMode.RUN)
-    chosen, typed = config.hydra.runtime.choices.get("hydra/launcher"), config.hydra.overrides.hydra
-    if chosen not in ("basic", None) or any("hydra.launcher." in line for line in typed):
-        raise UsageError(
-            "Only noeira train uses a launcher, and it must be chosen on the command line: "
-            "noeira train -m hydra/launcher=submitit_slurm hydra.launcher.KEY=VALUE ..."
-        )
+    if config.hydra.runtime.choices.get("hydra/launcher") not in ("basic", None):
+        raise UsageError(_LAUNCHER)
     with open_dict(config):
         del config["hydra"]
     return config

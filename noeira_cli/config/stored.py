@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import MISSING, fields
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +16,7 @@ from noeira_cli.config.validate import PARTS, Config, class_of, to_plain
 from noeira_cli.config.yaml_files import flatten, leaves
 from noeira_cli.errors import UsageError
 from noeira_cli.training import store
+from noeira_cli.training.settings import Settings
 
 _PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
 _MAY_CHANGE = re.compile(
@@ -115,7 +117,9 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
 
 def refuse_changes(config: Config, saved: Config, steps: int) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
-    now, before = flatten(config), flatten(saved)
+    # A setting that was added after the checkpoint was saved had its default then.
+    defaults = {f"trainer.{field.name}": field.default for field in fields(Settings) if field.default is not MISSING}
+    now, before = flatten(config), defaults | flatten(saved)
     fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
     for key in now | before:
         if now.get(key) != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -38,7 +38,7 @@ def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
         deadline = time.monotonic() + seconds
         try:
             while child.poll() is None:
-                if _resident(child.pid) > memory_cap:
+                if _status_bytes(child.pid, "VmRSS") > memory_cap:
                     return Reading(OUT_OF_MEMORY)
                 if time.monotonic() > deadline:
                     return Reading(OUT_OF_TIME)
@@ -53,11 +53,12 @@ def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
         return Reading(OUT_OF_MEMORY if child.returncode == -9 else f"crashed: {last_line or child.returncode}")
 
 
-def _resident(pid: int) -> int:
+def _status_bytes(pid: int, field: str) -> int:
     try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+        found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     except OSError:
         return 0
+    return 1024 * int(found[1]) if found else 0
 
 
 def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
@@ -83,7 +84,7 @@ def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
     with assembly.tuned():
         if on_gpu:
             torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / torch.cuda.mem_get_info()[1]))
-        engine, _ = assembly.build(memory_cap=memory_cap - (0 if on_gpu else _resident(os.getpid())))
+        engine, _ = assembly.build(memory_cap=memory_cap - (0 if on_gpu else _status_bytes(os.getpid(), "VmRSS")))
         engine.prepare(config["total_steps"], Silent())
         engine.reset()
         first = -(-engine.learner.learning_starts // engine.stride)
@@ -94,7 +95,7 @@ def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
         free, whole = torch.cuda.mem_get_info()
         return Reading(None, engine.stride / total, whole - free)
     unfilled = sum(b.nbytes for name, b in engine.learner.named_buffers() if name.endswith("replay.rows"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + unfilled
+    peak = _status_bytes(os.getpid(), "VmHWM") + unfilled  # getrusage would count the parent's peak too
     return Reading(OUT_OF_MEMORY) if peak > memory_cap else Reading(None, engine.stride / total, peak)
 
 

@@ -165,7 +165,7 @@ def test_a_blown_up_simulation_is_reset_and_spares_its_neighbours(name, physics,
     env.task.physics.qvel[1], env.task.physics.qpos[2, 1] = 1e30, torch.nan
     step = env.step(action)
     assert step.diverged.nonzero().flatten().tolist() == step.truncated.nonzero().flatten().tolist() == [1, 2]
-    assert all(field.isfinite().all() for field in step)
+    assert all(field.isfinite().all() for field in step if field is not None)
     assert torch.equal(step.obs[~step.diverged], calm.obs[~step.diverged])
     assert not env.step(action).diverged.any()
     assert env.take_totals().diverged == 2
