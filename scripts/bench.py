@@ -40,12 +40,14 @@ ACTOR_CRITIC |= {"gradient_steps": 32}
 DQN = REPLAY | {"learning_rate": 5e-4, "learning_starts": 1_000, "batch_size": 128, "gradient_steps": 4, "n_steps": 3}
 DQN |= {"target_update_interval": 256, "exploration_fraction": 10_000 / STEPS, "exploration_final_eps": 0.04}
 PPO = {"n_steps": 64, "n_epochs": 10, "policy_kwargs": {"net_arch": [64, 64]}}
+CHEETAH_PPO = {"batch_size": 256, "learning_rate": 3e-4, "gamma": 0.98, "gae_lambda": 0.92}
+CHEETAH_PPO["policy_kwargs"] = PPO["policy_kwargs"] | {"log_std_init": -1}
 CHEETAH = "HalfCheetah-v5", 32
 JOBS = {
     "sac": Job("", "SAC", *CHEETAH, ACTOR_CRITIC | {"ent_coef": "auto_0.2"}, 11_000, 1_000, ("sb3", "sbx")),
     "td3": Job("agent=td3", "TD3", *CHEETAH, ACTOR_CRITIC, 11_000, 1_000),
     "dqn": Job("env=cartpole agent=dqn", "DQN", "CartPole-v1", 8, DQN, 4_000, 4_000),
-    "ppo": Job("agent=ppo", "PPO", *CHEETAH, PPO | {"batch_size": 256, "learning_rate": 3e-4}, 20_480, 20_480),
+    "ppo": Job("agent=ppo", "PPO", *CHEETAH, PPO | CHEETAH_PPO, 20_480, 20_480),
     "ppo_cartpole": Job(
         "env=cartpole agent=ppo env.num_envs=1024",
         *(

@@ -38,7 +38,7 @@ CASES = {
     "lstm_recall": (f"{RECALL} agent.use_rnn=true agent.bptt_horizon=16", THREE),
     "mlp_recall": (f"{RECALL} agent.bptt_horizon=16", THREE),
     "dqn_knapsack": ("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000", THREE),
-    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=80_000", ONE),
+    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
 }
 
 

@@ -17,7 +17,6 @@ def main(argv: list[str]) -> int:
     if flags.arguments:
         raise UsageError(f"noeira list takes no settings, but got {flags.arguments[0]!r}.")
 
-
     from noeira_cli.config import build, compose
     from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.learners import fitting_agents
