@@ -9,7 +9,7 @@ Searches for the settings that learn best, and writes them as best.yaml.
   sweep.trials=20     how many in all. The first runs the settings as they are given
   sweep.method=tpe    or random, or pareto: the best trade-offs of return against time
   sweep.space=FILE    a YAML search space. By default it is the agent's own, less the keys that you set
-  sweep.prune=true    stop trials that fall below the median
+  sweep.prune=true    stop trials that are below the median, and not rising
   jobs=1              trials at once
   run_dir=FOLDER      the sweep's folder. If it holds this sweep already, the sweep goes on
 """

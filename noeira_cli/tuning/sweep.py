@@ -27,13 +27,16 @@ from noeira_cli.training.run_folder import locked
 from noeira_cli.tuning.experiment import write_experiment
 from noeira_cli.tuning.sweep_plan import SweepPlan
 
-RANDOM_TRIALS, PEERS_TO_PRUNE, SHARE_BEFORE_PRUNING = 6, 3, 0.3
+RANDOM_TRIALS, PEERS_TO_PRUNE, SHARE_BEFORE_PRUNING = 6, 3, 0.5
 Curve = list[tuple[float, float]]
 
 
 def hopeless(curve: Curve, peers: list[Curve]) -> bool:
-    """Whether its best return so far is below the median of the finished trials' by the same point."""
-    if not curve or len(peers) < PEERS_TO_PRUNE:
+    """Whether its best return so far is below the median of the finished trials' by the same point.
+
+    Returns often dip before they climb, so a trial gets half of its time, and is spared while it rises.
+    """
+    if len(curve) < 2 or curve[-1][1] > curve[-2][1] or len(peers) < PEERS_TO_PRUNE:
         return False
     now = curve[-1][0]
     theirs = [max(seen) for peer in peers if (seen := [score for x, score in peer if x <= now])]

@@ -67,9 +67,10 @@ def test_every_agent_has_a_space_and_a_key_that_is_given_is_held_fixed(agent):
 
 def test_only_a_trial_that_is_well_under_way_and_behind_is_hopeless():
     peers = [[(x, x + lead) for x in (1, 5, 10)] for lead in (0, 1, 2)]
-    assert hopeless([(1, 0), (5, 5.5)], peers)
+    assert hopeless([(1, 5.5), (5, 5.5)], peers)
+    assert not hopeless([(1, 0), (5, 5.5)], peers)
     assert not hopeless([(1, 7), (5, 0)], peers)
-    assert not hopeless([(1, 0)], peers)
+    assert not hopeless([(1, 0), (4, 0)], peers)
     assert not hopeless([(1, 0), (5, 0)], peers[:2])
 
 
