@@ -79,9 +79,7 @@ def play(engine, iterations=45):
     collector, updates = engine.collector, 0
     addresses = [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
     for iteration in range(iterations):
-        engine.collect(iteration)
-        if (iteration + 1) * collector.env.num_envs >= engine.learner.learning_starts:
-            updates += engine.learn(iteration, updates)
+        updates += engine.iterate(iteration, updates, engine.learner.learning_starts)
     assert addresses == [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
     return collector.state_dict() | {f"bulk {index}": part for index, part in enumerate(engine.learner.bulk())}
 

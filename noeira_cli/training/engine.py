@@ -1,7 +1,8 @@
 """Runs a collector's kernels: decides how, prepares them, and gives each its random stream."""
 
-import functools
+import contextlib
 import gc
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,10 +11,13 @@ from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.kernels.compiler import find_compiler
-from noeira_cli.training.kernels.runner import prepare
+from noeira_cli.training.kernels.runner import Kernel, capture, in_turn, prepare
 from noeira_cli.training.learners.base import LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.settings import Settings
+
+# A step's updates are captured together, up to this many kernels in a graph. More would only take longer to capture.
+MAX_JOINED = 64
 
 
 class Engine:
@@ -34,6 +38,12 @@ class Engine:
             self.work["store"] = Work(collector.store, 1, LIGHT)
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.ways = {name: "eager" for name, work in self.work.items() if work.repaid_after is not None}
+        self.graphs = self.device.type == "cuda" and settings.cuda_graph is not False
+        self.joined: dict[tuple[str, ...], Kernel] = {}
+        """Runs of kernels that are one graph launch."""
+        wanted = self.device.type == "cuda" if settings.overlap == "auto" else settings.overlap
+        self.overlaps = wanted and self.learner.overlaps and not collector.fused
+        self._physics_stream = torch.cuda.Stream(self.device) if self.overlaps and self.device.type == "cuda" else None
 
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
@@ -53,35 +63,47 @@ class Engine:
                 with display.busy("compiling the MJX physics"):
                     env.reset(0)
                     self.collector.step_envs()
-            for name in self.ways:
-                self._prepare(name, name in wanted, display)
+            captured = {name: self._prepare(name, name in wanted, display) for name in self.ways}
+            self._join({name: kernel for name, kernel in captured.items() if kernel is not None}, display)
         self.learner.clear()  # of what the calls before a capture left there
 
-    def _prepare(self, name: str, compiled: bool, display: Display) -> None:
-        captured = self.device.type == "cuda" and self.settings.cuda_graph is not False
-        ready = functools.partial(prepare, self.collector, self.kernels[name], mode=self.settings.compile_mode)
+    def _prepare(self, name: str, wanted: bool, display: Display) -> Kernel | None:
+        """If the kernel became a graph, returns what was captured."""
         # Each fall-back gives up one thing: compiling first, then the graph.
-        for way in dict.fromkeys([(compiled, captured), (False, captured)]):
-            label = " + ".join(word for word, on in zip(("compiled", "CUDA graph"), way, strict=True) if on)
-            if not label:
-                return
-            try:
-                with display.busy(f"{'compiling' if way[0] else 'capturing'} the {name} kernel"):
-                    self.kernels[name] = ready(compiled=way[0], captured=way[1])
-            except Exception as error:  # compilers and drivers fail in many ways, and eager still works
-                if captured and self.settings.processes > 1:  # a second try would be out of step with the other ranks
-                    raise RunError(
-                        f"The {name} kernel cannot run as '{label}'. {first_line(error)} "
-                        "Try trainer.compile=false or trainer.cuda_graph=false."
-                    ) from None
-                display.warn(f"The {name} kernel cannot run as '{label}', so it runs slower. {first_line(error)}")
-            else:
+        for compiled in dict.fromkeys([wanted, False]):
+            if not (label := " + ".join(["compiled"] * compiled + ["CUDA graph"] * self.graphs)):
+                break
+            with self._trying(f"The {name} kernel cannot run as '{label}'", display):
+                with display.busy(f"{'compiling' if compiled else 'capturing'} the {name} kernel"):
+                    ready = prepare(
+                        self.collector, self.kernels[name], compiled=compiled, mode=self.settings.compile_mode
+                    )
+                    self.kernels[name] = capture(self.collector, ready) if self.graphs else ready
                 self.ways[name] = label
-                return
+                return ready if self.graphs else None
+        return None
+
+    def _join(self, captured: dict[str, Kernel], display: Display) -> None:
+        for run in dict.fromkeys(run for plan in self.learner.plans() for run in _runs(plan)):
+            if len(run) > 1 and captured.keys() >= set(run):
+                trying = self._trying("A step's updates cannot be one CUDA graph", display)
+                with trying, display.busy(f"capturing {len(run)} updates as one graph"):
+                    self.joined[run] = capture(self.collector, in_turn([captured[name] for name in run]))
+
+    @contextlib.contextmanager
+    def _trying(self, failure: str, display: Display) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # compilers and drivers fail in many ways, and eager still works
+            if self.graphs and self.settings.processes > 1:  # a second try would be out of step with the other ranks
+                advice = "Try trainer.compile=false or trainer.cuda_graph=false."
+                raise RunError(f"{failure}. {first_line(error)} {advice}") from None
+            display.warn(f"{failure}, so it runs slower. {first_line(error)}")
 
     def release(self) -> None:
         """Free the compiled and captured kernels."""
         self.kernels = {name: work.kernel for name, work in self.work.items()}
+        self.joined.clear()
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.synchronize(self.device)
@@ -91,18 +113,49 @@ class Engine:
         self.collector.env.reset(self.seed)
         self.collector.synchronise()
 
+    def iterate(self, iteration: int, updates: int, updates_from: int) -> int:
+        """A step, and from the step `updates_from` on its updates too. Returns how many there were.
+
+        Overlapped, the updates run beside the physics, and so before its transitions are stored.
+        The first ones never are, since the replay may be empty until then.
+        """
+        steps = iteration * self.stride
+        if not (self.overlaps and steps > updates_from):
+            self.collect(iteration)
+            return self.learn(iteration, updates) if steps + self.stride >= updates_from else 0
+        self._act(iteration)
+        if (beside := self._physics_stream) is not None:
+            beside.wait_stream(torch.cuda.current_stream(self.device))
+        count = self.learn(iteration, updates)  # on a GPU this only queues them
+        with contextlib.nullcontext() if beside is None else torch.cuda.stream(beside):
+            self._step_envs(iteration)
+        if beside is not None:
+            torch.cuda.current_stream(self.device).wait_stream(beside)
+        self._store()
+        return count
+
     def collect(self, iteration: int) -> None:
         """One step of all environments."""
-        draws = functools.partial(stream, self.seed, counter=iteration, device=self.device)
-        randomly = iteration * self.stride < self.learner.learning_starts
         if "collect" in self.kernels:
-            with draws("collect"), self.timer.phase("collect"):
-                self.collector.collect(randomly=True) if randomly else self.kernels["collect"]()
-            return
-        with draws("exploration"), self.timer.phase("act"):
-            self.collector.act(randomly=True) if randomly else self.kernels["act"]()
-        with draws("resets"), self.timer.phase("physics"):
+            with stream(self.seed, "collect", iteration, self.device), self.timer.phase("collect"):
+                self.collector.collect(randomly=True) if self._warming_up(iteration) else self.kernels["collect"]()
+        else:
+            self._act(iteration)
+            self._step_envs(iteration)
+            self._store()
+
+    def _warming_up(self, iteration: int) -> bool:
+        return iteration * self.stride < self.learner.learning_starts
+
+    def _act(self, iteration: int) -> None:
+        with stream(self.seed, "exploration", iteration, self.device), self.timer.phase("act"):
+            self.collector.act(randomly=True) if self._warming_up(iteration) else self.kernels["act"]()
+
+    def _step_envs(self, iteration: int) -> None:
+        with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics"):
             self.collector.step_envs()
+
+    def _store(self) -> None:
         with self.timer.phase("store"):
             self.kernels["store"]()
 
@@ -111,6 +164,10 @@ class Engine:
         names, count = self.learner.plan(iteration, updates)
         if names:
             with stream(self.seed, "replay", updates, self.device), self.timer.phase("update"):
-                for name in names:
-                    self.kernels[name]()
+                for run in _runs(names):
+                    (self.joined.get(run) or in_turn([self.kernels[name] for name in run]))()
         return count
+
+
+def _runs(names: Sequence[str]) -> list[tuple[str, ...]]:
+    return [tuple(names[start : start + MAX_JOINED]) for start in range(0, len(names), MAX_JOINED)]

@@ -147,11 +147,8 @@ class Loop:
     def _iterate(self) -> tuple[str, str] | None:
         progress, count = self.progress, self.engine.stride
         began, iteration = time.monotonic(), progress.steps // count
-        self.engine.collect(iteration)
+        progress.updates += self.engine.iterate(iteration, progress.updates, progress.updates_from)
         progress.steps += count
-        learning = progress.steps >= progress.updates_from
-        if learning:
-            progress.updates += self.engine.learn(iteration, progress.updates)
         self.display.advance(progress.steps, progress.updates)
 
         self._evaluating = 0.0
@@ -162,7 +159,7 @@ class Loop:
         due = outcome is None and self._due(self.settings.save_interval)
         if due and self.ranks.share(time.monotonic() >= self._no_save_before):
             self._save()
-        if learning:
+        if progress.steps >= progress.updates_from:
             progress.learning_steps += count
             progress.learning_seconds += time.monotonic() - began - self._evaluating
         return outcome

@@ -30,6 +30,7 @@ class Settings:
     max_minutes: Positive | None
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     processes: Annotated[int, Range(1, 4096, open_high=False)] = 1
+    overlap: Switch = "auto"
 
     @property
     def save_interval(self) -> int:

@@ -41,8 +41,7 @@ class _Steady:
     def run(self, rounds: int) -> None:
         """A round ends with the iteration at which it learns: for PPO, that is a whole batch."""
         while rounds:
-            self.engine.collect(self.iteration)
-            count = self.engine.learn(self.iteration, self.updates)
+            count = self.engine.iterate(self.iteration, self.updates, 0)
             self.iteration, self.updates, rounds = self.iteration + 1, self.updates + count, rounds - (count > 0)
         if self.engine.device.type == "cuda":
             torch.cuda.synchronize()

@@ -1,13 +1,12 @@
 """What only a GPU can show. `make gpu-check` runs these."""
 
-import functools
-
 import pytest
 import torch
 from support import VARIANTS, custom, last, make_collector, make_engine, play, run, tiny
 
 from noeira_cli import evaluate, make_env
-from noeira_cli.training.kernels.runner import prepare
+from noeira_cli.report.display import Silent
+from noeira_cli.training.kernels.runner import capture, prepare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)
@@ -15,14 +14,17 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_graph_equals_eager(name, compiled=False):
-    graphed = make_engine(VARIANTS[name], CUDA, functools.partial(prepare, compiled=compiled, captured=True))
-    eager = make_engine(VARIANTS[name], CUDA)
+    graphed, eager = (make_engine([*VARIANTS[name], f"trainer.compile={compiled}"], CUDA) for _ in range(2))
+    graphed.prepare(240, Silent())
+    graphed.reset()
+    assert all("graph" in way for way in graphed.ways.values())
+    assert bool(graphed.joined) == bool(graphed.learner.plans())
     torch.testing.assert_close(play(graphed, 25), play(eager, 25), atol=2e-3, rtol=2e-3, check_dtype=False)
 
 
 def test_replays_draw_fresh_noise():
     collector = make_collector(tiny("trainer.learning_starts=0"), CUDA)
-    act, actions = prepare(collector, collector.act, captured=True), []
+    act, actions = capture(collector, prepare(collector, collector.act)), []
     for _ in range(3):
         act()
         actions += collector.command.flatten().tolist()
@@ -40,11 +42,22 @@ def test_the_loop_never_waits_for_the_device(name):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for iteration in range(12, 24):
-            engine.collect(iteration)
-            engine.learn(iteration, iteration)
+            engine.iterate(iteration, iteration, 0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert engine.collector.env.device == CUDA and engine.learner.take_means()
+
+
+@pytest.mark.parametrize("physics", ["mujoco", "mjx"])
+def test_two_streams_give_what_one_does(physics):
+    job = tiny("env=half_cheetah", "env.num_envs=32", f"env.physics={physics}", "trainer.updates_per_step=32")
+    two, one = make_engine(job, CUDA), make_engine(job, CUDA)
+    one._physics_stream = None
+    for engine in (two, one):
+        engine.prepare(240, Silent())
+        engine.reset()
+    assert two.overlaps
+    torch.testing.assert_close(play(two, 6), play(one, 6), atol=1e-3, rtol=1e-3)
 
 
 def test_mjx_agrees_with_native():

@@ -1,7 +1,7 @@
 """Prepares a kernel in one of its ways. The code inside never knows which."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +15,25 @@ Kernel = Callable[[], Any]
 """A function of no arguments, whose state is the parameters and buffers of one module."""
 
 
-def prepare(
-    owner: nn.Module, function: Kernel, *, compiled: bool = False, captured: bool = False, mode: str = "default"
-) -> Kernel:
-    """`function`, compiled, captured as a CUDA graph, both or neither. No state changes."""
-    if not (compiled or captured):
-        return function
+def prepare(owner: nn.Module, function: Kernel, *, compiled: bool = False, mode: str = "default") -> Kernel:
+    """`function`, traced and perhaps compiled. No state changes."""
     on_cpu = all(tensor.is_cpu for tensor in owner.buffers())
     program = trace(owner, function, FOR_CPU if compiled and on_cpu else None)
-    kernel = compile_program(program, mode) if compiled else program
-    return _capture(owner, kernel) if captured else kernel
+    return compile_program(program, mode) if compiled else program
 
 
-def _capture(owner: nn.Module, kernel: Kernel) -> Kernel:
+def in_turn(kernels: Sequence[Kernel]) -> Kernel:
+    """One kernel that calls each of these."""
+
+    def run() -> None:
+        for kernel in kernels:
+            kernel()
+
+    return run
+
+
+def capture(owner: nn.Module, kernel: Kernel) -> Kernel:
+    """A CUDA graph of a kernel that is traced or compiled, but is not itself a graph."""
     device = next(owner.buffers()).device
     side = torch.cuda.Stream(device)
     side.wait_stream(torch.cuda.current_stream(device))

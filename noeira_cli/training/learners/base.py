@@ -51,6 +51,8 @@ class Learner(nn.Module, ABC):
     pretraining: int = 0
     """The updates that it needs before it first acts."""
     acting_repaid_after: int = LIGHT
+    overlaps: bool = False
+    """Whether a step's updates can do without that step's own transitions."""
     ratio: str
     """In words, how much learning each sample gets."""
     first_update: int
@@ -71,6 +73,10 @@ class Learner(nn.Module, ABC):
     @abstractmethod
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
         """The kernels to run after a step, and how many updates they make. `updates` counts those so far."""
+
+    def plans(self) -> list[list[str]]:
+        """What `plan` gives at most steps, and so is worth capturing whole."""
+        return []
 
     @abstractmethod
     def policy(self) -> Acting:

@@ -1,6 +1,7 @@
 """Learning from a replay: a few updates after every step."""
 
 import functools
+import math
 
 from gymnasium import Space
 from torch import Tensor
@@ -12,12 +13,15 @@ from noeira_cli.replay.uniform import UniformReplay
 from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outcome, Work
 from noeira_cli.training.settings import Settings
 
+MAX_PLANS = 8
+
 
 class OffPolicyLearner(AgentLearner):
     """The kernel `update` trains everything. Between the actor's turns, `critic update` runs instead."""
 
     agent: OffPolicyAgent
     replay: UniformReplay | SequenceReplay
+    overlaps = True
 
     def __init__(
         self,
@@ -71,6 +75,11 @@ class OffPolicyLearner(AgentLearner):
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
         numbers = range(updates + 1, updates + 1 + self.updates_per_step)
         return ["critic update" if number % self.agent.actor_delay else "update" for number in numbers], len(numbers)
+
+    def plans(self) -> list[list[str]]:
+        """One for each place in the actor's cycle at which a step can begin."""
+        starts = range(0, self.agent.actor_delay, math.gcd(self.agent.actor_delay, self.updates_per_step))
+        return [self.plan(0, updates)[0] for updates in starts[:MAX_PLANS]]
 
     def end_episodes(self) -> None:
         self.memory.zero_()

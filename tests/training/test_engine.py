@@ -1,0 +1,72 @@
+"""The order of a step's work, and the GPU's launches, with a stand-in for the capture."""
+
+import pytest
+from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, tiny
+
+from noeira_cli.report.display import Silent
+from noeira_cli.training import engine as engine_module
+from noeira_cli.training.kernels.runner import warm_up
+
+
+class Warnings(Silent):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+
+    def warn(self, text):
+        self.said.append(text)
+
+
+def graphed(monkeypatch, job, refuses=lambda kernel: False):
+    """An engine that takes the GPU's path, the list of its launches, and its warnings."""
+    launches, display = [], Warnings()
+
+    def capture(owner, kernel):
+        if refuses(kernel):
+            raise RuntimeError("no memory for it")
+        warm_up(owner, kernel)
+        return lambda: (launches.append(kernel), kernel())
+
+    monkeypatch.setattr(engine_module, "capture", capture)
+    engine = make_engine(job)
+    engine.graphs = True
+    engine.prepare(240, display)
+    engine.reset()
+    return engine, launches, display.said
+
+
+@pytest.mark.parametrize(("agent", "updates", "graphs"), [("sac", 32, 1), ("td3", 3, 1), ("redq", 70, 2)])
+def test_a_steps_updates_are_one_launch_wherever_the_actors_turn_falls(monkeypatch, agent, updates, graphs):
+    job = tiny(f"trainer.updates_per_step={updates}", "trainer.learning_starts=8", agent=agent)
+    engine, launches, said = graphed(monkeypatch, job)
+    assert_same(play(engine, 4), play(make_engine(job), 4))
+    assert (len(launches), said) == (2 + 3 * graphs, [])  # two of the steps are past the warm-up, and three learn
+
+
+def test_updates_that_cannot_be_joined_are_launched_one_by_one(monkeypatch):
+    job = tiny("trainer.learning_starts=8")
+    engine, launches, said = graphed(monkeypatch, job, refuses=lambda kernel: not hasattr(kernel, "graph"))
+    assert_same(play(engine, 4), play(make_engine(job), 4))
+    assert len(launches) == 2 + 3 * 2
+    assert len(said) == 1 and "one CUDA graph" in said[0] and "no memory for it" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("overlap", "starts", "expected"),
+    [("auto", 8, [8, 12, 16, 20]), ("true", 8, [8, 12, 12, 16]), ("true", 0, [4, 4, 8, 12, 16])],
+)
+def test_overlapped_updates_miss_only_the_newest_step_and_never_find_the_replay_empty(overlap, starts, expected):
+    job = tiny("env=hopper", f"trainer.overlap={overlap}", f"trainer.learning_starts={starts}")
+    engine, seen = make_engine([*job, "trainer.updates_per_step=1"]), []
+    engine.kernels["update"] = lambda: seen.append(int(engine.learner.replay.added))
+    assert play(engine, 5)["learner.replay.added"] == 20
+    assert seen == expected
+
+
+@pytest.mark.parametrize("job", [tiny("env=hopper", agent="ppo"), VARIANTS["sac"]], ids=["on-policy", "torch task"])
+def test_overlap_changes_nothing_where_it_cannot_apply(job):
+    assert_same(play(make_engine([*job, "trainer.overlap=true"]), 14), play(make_engine(job), 14))
+
+
+def test_an_overlapped_run_resumes_exactly():
+    resumed_equals_whole(tiny("env=hopper", "trainer.overlap=true", "replay=prioritised", "replay.n_step=3"))
