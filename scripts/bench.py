@@ -1,7 +1,8 @@
 """A job beside Stable-Baselines3, and the default one beside SBX too, on the same settings.
 
 Each runs in a process of its own, and they take turns of equal steps while the others wait, so a
-noisy machine slows all alike. Compiling, warm-up and evaluation are not timed.
+noisy machine slows all alike. Compiling, warm-up and evaluation are not timed. The floor is measured
+in the same turns. With --late, the peer is a long run of the same job, resumed in a scratch folder.
 """
 
 import argparse
@@ -14,10 +15,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX"}
+PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "late": "noeira, late"}
 STEPS = 100_000_000  # never reached
+EARLY = 20_000  # where the turns start, beside a late run
 
 
 class Job(NamedTuple):
@@ -82,17 +84,23 @@ class Turns:
         self.step, self.began = step, time.perf_counter()
 
 
-def work(job: Job, name: str, device: str) -> None:
+def work(job: Job, name: str, device: str, late: Path | None) -> None:
     """Train the job with one library."""
-    turns = Turns(job)
-    if name == "noeira":
+    turns = Turns(job._replace(first_timed=EARLY) if late else job)
+    if name in ("noeira", "late"):
         from noeira_cli import load_config, train
 
+        own = [f"resume={late}", "run_dir=resumed"] if name == "late" else job.arguments.split()
         quiet = ["trainer.eval_every=0", "trainer.checkpoint_every=0", f"trainer.log_every={job.turn}", "logger=none"]
-        arguments = [*job.arguments.split(), *quiet, f"total_steps={STEPS}", f"device={device}"]
+        arguments = [*own, *quiet, f"total_steps={STEPS}", f"device={device}"]
         train(load_config(arguments), lambda row: turns.reached(row["step"]))
-        return
+    else:
+        model = peer(job, name, device)
+        model.learn(STEPS, callback=lambda *_: turns.reached(model.num_timesteps) or True)
 
+
+def peer(job: Job, name: str, device: str) -> Any:
+    """The job as a model of Stable-Baselines3 or SBX."""
     import numpy as np
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
@@ -104,8 +112,7 @@ def work(job: Job, name: str, device: str) -> None:
         env = VecNormalize(env)
     if job.algorithm == "TD3":
         settings["action_noise"] = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
-    model = algorithm("MlpPolicy", env, seed=0, device=device, **settings)
-    model.learn(STEPS, callback=lambda *_: turns.reached(model.num_timesteps) or True)
+    return algorithm("MlpPolicy", env, seed=0, device=device, **settings)
 
 
 def help_seconds() -> float:
@@ -118,8 +125,24 @@ def help_seconds() -> float:
     return statistics.median(times)
 
 
-def compare(job: str, rounds: int, device: str, folder: Path) -> None:
+def spread(values: list[float], form: str) -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_floor(flops: float, speeds: list[float], products: list[list[float]]) -> None:
+    """Each round's speed as a share of the floor, at the faster of that round's two rates."""
+    blas, own = (statistics.median(rates) / 1e9 for rates in zip(*products, strict=True))
+    print(f"products: {flops / 1e9:.3g} GFLOP a step; {blas:.0f} GFLOP/s in BLAS, {own:.0f} in noeira's own")
+    shares = [speed * flops / max(rates) for speed, rates in zip(speeds, products, strict=True)]
+    print(f"share of the floor: {spread(shares, '.0%')}")
+
+
+def compare(job: str, rounds: int, device: str, late: Path | None, folder: Path) -> None:
     """Start the workers one by one, then let them take turns."""
+    from floor import Floor
+
+    floor, products = Floor([*JOBS[job].arguments.split(), f"device={device}"]), []
     workers: dict[str, subprocess.Popen[str]] = {}
 
     def turn(name: str) -> tuple[float, float]:
@@ -129,17 +152,20 @@ def compare(job: str, rounds: int, device: str, folder: Path) -> None:
         rate, peak = map(float, line.split())
         return rate, peak
 
-    rates: dict[str, list[float]] = {name: [] for name in ("noeira", *JOBS[job].peers)}
+    rates: dict[str, list[float]] = {name: [] for name in ("noeira", *(["late"] if late else JOBS[job].peers))}
     peaks = {}
     try:
         for name in rates:
             print(f"warming up {name} ...", flush=True)
             command = [sys.executable, __file__, "--job", job, "--worker", name, "--device", device]
+            command += ["--late", str(late.absolute())] if late else []
             with (folder / name).open("w") as log:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
                 workers[name] = subprocess.Popen(command, cwd=folder, text=True, **pipes)
             turn(name)
         for index in range(rounds):
+            time.sleep(0.3)
+            products.append(floor.rates())
             for name, worker in workers.items():
                 time.sleep(0.3)  # idle threads spin for a moment before they sleep
                 print(file=worker.stdin, flush=True)
@@ -154,8 +180,9 @@ def compare(job: str, rounds: int, device: str, folder: Path) -> None:
     print(f"\n{'':18} {'steps/s':>8} {'peak GB':>8}  noeira's ratio: median (range)")
     for name, values in rates.items():
         ratios = [ours / theirs for ours, theirs in zip(rates["noeira"], values, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if name in PEERS else ""
+        ratio = spread(ratios, ".2f") if name in PEERS else ""
         print(f"{PEERS.get(name, name):18} {statistics.median(values):8.0f} {peaks[name] / 1e9:8.2f}  {ratio}")
+    print_floor(floor.flops_per_step, rates["noeira"], products)
     print(f"noeira --help: {help_seconds():.2f} s")
 
 
@@ -164,10 +191,11 @@ if __name__ == "__main__":
     parser.add_argument("--job", choices=JOBS, default="sac")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--late", type=Path, metavar="RUN")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.worker:
-        work(JOBS[flags.job], flags.worker, flags.device)
+        work(JOBS[flags.job], flags.worker, flags.device, flags.late)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(flags.job, flags.rounds, flags.device, Path(scratch))
+            compare(flags.job, flags.rounds, flags.device, flags.late, Path(scratch))

@@ -1,7 +1,7 @@
 """Runs the learning benchmarks, and writes the results table in docs/performance.md with every seed.
 
 Finished runs are reused and stopped ones resumed, so the script can be interrupted and run again.
-Given cases or seeds, it prints their rows and leaves the docs alone.
+Given cases, it rewrites only their rows. Given seeds, it prints the rows and leaves the docs alone.
 """
 
 import argparse
@@ -17,7 +17,12 @@ OUT = ROOT / "outputs" / "results"
 ONE, THREE = (0,), (0, 1, 2)
 SMALL_MODEL = "network=tdmpc2_1m network.hidden=[128,128] network.encoder_hidden=[64] network.latent=32"
 RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
+FAST = "experiment=half_cheetah_fast"
 CASES = {
+    "sac_full": ("env=half_cheetah agent=sac", ONE),
+    "fast_cheetah": (FAST, THREE),
+    "fast_hopper": (f"{FAST} env=hopper", THREE),
+    "fast_walker": (f"{FAST} env=walker2d", THREE),
     "sac_cheetah": ("env=half_cheetah agent=sac total_steps=100_000", ONE),
     "td3_cheetah": ("env=half_cheetah agent=td3 total_steps=100_000", ONE),
     "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", ONE),
@@ -66,6 +71,15 @@ def row(case: str, seeds: list[int] | None, out: Path) -> str:
     return f"| `{command}` | {', '.join(map(str, runs))} | {' | '.join(scores)} |"
 
 
+def record(rows: list[str], page: Path) -> None:
+    """Put the rows in the page's table, in place of those for the same commands."""
+    head, table, tail = re.split(r"(?<=<!-- results -->)\n|\n(?=<!-- end -->)", page.read_text())
+    lines = table.splitlines()
+    known = {line.split("`")[1]: line for line in lines[2:] + rows}
+    ordered = [known[command] for command, _ in CASES.values() if command in known]
+    page.write_text("\n".join([head, *lines[:2], *ordered, tail]))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
@@ -75,10 +89,6 @@ if __name__ == "__main__":
     if unknown := set(flags.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     rows = [row(case, flags.seeds, flags.out.absolute()) for case in flags.cases or CASES]
-    table = "\n".join(
-        ["| `noeira train ...` | Seeds | Final evaluation | Best evaluation |", "|---|---|---|---|", *rows]
-    )
-    print(table)
-    if not (flags.cases or flags.seeds):
-        page = ROOT / "docs" / "performance.md"
-        page.write_text(re.sub(r"(?s)(?<=<!-- results -->\n).*?(?=\n<!-- end -->)", table, page.read_text()))
+    print(*rows, sep="\n")
+    if not flags.seeds:
+        record(rows, ROOT / "docs" / "performance.md")

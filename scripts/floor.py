@@ -1,0 +1,67 @@
+"""How fast a job would run if it were nothing but its matrix products, at this machine's best rate."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from noeira_cli import load_config
+from noeira_cli.config.assembly import Assembly
+from noeira_cli.config.validate import to_plain
+from noeira_cli.report.display import Silent
+from noeira_cli.training.kernels.runner import prepare
+
+SIDE, PAIRS, SECONDS = 256, 32, 0.7
+
+
+class Products(nn.Module):
+    """A chain of pairs of 256 x 256 x 256 products. Orthogonal weights keep its values ordinary."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("x", torch.randn(2, SIDE, SIDE))
+        self.register_buffer("weight", torch.linalg.qr(torch.randn(2, SIDE, SIDE)).Q.contiguous())
+
+    def forward(self) -> None:
+        x = self.x
+        for _ in range(PAIRS):
+            x = torch.bmm(x, self.weight)
+        self.x.copy_(x)
+
+
+def flops(kernel: Callable[[], None]) -> int:
+    """In the matrix products of one eager call, backward passes included."""
+    with FlopCounterMode(display=False) as counter:
+        kernel()
+    return counter.get_total_flops()
+
+
+class Floor:
+    """Of the job that `arguments` describe."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.assembly = Assembly(to_plain(load_config(arguments)), Silent())
+        with self.assembly.tuned():
+            engine, _ = self.assembly.build()
+            engine.reset()
+            engine.collect(0)
+            work = engine.learner.work().values()
+            self.flops_per_step = sum(each.rate * flops(each.kernel) for each in work) / engine.stride
+            self.products = Products().to(engine.device)
+            # BLAS alone would flatter the share, since it is slower than dense.cpp on some processors.
+            self.ways = [self.products.forward, prepare(self.products, self.products.forward, compiled=True)]
+
+    def rates(self) -> list[float]:
+        """FLOP a second, now: of torch's BLAS, and of noeira's compiled products."""
+        with self.assembly.tuned():
+            return [self._rate(way) for way in self.ways]
+
+    def _rate(self, way: Callable[[], None]) -> float:
+        calls, began = 0, time.perf_counter()
+        while time.perf_counter() - began < SECONDS:
+            way()
+            float(self.products.x[0, 0, 0])  # waits for a GPU
+            calls += 1
+        return calls * PAIRS * 2 * 2 * SIDE**3 / (time.perf_counter() - began)
