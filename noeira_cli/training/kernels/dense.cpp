@@ -3,6 +3,7 @@
 // Compiled kernels call this through torch's stable C interface; dense.py says when. Each output
 // element is summed in one fixed order, so the result does not depend on the number of threads.
 
+#include <immintrin.h>
 #include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
@@ -16,7 +17,7 @@ constexpr int kLanes = 16, kVectors = 4;  // 24 accumulators of the 32 registers
 #else
 constexpr int kLanes = 8, kVectors = 2;  // 12 of the 16
 #endif
-constexpr int kRows = 6, kPanel = kLanes * kVectors;
+constexpr int kRows = 6, kPanel = kLanes * kVectors, kLine = 64 / sizeof(float);
 // A product with an inner dimension above kMaxDepth is summed in slices, which stay in the cache.
 constexpr int kMaxDepth = 1024, kSlice = 128;
 constexpr int64_t kWorthThreads = 300000;  // multiplications; compiler.py says why
@@ -48,22 +49,43 @@ struct Matrix {
   }
 };
 
+// Eight rows of eight floats become eight columns. Each half of a register transposes 4 x 4 of them.
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_stride) {
+    __m256 rows[4];
+    for (int i = 0; i < 4; ++i) {
+      const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from + i * from_stride));
+      rows[i] = _mm256_insertf128_ps(low, _mm_loadu_ps(from + (i + 4) * from_stride), 1);
+    }
+    const __m256 a = _mm256_unpacklo_ps(rows[0], rows[2]), b = _mm256_unpacklo_ps(rows[1], rows[3]);
+    const __m256 c = _mm256_unpackhi_ps(rows[0], rows[2]), d = _mm256_unpackhi_ps(rows[1], rows[3]);
+    _mm256_storeu_ps(to, _mm256_unpacklo_ps(a, b));
+    _mm256_storeu_ps(to + to_stride, _mm256_unpackhi_ps(a, b));
+    _mm256_storeu_ps(to + 2 * to_stride, _mm256_unpacklo_ps(c, d));
+    _mm256_storeu_ps(to + 3 * to_stride, _mm256_unpackhi_ps(c, d));
+  }
+}
+
 // Copies `width` columns into rows of `padded` floats, so that the inner loop reads in order.
 void pack(const Matrix& b, const float* source, int64_t depth, int64_t width, int64_t padded, float* panel) {
   if (width < padded) std::memset(panel, 0, depth * padded * sizeof(float));
-  for (int64_t first = 0; first < width; first += kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, width - first);
-    for (int64_t k = 0; k < depth; ++k) {
-      const float* from = source + k * b.row_stride + first * b.column_stride;
-      float* to = panel + k * padded + first;
-      if (count < kLanes) {
-        for (int64_t j = 0; j < count; ++j) to[j] = from[j * b.column_stride];
-      } else if (b.column_stride == 1) {
-        std::memcpy(to, from, sizeof(Vector));
-      } else {
-        for (int j = 0; j < kLanes; ++j) to[j] = from[j * b.column_stride];
+  const int64_t down = b.row_stride, across = b.column_stride;
+  int64_t rows = 0, columns = 0;  // the corner that goes in vectors
+  if (across == 1) {
+    rows = depth, columns = width / 8 * 8;
+    for (int64_t k = 0; k < rows; ++k) {
+      for (int64_t j = 0; j < columns; j += 8) {
+        _mm256_storeu_ps(panel + k * padded + j, _mm256_loadu_ps(source + k * down + j));
       }
     }
+  } else if (down == 1) {
+    rows = depth / 8 * 8, columns = width / 8 * 8;
+    for (int64_t j = 0; j < columns; j += 8) {
+      for (int64_t k = 0; k < rows; k += 8) transpose(source + j * across + k, across, panel + k * padded + j, padded);
+    }
+  }
+  for (int64_t j = rows == depth ? columns : 0; j < width; ++j) {
+    for (int64_t k = j < columns ? rows : 0; k < depth; ++k) panel[k * padded + j] = source[k * down + j * across];
   }
 }
 
@@ -80,6 +102,12 @@ void tile(const Block& block, int64_t row) {
   Vector sums[Rows][Vectors] = {};
   const float* a = block.a + row * block.a_row_stride;
   const Vector* b = reinterpret_cast<const Vector*>(block.panel);
+  for (int i = 0; i < Rows; ++i) {  // these lines may be in another core's cache, and arrive during the sums
+    for (int j = 0; j < Vectors * kLanes; j += kLine) {
+      __builtin_prefetch(block.out + (row + i) * block.stride + j, 1, 2);
+      if (block.gate) __builtin_prefetch(block.gate + (row + i) * block.stride + j, 0, 2);
+    }
+  }
   for (int64_t k = 0; k < block.depth; ++k, a += block.a_column_stride, b += Vectors) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
