@@ -18,6 +18,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import Parser, take_options, take_out
+from noeira_cli.report.display import command_line
 
 if TYPE_CHECKING:
     from noeira_cli.tuning.probe import Reading
@@ -36,8 +37,7 @@ def main(argv: list[str]) -> int:
 
     from noeira_cli.config import build, overrides
     from noeira_cli.config.learners import refuse_misfit
-    from noeira_cli.config.load import assemble
-    from noeira_cli.config.validate import to_plain, validate
+    from noeira_cli.config.load import resolve
     from noeira_cli.report.tables import print_table
     from noeira_cli.training import devices
     from noeira_cli.tuning.autotune import Autotune, Options
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
 
     options, arguments = take_options(flags.arguments, Options, "autotune.")
     place_out, arguments = take_out(arguments, "autotune", "autotuned.yaml")
-    start = validate(to_plain(assemble(arguments, sources)))
+    start = resolve(arguments, sources)
     devices.choose(start["device"])
     refuse_misfit(start, build.reference_env(start, 1))
     out, named = place_out(), {overrides.split(argument)[0] for argument in arguments}
@@ -55,8 +55,8 @@ def main(argv: list[str]) -> int:
     print()
     marked = [["*" * (settings == best), *_cells(settings, reading)] for settings, reading in tuner.trials]
     print_table(["", "settings", "speed", "memory"], marked)
-    print(f"\nThe largest that fit, each alone and to within an eighth: {_typed(limits)}")
-    print(f"The fastest (*) that leaves total_steps room to learn in, give or take 10%: {_typed(best)}")
+    print(f"\nThe largest that fit, each alone and to within an eighth: {command_line(limits)}")
+    print(f"The fastest (*) that leaves total_steps room to learn in, give or take 10%: {command_line(best)}")
     for key in dict.fromkeys([*limits, *best]):
         if key in _EFFECTS:
             print(f"  {key} {_EFFECTS[key]}.")
@@ -66,11 +66,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _typed(settings: dict[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in settings.items())
-
-
 def _cells(settings: dict[str, Any], reading: "Reading") -> list[str]:
     if reading.failure is not None:
-        return [_typed(settings), reading.failure, ""]
-    return [_typed(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]
+        return [command_line(settings), reading.failure, ""]
+    return [command_line(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]

@@ -19,13 +19,12 @@ def main(argv: list[str]) -> int:
     flags, sources = Parser().read(argv)
 
     from noeira_cli.config import build
-    from noeira_cli.config.load import assemble
-    from noeira_cli.config.validate import to_plain, validate
-    from noeira_cli.envs.behaviour import check_behaviour
+    from noeira_cli.config.load import resolve
+    from noeira_cli.envs.checks.behaviour import check_behaviour
     from noeira_cli.envs.mujoco_task import MujocoTask
     from noeira_cli.errors import UsageError
 
-    config = validate(to_plain(assemble(flags.arguments, sources)))
+    config = resolve(flags.arguments, sources)
     env = build.reference_env(config, NUM_ENVS)
     task, name = env.task, type(env.task).__name__
     on_host = task.external and not isinstance(task, MujocoTask)

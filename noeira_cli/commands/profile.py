@@ -29,15 +29,14 @@ def main(argv: list[str]) -> int:
     """Print the two tables."""
     flags, sources = Parser().read(argv)
 
-    from noeira_cli.config.load import assemble
-    from noeira_cli.config.validate import to_plain, validate
+    from noeira_cli.config.load import resolve
     from noeira_cli.report.display import Display
     from noeira_cli.report.tables import print_table
     from noeira_cli.tuning.profile import profile
 
     given, arguments = take_options(flags.arguments, Options, "profile.")
     place_out, arguments = take_out(arguments, "profile", "trace.json")
-    options, config = Options(**given), validate(to_plain(assemble(arguments, sources)))
+    options, config = Options(**given), resolve(arguments, sources)
     out = place_out()
     result = profile(config, options.iterations, out, Display())
 

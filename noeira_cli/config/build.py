@@ -9,7 +9,8 @@ import torch
 
 from noeira_cli.config import classes
 from noeira_cli.config.validate import Config, class_arguments, class_of
-from noeira_cli.envs.audit import Finding, audit, untraceable
+from noeira_cli.envs.checks.audit import audit, untraceable
+from noeira_cli.envs.checks.finding import Finding
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from noeira_cli.config import build, follower, records, stored, yaml_files
+from noeira_cli.config import build, follower, records, resume, yaml_files
 from noeira_cli.config.assembly import Assembly, places
 from noeira_cli.config.classes import READY_MADE
 from noeira_cli.config.summary import conclude, summarise
@@ -26,7 +26,6 @@ from noeira_cli.report.logger import Loggers, Row, RunInfo
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
 from noeira_cli.report.system import SystemGauge
 from noeira_cli.training import rendezvous, run_folder, store
-from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.learners.base import Learner
 from noeira_cli.training.learners.off_policy import OffPolicyLearner
@@ -72,7 +71,7 @@ class Job:
             stack.enter_context(assembly.tuned())
             engine, eval_env = assembly.build()
             if resumed is not None:
-                _refuse_misfit(engine.collector, resumed)
+                resume.refuse_other_shapes(engine.collector, resumed)
             elif isinstance(engine.learner, TeamLearner):
                 load_starting_weights(config, engine.learner, self.display.warn)
             self._warn_of_idle_settings(engine.learner)
@@ -130,7 +129,7 @@ class Job:
         if resumed is None or (not ended and not resumed.rows and resumed.checkpoint["progress"]["steps"] < first_save):
             self.display.warn(f"{self.source} was stopped before its first checkpoint, so it starts from step 0.")
             return None
-        stored.refuse_changes(self.config, resumed.checkpoint["config"], resumed.checkpoint["progress"]["steps"])
+        resume.refuse_changes(self.config, resumed.checkpoint["config"], resumed.checkpoint["progress"]["steps"])
         for note in resumed.notes:
             self.display.warn(f"{note} Falling back to {resumed.path}.")
         return resumed
@@ -216,18 +215,3 @@ def _listed(logger: Any) -> list[Any]:
     if not all(hasattr(member, "log") for member in loggers):
         raise UsageError("A logger needs a method log(row), which takes a dict of numbers.")
     return loggers
-
-
-def _refuse_misfit(collector: Collector, resumed: store.Opened) -> None:
-    """A task file or model may have been edited since the checkpoint was saved."""
-
-    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: list(value.shape) if isinstance(value, torch.Tensor) else None for name, value in state.items()}
-
-    now, saved = shapes(collector.state_dict()), shapes(resumed.checkpoint["state"])
-    for name in now | saved:
-        if now.get(name, "absent") != saved.get(name, "absent"):
-            raise UsageError(
-                f"{resumed.path} does not fit this task or network: {name} is {saved.get(name, 'absent')} there "
-                f"and {now.get(name, 'absent')} here. Use the files that the run was trained with."
-            )

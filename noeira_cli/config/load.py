@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig, OmegaConf
 
-from noeira_cli.config import overrides, stored
+from noeira_cli.config import overrides, resume
 from noeira_cli.config.compose import Sources, compose
-from noeira_cli.config.validate import to_plain, validate
+from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.config.yaml_files import flatten
 from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
@@ -16,12 +16,17 @@ def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
     """The config that the arguments mean: composed from the groups, or a saved run's."""
     if isinstance(arguments, str):
         raise UsageError('Give the settings as a list, like ["env=hopper", "seed=1"].')
-    resume = dict(overrides.split(argument) for argument in arguments).get("resume", "null")
-    if resume == "":
+    source = dict(overrides.split(argument) for argument in arguments).get("resume", "null")
+    if source == "":
         raise UsageError("resume= needs a run folder or a checkpoint file.")
-    if resume == "null":
+    if source == "null":
         return compose(arguments, sources)
-    return stored.for_resume(user_path(overrides.unquote(resume)), arguments, sources)
+    return resume.for_resume(user_path(overrides.unquote(source)), arguments, sources)
+
+
+def resolve(arguments: Sequence[str], sources: Sources) -> Config:
+    """`assemble`, checked, as plain data."""
+    return validate(to_plain(assemble(arguments, sources)))
 
 
 def load(arguments: Sequence[str], sources: Sources) -> DictConfig:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from noeira_cli.config import build, overrides, records
 from noeira_cli.config.compose import Sources
 from noeira_cli.config.learners import refuse_misfit
-from noeira_cli.config.load import assemble
-from noeira_cli.config.validate import Config, to_plain, validate
+from noeira_cli.config.load import resolve
+from noeira_cli.config.validate import Config
 from noeira_cli.errors import RunError
 from noeira_cli.jobs.pool import Pool
 from noeira_cli.paths import user_path
@@ -34,7 +34,7 @@ def plan(arguments: list[str], sources: Sources, here: bool) -> tuple[list[Plann
     Devices are checked only for jobs that run `here`.
     """
     jobs = overrides.expand(arguments)
-    configs = [validate(to_plain(assemble(job, sources))) for job in jobs]
+    configs = [resolve(job, sources) for job in jobs]
     for config in {repr((c["env"], c["agent"]["_target_"])): c for c in configs}.values():
         refuse_misfit(config, build.reference_env(config, 1))
     for device in {config["device"] for config in configs} if here else ():

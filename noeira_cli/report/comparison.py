@@ -1,6 +1,5 @@
 """Groups runs by their settings, and sums up each group's seeds."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from noeira_cli.report.display import typed
 from noeira_cli.report.logger import Row
 
 RESAMPLES = 10_000
@@ -39,7 +39,7 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """Runs that differ only in their seed, under a label of the settings that tell the groups apart."""
     settings = [
         {
-            key: _text(value)
+            key: typed(value)
             for key, value in run.config.items()
             if key not in _INCIDENTAL and not key.startswith("logger.")
         }
@@ -61,14 +61,10 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return groups
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
 def by_seed(runs: Sequence[Run]) -> list[list[Run]]:
     """Repeats of one seed are not independent, so they are averaged before anything else."""
-    seeds = dict.fromkeys(_text(run.config.get("seed")) for run in runs)
-    return [[run for run in runs if _text(run.config.get("seed")) == seed] for seed in seeds]
+    seeds = dict.fromkeys(typed(run.config.get("seed")) for run in runs)
+    return [[run for run in runs if typed(run.config.get("seed")) == seed] for seed in seeds]
 
 
 def bootstrap(values: np.ndarray) -> np.ndarray:

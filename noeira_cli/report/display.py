@@ -1,12 +1,13 @@
 """What a person sees during a run. This is the plain form, for logs and pipes."""
 
 import contextlib
+import json
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TextIO
+from typing import Any, TextIO
 
 from noeira_cli.report.logger import Row
 
@@ -46,6 +47,16 @@ def duration(seconds: float) -> str:
     """H:MM:SS."""
     whole = int(seconds)
     return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def typed(value: Any) -> str:
+    """A setting's value as it is written on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def command_line(settings: Mapping[str, Any]) -> str:
+    """`key=value` for each."""
+    return " ".join(f"{key}={typed(value)}" for key, value in settings.items())
 
 
 def agent_metrics(row: Row) -> Row:

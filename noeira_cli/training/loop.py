@@ -14,6 +14,7 @@ from noeira_cli.report.logger import Logger, Row
 from noeira_cli.training import checkpoint as fmt
 from noeira_cli.training import snapshots
 from noeira_cli.training.engine import Engine
+from noeira_cli.training.episodes import fail_if_diverging, totals_row
 from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.policies import TeamPolicy
 from noeira_cli.training.ranks import Ranks
@@ -21,8 +22,6 @@ from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
 from noeira_cli.training.store import Opened, Store
 
-# A run fails when more than this share of its steps, and at least this many, diverge in one log interval.
-DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10
 # After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
 EVALUATION_GRACE_SECONDS = 5
 
@@ -208,32 +207,11 @@ class Loop:
         now, (since, steps_then) = time.monotonic(), self._window
         row: Row = {"step": progress.steps, "time": round(now - self._zero, 3), "updates": progress.updates}
         row["steps_per_second"] = (progress.steps - steps_then) / (now - since)
-        row["mean_reward"] = totals.reward / steps
-        if totals.episodes:
-            row["episode_return"] = totals.episode_return / totals.episodes
-            row["episode_length"] = totals.episode_length / totals.episodes
-        row |= self._by_policy(totals, steps)
-        if diverged := int(totals.diverged):
-            row["diverged"] = diverged
-            progress.diverged += diverged
-            if self.ranks.leads and diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
-                raise RunError(
-                    f"{diverged} of the {steps} steps up to step {progress.steps} diverged: the simulation blew up, "
-                    "or an observation or reward was non-finite. Check the task with noeira check-env, and try a "
-                    "smaller time step or weaker actuators."
-                )
+        row |= totals_row(totals, steps, self.policy.lineup if isinstance(self.policy, TeamPolicy) else None)
+        progress.diverged += int(totals.diverged)
+        if self.ranks.leads:
+            fail_if_diverging(totals, steps, progress.steps)
         return row | self.learner.take_means()
-
-    def _by_policy(self, totals: Totals, steps: int) -> Row:
-        """With many agents, rewards and returns are means over each policy's agents."""
-        if totals.by_agent is None or not isinstance(self.policy, TeamPolicy):
-            return {}
-        lineup, (rewards, returns) = self.policy.lineup, totals.by_agent
-        row: Row = {"mean_reward": lineup.mean(rewards) / steps}
-        if totals.episodes:
-            row["episode_return"] = lineup.mean(returns) / totals.episodes
-            row |= {f"{tag}/episode_return": lineup.mean(returns, tag) / totals.episodes for tag in lineup.tags}
-        return row
 
     def _evaluate(self) -> Row:
         if self.store is None:

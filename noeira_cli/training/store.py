@@ -93,11 +93,7 @@ class Store:
     def save(self, checkpoint: Checkpoint, bulk: fmt.Bulk) -> None:
         """Write last.pt and its replay, keeping the good checkpoint before it as previous.pt."""
         name = fmt.rows_name(checkpoint["progress"]["steps"])
-        entry = {
-            "file": name,
-            "bytes": bulk.size,
-            "shapes": bulk.shapes,
-        }
+        entry = {"file": name, "bytes": bulk.size, "shapes": bulk.shapes}
         # The small file goes first: if time runs out, the newest policy is what survives.
         keep_as = self.folder / PREVIOUS if self._last_is_good else None
         fmt.write(self.folder / LAST, checkpoint | {"replay": entry}, keep_as)

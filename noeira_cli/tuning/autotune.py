@@ -1,6 +1,5 @@
 """Finds what fits on this machine, and what runs fastest."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from noeira_cli.errors import RunError, UsageError
 from noeira_cli.ranges import Count, Positive
 from noeira_cli.training import devices
 from noeira_cli.tuning.probe import Reading, probe
+from noeira_cli.tuning.variation import varied
 
 Settings = dict[str, Any]
 LEAST_BATCHES, LEAST_EPISODES = 30, 2
@@ -55,15 +55,8 @@ class Autotune:
         self.trials: list[tuple[Settings, Reading]] = []
 
     def config(self, settings: Settings) -> Config:
-        """The start with these settings. The updates for each transition stay as they were."""
-        config = copy.deepcopy(self.start)
-        for key, value in settings.items():
-            section, _, name = key.rpartition(".")
-            (config[section] if section else config)[name] = value
-        if updates := self.start["trainer"]["updates_per_step"]:
-            ratio = updates / self.start["env"]["num_envs"]
-            config["trainer"]["updates_per_step"] = max(1, round(ratio * config["env"]["num_envs"]))
-        return config
+        """The start with these settings."""
+        return varied(self.start, settings)
 
     def measure(self, settings: Settings) -> Reading:
         """Each combination is run once."""

@@ -1,7 +1,6 @@
 """An adaptive search on Optuna. Each trial is an ordinary run, in a process of its own."""
 
 import contextlib
-import json
 import shlex
 import signal
 import statistics
@@ -20,7 +19,7 @@ from noeira_cli.config import records, stored
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.jobs.pool import Child, Pool
 from noeira_cli.randomness import derive_seed
-from noeira_cli.report.display import number, write_line
+from noeira_cli.report.display import command_line, number, write_line
 from noeira_cli.report.metrics_file import read_rows
 from noeira_cli.report.tables import print_table
 from noeira_cli.training.run_folder import locked
@@ -191,8 +190,7 @@ def _cells(trial: FrozenTrial) -> list[str]:
 
 
 def _typed(settings: dict[str, Any]) -> str:
-    pairs = ((key, v if isinstance(v, str) else json.dumps(v, separators=(",", ":"))) for key, v in settings.items())
-    return " ".join(f"{key}={value}" for key, value in pairs) or "(the starting settings)"
+    return command_line(settings) or "(the starting settings)"
 
 
 def _wait_until_free(folder: Path, seconds: float = 60) -> None:

@@ -1,7 +1,5 @@
 """What a sweep searches, and from where. It is kept in the sweep's folder, so that the sweep can go on."""
 
-import copy
-import functools
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,13 +7,14 @@ from typing import Any, Literal
 from noeira_cli.config import build, overrides, stored, yaml_files
 from noeira_cli.config.compose import Sources
 from noeira_cli.config.learners import refuse_misfit
-from noeira_cli.config.load import assemble
-from noeira_cli.config.validate import Config, to_plain, validate
+from noeira_cli.config.load import resolve
+from noeira_cli.config.validate import Config, validate
 from noeira_cli.errors import UsageError
 from noeira_cli.files import write_text
 from noeira_cli.ranges import Count
 from noeira_cli.tuning import space as spaces
 from noeira_cli.tuning.space import Dimension
+from noeira_cli.tuning.variation import varied
 
 FILE = "sweep.yaml"
 EVALUATIONS = 10
@@ -41,15 +40,8 @@ class SweepPlan:
     space: dict[str, Dimension]
 
     def config(self, settings: dict[str, Any]) -> Config:
-        """The start with these settings, validated. The updates for each transition stay as they were."""
-        config, trainer = copy.deepcopy(self.start), self.start["trainer"]
-        if trainer["updates_per_step"] and isinstance(count := settings.get("env.num_envs"), int | float):
-            ratio = trainer["updates_per_step"] / self.start["env"]["num_envs"]
-            config["trainer"]["updates_per_step"] = max(1, round(ratio * count))
-        for key, value in settings.items():
-            *path, name = key.split(".")
-            functools.reduce(_section, path, config)[name] = value
-        return validate(config)
+        """The start with these settings, validated."""
+        return validate(varied(self.start, settings))
 
     def save(self, folder: Path) -> None:
         """Write sweep.yaml."""
@@ -57,15 +49,9 @@ class SweepPlan:
         write_text(folder / FILE, yaml_files.dump({"sweep": asdict(self.options), "space": space, "start": self.start}))
 
 
-def _section(parent: dict[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(parent.get(name), dict):
-        parent[name] = {}
-    return parent[name]
-
-
 def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepPlan:
     """A key among the arguments is held fixed in an agent's own space, and is the start in the user's."""
-    start = validate(to_plain(assemble(arguments, sources)))
+    start = resolve(arguments, sources)
     refuse_misfit(start, build.reference_env(start, 1))
     named = {overrides.split(argument)[0] for argument in arguments}
     space = spaces.read(spaces.find(options.space or start["agent"]["name"], sources))

@@ -52,7 +52,15 @@ def load(compiler: str) -> bool:
     def build(folder: Path) -> Path:
         library = folder / "dense.so"
         command = [compiler, "-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *flags]
-        command += ["-mprfchw", f"-I{root / 'include'}", str(SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(library)]
+        command += [
+            "-mprfchw",
+            f"-I{root / 'include'}",
+            str(SOURCE),
+            f"-L{root / 'lib'}",
+            "-ltorch_cpu",
+            "-o",
+            str(library),
+        ]
         subprocess.run(command, check=True, capture_output=True)
         return library
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from noeira_cli.envs.audit import Finding, line_with
+from noeira_cli.envs.checks.finding import Finding, line_with
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.randomness import stream

@@ -1,0 +1,67 @@
+"""Torch calls that would keep a task off the GPU or out of a kernel."""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from noeira_cli.envs.checks.finding import Finding, innermost
+
+_READS = {"item", "tolist", "numpy", "cpu", "__array__", "__int__", "__float__", "__index__", "__format__", "__repr__"}
+_READS |= {"equal", "allclose", "__contains__"}
+_SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
+_FACTORIES = {"tensor", "as_tensor", "zeros", "ones", "full", "empty", "arange", "linspace", "eye"}
+_FACTORIES |= {"rand", "randn", "randint", "randperm", "normal"}
+_PASS_DEVICE = "Pass device=BUFFER.device, or use a *_like function."
+_MAKE_ONCE = "Make the tensor once, in __init__, and register it as a buffer."
+
+
+class Watcher(TorchFunctionMode):
+    """Judges each call made inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: dict[tuple[str, str], Finding] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if fault := _judge(getattr(func, "__name__", ""), args, kwargs):
+            frames = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)
+            if where := innermost(frames):
+                self.findings.setdefault(
+                    (where, fault[0]), Finding(where, *fault, gpu_only=fault[1] in (_PASS_DEVICE, _MAKE_ONCE))
+                )
+        return func(*args, **kwargs)
+
+
+def _judge(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
+    """What is wrong with one torch call, and the fix."""
+    if name in ("__bool__", "is_nonzero"):
+        return "a branch on a tensor", "Compute both sides and choose with torch.where(condition, a, b)."
+    if name in _READS:
+        return f"a host read ({name.strip('_')})", "Keep the value as a tensor, and compute with torch functions."
+    dynamic = name in _SHAPES or (name == "where" and len(args) + len(kwargs) == 1)
+    dynamic |= name == "repeat_interleave" and isinstance(args[-1], Tensor) and "output_size" not in kwargs
+    if name in ("__getitem__", "__setitem__"):
+        indices = [part for part in (args[1] if isinstance(args[1], tuple) else args[1:2]) if isinstance(part, Tensor)]
+        fills = name == "__setitem__" and len(indices) == 1 and not isinstance(args[2], Tensor)
+        dynamic = any(index.dtype == torch.bool for index in indices) and not fills
+        if any(index.dim() == 0 for index in indices):
+            return "a host read (a 0-d tensor as an index)", "Use index_select or gather."
+        if not dynamic and any(
+            isinstance(part, list) for part in (args[1] if isinstance(args[1], tuple) else args[1:2])
+        ):
+            return "a copy from the host (a list as an index)", _MAKE_ONCE
+        name = "indexing with a mask"
+    if dynamic:
+        return f"a data-dependent shape ({name})", "Work on every row, and choose with torch.where(mask, new, old)."
+    if name in _FACTORIES and not any(isinstance(argument, Tensor) for argument in args):
+        device = kwargs.get("device")
+        if device is None or isinstance(device, str):
+            return f"a tensor made without a device (torch.{name})", _PASS_DEVICE
+    if name in ("tensor", "as_tensor", "new_tensor") and args and not isinstance(args[-1], Tensor):
+        return f"a copy from the host ({name})", _MAKE_ONCE
+    return None

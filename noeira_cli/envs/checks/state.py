@@ -1,0 +1,64 @@
+"""State that a kernel would freeze or a checkpoint miss."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noeira_cli.envs.checks.finding import Finding, line_with
+from noeira_cli.envs.env import Env
+
+
+def _plain_attributes(env: Env) -> Iterable[tuple[str, Any]]:
+    own = vars(torch.nn.Module())
+    for module in env.task.modules():
+        yield from ((name, value) for name, value in vars(module).items() if name not in own)
+
+
+def fingerprints(env: Env) -> dict[str, str]:
+    """A fingerprint of each attribute that holds data."""
+
+    def fingerprint(value: Any) -> str:
+        if isinstance(value, np.random.Generator):
+            return repr(value.bit_generator.state)
+        if isinstance(value, random.Random | np.random.RandomState):
+            return repr(value.__getstate__())
+        if isinstance(value, torch.Generator | Tensor):
+            tensor = value.get_state() if isinstance(value, torch.Generator) else value
+            return str(hash(tensor.detach().double().numpy().tobytes()))
+        if isinstance(value, np.ndarray):
+            return str(hash(value.tobytes()))
+        if isinstance(value, list | tuple | set | dict):
+            return str([fingerprint(item) for item in (value.values() if isinstance(value, dict) else value)])
+        return repr(value) if isinstance(value, int | float | str | np.generic) else ""
+
+    return {name: fingerprint(value) for name, value in (*_plain_attributes(env), *env.task.named_buffers())}
+
+
+def loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
+    """`changed` names the attributes that stepping changed."""
+    saves_itself = type(env.task).get_extra_state is not torch.nn.Module.get_extra_state
+    for name, value in _plain_attributes(env):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, Tensor) for item in items):
+            problem = f"self.{name} is a tensor but not a buffer, so it is neither moved to the GPU nor saved"
+        elif name in changed and not (env.task.external and saves_itself):
+            problem = f"self.{name} is Python state that changes, which a kernel would freeze and a checkpoint miss"
+        else:
+            continue
+        where = line_with(env, rf"self\.{name}\b[^=(]*=(?!=)")
+        yield Finding(where, problem, f'Create it with self.register_buffer("{name}", ...).', unsaved=name in changed)
+    saved = env.task.state_dict()
+    for name, _ in env.task.named_buffers():
+        if name in changed and name not in saved:
+            problem = f"the buffer {name} changes but is not persistent, so a checkpoint would miss it"
+            yield Finding(line_with(env, rf"register_buffer\(.{name}"), problem, "Drop persistent=False.", unsaved=True)
+
+
+def host_random_state() -> str:
+    """Of numpy's and Python's generators."""
+    state: Any = np.random.get_state()
+    return repr((random.getstate(), state[1].tobytes(), state[2:]))

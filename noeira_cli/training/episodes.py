@@ -1,0 +1,37 @@
+"""What the training environments' totals say about a log interval."""
+
+from noeira_cli.envs.env import Totals
+from noeira_cli.envs.lineup import Lineup
+from noeira_cli.errors import RunError
+from noeira_cli.report.logger import Row
+
+# A run fails when more than this share of its steps, and at least this many, diverge in one log interval.
+DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10
+
+
+def totals_row(totals: Totals, steps: int, lineup: Lineup | None) -> Row:
+    """With many agents, rewards and returns are means over each policy's agents."""
+    row: Row = {"mean_reward": totals.reward / steps}
+    if totals.episodes:
+        row["episode_return"] = totals.episode_return / totals.episodes
+        row["episode_length"] = totals.episode_length / totals.episodes
+    if totals.by_agent is not None and lineup is not None:
+        rewards, returns = totals.by_agent
+        row["mean_reward"] = lineup.mean(rewards) / steps
+        if totals.episodes:
+            row["episode_return"] = lineup.mean(returns) / totals.episodes
+            row |= {f"{tag}/episode_return": lineup.mean(returns, tag) / totals.episodes for tag in lineup.tags}
+    if totals.diverged:
+        row["diverged"] = int(totals.diverged)
+    return row
+
+
+def fail_if_diverging(totals: Totals, steps: int, last_step: int) -> None:
+    """Raise if too many of the interval's `steps` broke down."""
+    diverged = int(totals.diverged)
+    if diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
+        raise RunError(
+            f"{diverged} of the {steps} steps up to step {last_step} diverged: the simulation blew up, "
+            "or an observation or reward was non-finite. Check the task with noeira check-env, and try a "
+            "smaller time step or weaker actuators."
+        )
