@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import AGENTS, TASKS, assert_same_run, custom, run, spawn, tiny
+from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env
 from noeira_cli.config import overrides, stored, yaml_files
@@ -27,6 +27,29 @@ def test_the_defaults_are_the_main_job():
     assert config.trainer.updates_per_step == 32
     config.env.num_envs = 1024
     assert config.trainer.updates_per_step == 1024
+
+
+@pytest.mark.parametrize("name", options("experiment", Sources()))
+def test_every_experiment_trains_on_another_task(name):
+    small = ["env=pendulum", "env.num_envs=4", "total_steps=256", "trainer.compile=false", "trainer.eval_episodes=1"]
+    if name == "pufferlib":
+        small += ["agent.minibatch_size=64"]
+    else:
+        small += ["agent.batch_size=16", "trainer.learning_starts=248"]
+    summary = run([f"experiment={name}", *small])
+    assert (summary["status"], summary["updates"] > 0) == ("done", True)
+
+
+def test_the_parallel_experiment_scales_its_replay_and_warm_up_but_not_its_updates():
+    config = load_config(["experiment=half_cheetah_parallel", "env.num_envs=4096"])
+    assert (config.replay.capacity, config.trainer.learning_starts) == (4096 * 1024, 4096 * 10)
+    assert config.trainer.updates_per_step == 8
+
+
+def test_the_manual_names_every_trainer_key_and_experiment():
+    manual = (ROOT / "docs/usage.md").read_text()
+    names = [*(f"trainer.{key}" for key in load_config([]).trainer), *options("experiment", Sources())]
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("text", ["1e6", "1_000_000", "1000000", "1.0e6", "1E6"])
