@@ -8,7 +8,9 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <vector>
 
 namespace {
 
@@ -21,6 +23,7 @@ constexpr int kRows = 6, kPanel = kLanes * kVectors, kLine = 64 / sizeof(float);
 // A product with an inner dimension above kMaxDepth is summed in slices, which stay in the cache.
 constexpr int kMaxDepth = 1024, kSlice = 128;
 constexpr int64_t kWorthThreads = 300000;  // multiplications; compiler.py says why
+constexpr int64_t kChunkWork = 390000;     // multiplications: about 10 microseconds
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
 
@@ -164,6 +167,35 @@ void multiply(const Block& block, int64_t row, int64_t end) {
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Gives each thread an even run of the work. One that finishes early takes from the others' runs,
+// since cores differ in speed: some are shared with other programs, and some are built slower.
+class Dealer {
+ public:
+  Dealer(int64_t count, int threads) : runs_(threads) {
+    for (int i = 0; i < threads; ++i) runs_[i].next = count * i / threads, runs_[i].end = count * (i + 1) / threads;
+  }
+
+  template <typename Function>
+  void work(int thread, int running, Function function) {
+    for (size_t turn = 0; turn < runs_.size(); ++turn) {
+      const int owner = (thread + turn) % runs_.size();
+      // The last chunk is left to an owner that has its panel packed. OpenMP may have started fewer than asked.
+      const int64_t spared = owner != thread && owner < running;
+      Run& run = runs_[owner];
+      for (int64_t index = run.next; index < run.end - spared;) {
+        if (run.next.compare_exchange_weak(index, index + 1)) function(index), index = run.next;
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Run> runs_;
+};
+
 }  // namespace
 
 extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
@@ -180,28 +212,40 @@ extern "C" AOTITorchError aoti_torch_cpu_noeira_dense(
   const Matrix out(*result);
 
   // Threads split the stack first, then the rows, so each finds the last layer's output in its cache.
+  // A job is one panel of one band of rows, and it is dealt out in chunks of rows.
   const int64_t panels = divide_up(b.columns, kPanel);
   const bool deep = b.rows > kMaxDepth;
+  const int threads = a.stack * a.rows * b.columns * b.rows > kWorthThreads ? omp_get_max_threads() : 1;
   const int64_t slice = deep ? kSlice : b.rows, most_bands = divide_up(a.rows, deep ? 16 : 64);
-  const int64_t bands = std::clamp<int64_t>(divide_up(omp_get_max_threads(), a.stack), 1, most_bands);
-  const int64_t jobs = a.stack * bands * panels;
-#pragma omp parallel for schedule(static) if (a.stack * a.rows * b.columns * b.rows > kWorthThreads)
-  for (int64_t job = 0; job < jobs; ++job) {
-    const int64_t member = job / (bands * panels), band = job / panels % bands, column = job % panels * kPanel;
-    const int64_t width = std::min<int64_t>(kPanel, b.columns - column);
+  const int64_t bands = std::clamp<int64_t>(divide_up(threads, a.stack), 1, most_bands);
+  const int64_t chunk_rows = deep || threads == 1 ? a.rows : divide_up(kChunkWork, b.rows * kPanel * kRows) * kRows;
+  const int64_t chunks = divide_up(divide_up(a.rows, bands), chunk_rows);
+  Dealer dealer(a.stack * bands * panels * chunks, threads);
+#pragma omp parallel num_threads(threads)
+  {
     alignas(64) float panel[kMaxDepth * kPanel], offsets[kPanel];
-    for (int64_t k = 0; k < b.rows; k += slice) {
-      const int64_t depth = std::min(slice, b.rows - k);
-      const bool last = k + depth == b.rows;
-      pack(b, b.at(member, k, column), depth, width, divide_up(width, kLanes) * kLanes, panel);
-      for (int j = 0; j < kPanel; ++j) {
-        offsets[j] = last && bias.data && j < width ? *bias.at(member, 0, column + j) : 0;
+    int64_t packed = -1;
+    dealer.work(omp_get_thread_num(), omp_get_num_threads(), [&](int64_t index) {
+      const int64_t job = index / chunks, member = job / (bands * panels), band = job / panels % bands;
+      const int64_t column = job % panels * kPanel, width = std::min<int64_t>(kPanel, b.columns - column);
+      const int64_t row = a.rows * band / bands + index % chunks * chunk_rows;
+      const int64_t end = std::min(row + chunk_rows, a.rows * (band + 1) / bands);
+      for (int64_t k = 0; k < b.rows; k += slice) {
+        const int64_t depth = std::min(slice, b.rows - k);
+        const bool last = k + depth == b.rows;
+        if (job != packed) {
+          pack(b, b.at(member, k, column), depth, width, divide_up(width, kLanes) * kLanes, panel);
+          for (int j = 0; j < kPanel; ++j) {
+            offsets[j] = last && bias.data && j < width ? *bias.at(member, 0, column + j) : 0;
+          }
+        }
+        const float* gates = last && gate.data ? gate.at(member, 0, column) : nullptr;
+        const Block block = {a.at(member, 0, k), panel, offsets, gates, out.at(member, 0, column), a.row_stride,
+                             a.column_stride, depth, b.columns, width, last && relu, k > 0};
+        multiply<kVectors>(block, row, end);
       }
-      const Block block = {a.at(member, 0, k), panel, offsets, last && gate.data ? gate.at(member, 0, column) : nullptr,
-                           out.at(member, 0, column), a.row_stride, a.column_stride, depth, b.columns, width,
-                           last && relu, k > 0};
-      multiply<kVectors>(block, a.rows * band / bands, a.rows * (band + 1) / bands);
-    }
+      packed = job;
+    });
   }
   return AOTI_TORCH_SUCCESS;
 }
