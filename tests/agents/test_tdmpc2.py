@@ -172,7 +172,7 @@ def test_planning_for_a_batch_is_mppi_for_each_environment(explore):
         returns = returns + GAMMA**HORIZON * alive * model.pair(model.critics, z, model.pi(z)[0]).mean(0)
         elites, weights = [], []
         for env, scores in enumerate(returns.view(2, 20)):
-            best = scores.argsort(descending=True)[:5]
+            best = scores.topk(5).indices  # plans that end after the same clamped action tie, and a sort picks others
             weight = (0.5 * (scores[best] - scores.max())).exp()
             elites.append(plans[env, best])
             weights.append(weight / weight.sum())
