@@ -48,6 +48,8 @@ class Engine:
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
         env, choice = self.collector.env, self.settings.compile
+        if choice == "auto" and self.settings.processes > 1 and self.device.type == "cpu":
+            choice = False  # compiled ranks can deadlock inside an update's shared library
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         wanted = {
             name

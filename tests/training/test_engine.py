@@ -68,5 +68,11 @@ def test_overlap_changes_nothing_where_it_cannot_apply(job):
     assert_same(play(make_engine([*job, "trainer.overlap=true"]), 14), play(make_engine(job), 14))
 
 
+def test_ranks_on_a_cpu_are_not_compiled_unless_asked():
+    engine = make_engine(tiny("trainer.compile=auto", "trainer.processes=2"))
+    engine.prepare(10**7, Silent())
+    assert set(engine.ways.values()) == {"eager"}
+
+
 def test_an_overlapped_run_resumes_exactly():
     resumed_equals_whole(tiny("env=hopper", "trainer.overlap=true", "replay=prioritised", "replay.n_step=3"))
