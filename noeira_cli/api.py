@@ -1,28 +1,27 @@
 """The Python interface. `noeira_cli` exports these names."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 
-from noeira_cli.config import build
+from noeira_cli.build.env import place, ready_made, reference_env
+from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
 from noeira_cli.config.arguments import check_value
-from noeira_cli.config.compose import Sources, compose
-from noeira_cli.config.job import Job
+from noeira_cli.config.compose import compose
 from noeira_cli.config.load import load
-from noeira_cli.config.trained import Trained, refuse_misfit
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import to_plain, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
+from noeira_cli.hardware import devices
 from noeira_cli.networks.factory import Network
 from noeira_cli.ranges import Count, Device, Seed
-from noeira_cli.report.dashboard import choose_display
-from noeira_cli.report.logger import Row
-from noeira_cli.training import devices
+from noeira_cli.train import train as train
 from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
 from noeira_cli.training.policies import Acting
 
@@ -32,30 +31,12 @@ def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None 
     return load(overrides, Sources(None if config_dir is None else Path(config_dir)))
 
 
-def train(
-    config: DictConfig | Mapping[str, Any],
-    should_stop: Callable[[Row], bool] | None = None,
-    *,
-    env: Env | Task | None = None,
-    network: Network | None = None,
-    logger: Any = None,
-) -> dict[str, Any]:
-    """Run a job. Returns what summary.json holds, with the logged rows under `rows`.
-
-    `should_stop` sees each row. `env` is a Task or comes from `make_env`; `network` builds a module
-    from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list of them.
-    """
-    if not isinstance(config, Mapping):
-        raise UsageError('train takes a config, such as load_config(["env=hopper"]).')
-    return Job(config, choose_display(), env, network, logger, should_stop).run()
-
-
 def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
     """A module, on the CPU, from raw observations [B, O] to actions in the env's units.
 
     One with an LSTM or a planner has a memory: call its `reset(mask)` where episodes end.
     """
-    return Trained(checkpoint, (), trust, _warn).policy(network)
+    return LoadedCheckpoint(checkpoint, (), trust, _warn).policy(network)
 
 
 def evaluate(
@@ -71,12 +52,12 @@ def evaluate(
     A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
     """
     episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)
-    env = None if env is None else build.ready_made(env)
+    env = None if env is None else ready_made(env)
     if isinstance(checkpoint, torch.nn.Module):
         if env is None:
             raise UsageError("To score a policy, pass env=make_env(...) too.")
         return run_episodes(checkpoint, env, episodes, seed)
-    trained = Trained(checkpoint, (), trust, _warn)
+    trained = LoadedCheckpoint(checkpoint, (), trust, _warn)
     policy, env = trained.policy(), env or trained.env(min(episodes, MAX_EVAL_ENVS), _warn)
     refuse_misfit(policy, env)
     return run_episodes(policy, env, episodes, seed)
@@ -88,8 +69,8 @@ def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = 
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)
-    place, _, _ = devices.choose(check_value("device", str(device), Device))
-    env = build.place(build.reference_env(config, config["env"]["num_envs"]), physics, place, _warn)
+    chosen, _, _ = devices.choose(check_value("device", str(device), Device))
+    env = place(reference_env(config, config["env"]["num_envs"]), physics, chosen, _warn)
     env.recipe = config["env"]
     return env
 

@@ -27,3 +27,8 @@ def first_line(error: BaseException) -> str:
     """An error from another library, short enough to quote."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def describe_error(error: BaseException) -> str:
+    """The whole message of one of noeira's errors, or the first line of any other."""
+    return str(error) if isinstance(error, UsageError | RunError) else first_line(error)

@@ -1,7 +1,8 @@
 """Reading text as people save it, and writing files so that a crash never leaves half of one."""
 
-import codecs
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,15 +39,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
-    """A text file with any byte-order mark and any line ends."""
+    """Read a UTF-8 or UTF-16 file, with or without a byte-order mark, and with any line ends."""
     try:
         data = path.read_bytes()
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -4,7 +4,6 @@ import atexit
 import functools
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -27,11 +26,6 @@ def writable(key: str, path: Path) -> Path:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"{key}={path} cannot be written. Choose another name or folder.")
     return path
-
-
-def child_environment() -> dict[str, str]:
-    """With `python -P`, this makes a child import what this process would: no more, and no less."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
 
 
 def cache_dir(name: str) -> Path:

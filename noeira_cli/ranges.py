@@ -22,6 +22,10 @@ class Range:
         below = value < self.high if self.open_high else value <= self.high
         return above and below
 
+    def check(self, value: float) -> float:
+        """Return the value, or raise ValueError if it is out of range."""
+        return Rule(self.__contains__, str(self)).check(value)
+
     def __str__(self) -> str:
         parts = []
         if math.isfinite(self.low):
@@ -37,6 +41,12 @@ class Rule:
 
     holds: Callable[[Any], object]
     wording: str
+
+    def check(self, value: Any) -> Any:
+        """Return the value, or raise ValueError if it breaks the rule."""
+        if not self.holds(value):
+            raise ValueError(self.wording)
+        return value
 
 
 COSINE = "cosine"

@@ -11,16 +11,18 @@ import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import offline_inductor
 import torch
 
-from noeira_cli.config.assembly import Assembly
-from noeira_cli.config.compose import Sources, options
+from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import Sources
+from noeira_cli.kernels.trace import Program, trace
 from noeira_cli.report.display import Silent
-from noeira_cli.training.kernels.trace import Program, trace
 
+TASKS = Path(__file__).parents[1] / "tests" / "tasks.py"
 # Each agent at its defaults, but for these. A further layer, or pass of the planner, would only repeat the same code.
 SPECIAL = {
     "crossq": "network.hidden=[2048] network.actor_hidden=[256]",
@@ -72,8 +74,8 @@ def main(jobs: list[list[str]]) -> int:
     """The exit status."""
     results: dict[str, bool] = {}
     for job in jobs:
-        engine, _ = Assembly(resolve([*job, "device=cpu"], Sources()), Silent()).build()
-        for name in engine.ways:
+        engine, _ = EngineBuilder(resolve([*job, "device=cpu"], Sources()), Silent()).build()
+        for name in engine.execution_modes:
             program = trace(engine.collector, engine.kernels[name])
             code = repr((program.graph.code, [tensor.shape for tensor in program.tensors]))
             if code not in results:  # agents share some kernels, such as `store`
@@ -84,7 +86,8 @@ def main(jobs: list[list[str]]) -> int:
 
 
 if __name__ == "__main__":
-    every_agent = [[f"agent={name}", *SPECIAL.get(name, "").split()] for name in options("agent", Sources())]
+    every_agent = [[f"agent={name}", *SPECIAL.get(name, "").split()] for name in Sources().files("agent")]
+    every_agent.append([f"env.task={TASKS}:Secret", "replay=n_step", "network.hidden=[8]"])  # observation groups
     with tempfile.TemporaryDirectory() as cache:  # a real run must never find what was built for a pretend card
         os.environ |= {"NOEIRA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         offline_inductor.pretend_h100()

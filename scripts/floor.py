@@ -8,10 +8,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from noeira_cli import load_config
-from noeira_cli.config.assembly import Assembly
+from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.validate import to_plain
+from noeira_cli.kernels.runner import prepare
 from noeira_cli.report.display import Silent
-from noeira_cli.training.kernels.runner import prepare
 
 SIDE, PAIRS, SECONDS = 256, 32, 0.7
 
@@ -42,21 +42,21 @@ class Floor:
     """Of the job that `arguments` describe."""
 
     def __init__(self, arguments: list[str]) -> None:
-        self.assembly = Assembly(to_plain(load_config(arguments)), Silent())
-        with self.assembly.tuned():
-            engine, _ = self.assembly.build()
+        self.builder = EngineBuilder(to_plain(load_config(arguments)), Silent())
+        with self.builder.process_settings():
+            engine, _ = self.builder.build()
             engine.reset()
             engine.collect(0)
             work = engine.learner.work().values()
             self.flops_per_step = sum(each.rate * flops(each.kernel) for each in work) / engine.stride
             self.products = Products().to(engine.device)
             # BLAS alone would flatter the share, since it is slower than dense.cpp on some processors.
-            self.ways = [self.products.forward, prepare(self.products, self.products.forward, compiled=True)]
+            self.execution_modes = [self.products.forward, prepare(self.products, self.products.forward, compiled=True)]
 
     def rates(self) -> list[float]:
         """FLOP a second, now: of torch's BLAS, and of noeira's compiled products."""
-        with self.assembly.tuned():
-            return [self._rate(way) for way in self.ways]
+        with self.builder.process_settings():
+            return [self._rate(way) for way in self.execution_modes]
 
     def _rate(self, way: Callable[[], None]) -> float:
         calls, began = 0, time.perf_counter()

@@ -79,7 +79,7 @@ def main() -> int:
         inside(names[0], options, settings)
         return 0
 
-    from noeira_cli.training.devices import choose
+    from noeira_cli.hardware.devices import choose
 
     try:
         choose("cuda")

@@ -41,8 +41,8 @@ class Report:
 
 def job(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """`noeira train`, which stops itself in time if it cannot finish."""
-    from noeira_cli.config.records import read_summary
     from noeira_cli.report.metrics_file import read_rows
+    from noeira_cli.runs.folder import read_summary
 
     began = time.monotonic()
     limit = f"trainer.max_minutes={max(deadline - began - CLOSING_SECONDS, 1) / 60}"
@@ -83,9 +83,9 @@ def graphs(report: Report, settings: list[str], options: argparse.Namespace, dea
 
 def sweep(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """Acting, stepping and storing. Updates are left out, since they cost the same on both back ends."""
-    from noeira_cli.config.build import MJX_FROM_ENVS
+    from noeira_cli.envs.physics.backends import MJX
 
-    report.update(auto_takes_mjx_from=MJX_FROM_ENVS)
+    report.update(auto_takes_mjx_from=MJX.auto_from_envs)
     as_asked, slowest = True, 0.0
     mjx_wins: dict[int, bool] = {}
     for count in map(int, options.sizes.split(",")):
@@ -104,7 +104,7 @@ def sweep(report: Report, settings: list[str], options: argparse.Namespace, dead
         slowest = max(slowest, time.monotonic() - began)
     start = report.found["mjx_wins_from"]
     verdict = f"MJX is faster from {start:,} environments" if start else "MJX is slower even at the largest size"
-    print(f"{verdict}, and env.physics=auto takes it from {MJX_FROM_ENVS:,}.")
+    print(f"{verdict}, and env.physics=auto takes it from {MJX.auto_from_envs:,}.")
     return as_asked
 
 
@@ -116,8 +116,8 @@ def crossover(mjx_wins: dict[int, bool]) -> int | None:
 
 def profile(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """What `noeira profile` measures. The trace goes beside the report."""
-    from noeira_cli.config.compose import Sources
     from noeira_cli.config.load import resolve
+    from noeira_cli.config.sources import Sources
     from noeira_cli.report.display import Display
     from noeira_cli.tuning.profile import profile
 
@@ -139,15 +139,15 @@ def _speed(settings: list[str], seconds: float, learn: bool) -> dict[str, Any]:
     """Steps a second in a run's steady state, with no logging, evaluation or saving."""
     import torch
 
-    from noeira_cli.config.assembly import Assembly
-    from noeira_cli.config.compose import Sources
+    from noeira_cli.build.engine import EngineBuilder
     from noeira_cli.config.load import resolve
+    from noeira_cli.config.sources import Sources
     from noeira_cli.report.display import Display
 
     config = resolve([*settings, "device=cuda", "trainer.learning_starts=0"], Sources())
-    assembly = Assembly(config, Display())
-    with assembly.tuned():
-        engine, _ = assembly.build()
+    builder = EngineBuilder(config, Display())
+    with builder.process_settings():
+        engine, _ = builder.build()
         engine.prepare(config["total_steps"], Display())
         engine.reset()
         iteration = updates = 0
@@ -159,7 +159,7 @@ def _speed(settings: list[str], seconds: float, learn: bool) -> dict[str, Any]:
             torch.cuda.synchronize()
         rate = (iteration - first) * engine.stride / (time.perf_counter() - began)
         engine.release()
-    return {"steps_per_second": rate, "kernels": engine.ways, "fallbacks": engine.preparer.fallbacks}
+    return {"steps_per_second": rate, "kernels": engine.execution_modes, "fallbacks": engine.preparer.fallbacks}
 
 
 def _tests(report: Report, file: str) -> bool:

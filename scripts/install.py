@@ -1,8 +1,9 @@
 """Installs this checkout into the running Python, with a torch and a JAX that fit the NVIDIA driver.
 
-usage: install.py EXTRA[,EXTRA...]. It needs only the standard library.
+usage: install.py EXTRA[,EXTRA...]. It first installs NVIDIA's small Python binding, to ask the driver with.
 """
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from noeira_cli.training.driver import DEFAULT_BUILD, Driver, fitting_torch, nvidia_driver  # noqa: E402
+
+def pip_install(*arguments: str) -> None:
+    """Exit with pip's status if it fails."""
+    if status := subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", *arguments], cwd=ROOT):
+        sys.exit(status)
 
 
-def plan(extras: str, driver: Driver | None) -> tuple[str, list[list[str]]]:
+def plan(extras: str) -> tuple[str, list[list[str]]]:
     """What to tell the user, and the arguments of each `pip install`."""
+    from noeira_cli.hardware.driver import DEFAULT_BUILD, fitting_torch, nvidia_driver
+
+    driver = nvidia_driver()
     package = ["--editable", f".[{extras}]"]
     pinned = ["--constraint", "constraints.txt", *package]
     if driver is None or not driver.gpus:
@@ -36,8 +44,9 @@ def plan(extras: str, driver: Driver | None) -> tuple[str, list[list[str]]]:
 
 
 if __name__ == "__main__":
-    message, calls = plan(sys.argv[1], nvidia_driver())
+    pip_install("nvidia-ml-py")
+    importlib.invalidate_caches()
+    message, calls = plan(sys.argv[1])
     print(message, flush=True)
     for arguments in calls:
-        if status := subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", *arguments], cwd=ROOT):
-            sys.exit(status)
+        pip_install(*arguments)

@@ -23,8 +23,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 
-from noeira_cli.training.kernels.compiler import for_gpu
-from noeira_cli.training.kernels.trace import Program
+from noeira_cli.kernels.compiler import for_gpu
+from noeira_cli.kernels.trace import Program
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 H100 = types.SimpleNamespace(

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from noeira_cli import evaluate, load_config, train
-from noeira_cli.config import build
-from noeira_cli.config.compose import Sources, options
-from noeira_cli.config.learners import build_learner, built_in_agents
+from noeira_cli.build.env import place, reference_env, stepping_device
+from noeira_cli.build.learner import build_learner, built_in_agents
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.report.display import Silent
 from noeira_cli.training.collector import Collector
@@ -22,7 +22,7 @@ from noeira_cli.training.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
-AGENTS = options("agent", Sources())
+AGENTS = list(Sources().files("agent"))
 NOEIRA = [sys.executable, "-m", "noeira_cli"]
 
 TINY = "device=cpu network.hidden=[16,16] env.num_envs=4 total_steps=240 trainer.log_every=40 trainer.eval_every=80"
@@ -60,12 +60,11 @@ def run(arguments, **options):
 def make_engine(arguments, device="cpu", way=None):
     """A run's tensors, reset and ready to collect. `way` prepares each kernel."""
     config, device = validate(to_plain(load_config(arguments))), torch.device(device)
-    env = build.reference_env(config, config["env"]["num_envs"])
-    there = env.traceable or build.prefers_mjx(config["env"]["physics"], env.num_envs, device)
-    env = build.place(env, config["env"]["physics"], device if there else build.CPU, print)
+    env, physics = reference_env(config, config["env"]["num_envs"]), config["env"]["physics"]
+    env = place(env, physics, stepping_device(env, physics, env.num_envs, device), print)
     collector = Collector(env, build_learner(config, env, None, device))
     engine = Engine(collector, Settings(**config["trainer"]), config["seed"])
-    for name in engine.ways if way else ():
+    for name in engine.execution_modes if way else ():
         engine.kernels[name] = way(collector, engine.kernels[name])
     engine.learner.clear()
     engine.reset()
@@ -91,7 +90,9 @@ def play(engine, iterations=45):
     for iteration in range(iterations):
         updates += engine.iterate(iteration, updates, engine.learner.learning_starts)
     assert addresses == [tensor.data_ptr() for tensor in (*collector.parameters(), *collector.buffers())]
-    return collector.state_dict() | {f"bulk {index}": part for index, part in enumerate(engine.learner.bulk())}
+    return collector.state_dict() | {
+        f"bulk {index}": part for index, part in enumerate(engine.learner.replay_tensors())
+    }
 
 
 def last(folder, name="last.pt"):
@@ -158,6 +159,8 @@ LSTM = "agent.use_rnn=true agent.rnn_size=8 agent.bptt_horizon=3 agent.batch_siz
 PUFFER = (
     "agent.prio_alpha=0.8 agent.vtrace_rho_clip=1 agent.vtrace_c_clip=1 agent.vf_clip_coef=0.2 agent.optimizer=muon"
 )
+SECRET = [*custom("Secret"), "env.one_step=false"]
+PAYLOAD = custom("Payload", ROOT / "examples/payload.py")
 VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGENTS} | {
     "prioritised": tiny(
         "replay=prioritised", "replay.n_step=3", "network=layer_norm", "agent.alpha=[cosine,[0,1],[99,0]]"
@@ -168,6 +171,7 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
     "tag": tiny(
         "env=tag", "env.catch_radius=1", "agent.bptt_horizon=3", "policies.runners.agent.use_rnn=true", agent="ppo"
     ),
+    "groups": tiny(*SECRET, "replay=n_step", "network.normalize_obs=true"),
     "market": tiny(*custom("Market"), agent="ppo"),
 }
 """Every agent, and between them every replay, network option and way of batching."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from noeira_cli import Group, MujocoTask, MultiAgentTask, Task
+from noeira_cli import Group, MujocoTask, MultiAgentTask, ObservationGroups, Task
 
 
 class Match(Task):
@@ -43,6 +43,27 @@ class Pair(Match):
     def step(self, action):
         reward = (action[:, 0] - 5 == (self.x[:, 0] > 0)).float() + (action[:, 1] == 2)
         return reward, torch.ones_like(reward, dtype=torch.bool)
+
+
+class Delayed(Match):
+    """Two steps: the first action's miss is observed, and is charged at the second step."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.observation_space = Box(-1, 3, (2,))
+        self.register_buffer("second", torch.zeros(num_envs, 1))
+
+    def reset(self, mask):
+        super().reset(mask)
+        self.second.masked_fill_(mask[:, None], 0)
+
+    def observe(self):
+        return torch.cat([self.x, self.second], dim=1)
+
+    def step(self, action):
+        reward, ended = -(self.x * self.second)[:, 0], self.second[:, 0] > 0
+        self.x, self.second = torch.where(ended[:, None], self.x, (action - 3 - self.x).abs()), self.second * 0 + 1
+        return reward, ended
 
 
 class Counter(Match):
@@ -363,3 +384,53 @@ class Hungry(Counter):
     def __init__(self, num_envs):
         super().__init__(num_envs)
         self.ballast = b"x" * (num_envs << 22)
+
+
+class Secret(Match):
+    """Match, plus a bonus that only the critic is told of. It also shows a picture of its cue, and a flag."""
+
+    def __init__(self, num_envs, one_step: bool = True, hidden: bool = False):
+        super().__init__(num_envs)
+        groups = {
+            "bonus": Box(-1, 1, ()),
+            "cue": Box(-1, 1, (1,), np.float64),
+            "picture": Box(0, 3, (2, 2), np.uint8),
+            "flag": Box(0, 1, (1,), np.bool_),
+        }
+        self.observation_space = ObservationGroups(groups, critic_only=["bonus"])
+        self.one_step, self.hidden = one_step, hidden
+        self.register_buffer("bonus", torch.zeros(num_envs))
+
+    def reset(self, mask):
+        super().reset(mask)
+        self.bonus = torch.where(mask, 2 * torch.rand_like(self.bonus) - 1, self.bonus)
+
+    def observe(self):
+        picture = (1.5 * (self.x + 1)).to(torch.uint8)[..., None].expand(-1, 2, 2)
+        return {"bonus": self.bonus * (not self.hidden), "cue": self.x, "picture": picture, "flag": self.x > 0}
+
+    def step(self, action):
+        reward, ended = super().step(action)
+        self.x = -self.x
+        return reward + 3 * self.bonus, ended & self.one_step
+
+    def metrics(self):
+        return {"bonus": self.bonus, "good bonus": torch.where(self.bonus > 0, self.bonus, torch.nan)}
+
+
+class Levels(Counter):
+    """Each environment has a level, which rises at every step, and all share a bonus. It pays both."""
+
+    def __init__(self, num_envs, shared: tuple[str, ...] = ("bonus",)):
+        super().__init__(num_envs, ends=(1,))
+        self.shared = shared
+        self.register_buffer("level", torch.zeros(num_envs))
+        self.register_buffer("bonus", torch.zeros(()))
+
+    def step(self, action):
+        reward = self.level + self.bonus
+        self.level, self.bonus = self.level + 1000, self.bonus + 1
+        return reward, super().step(action)[1]
+
+    def shared_state(self):
+        return self.shared

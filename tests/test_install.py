@@ -1,23 +1,22 @@
-"""What `make` installs for each driver. Scripts stand in for nvidia-smi and for pip."""
+"""What `make` installs for each driver. The driver's answers are made up, and a script stands in for pip."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
 
+import fake_nvml
+import pynvml
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 from support import ROOT
 
-from noeira_cli.training.driver import NEWEST_TORCH
+from noeira_cli.hardware.driver import NEWEST_TORCH
 
-SMI = """#!/bin/sh
-case "$1" in --query-gpu=compute_cap) echo {capability};; --query-gpu*) echo "Some GPU, 570.1";;
-*) echo "| Driver Version: 570.1  CUDA Version: {cuda} |";; esac
-"""
 PINNED = "--constraint constraints.txt --editable .[plot]"
 
 
@@ -30,22 +29,23 @@ def other_build(build):
     ("cuda", "capability", "calls", "words"),
     [
         (None, None, [PINNED], "no NVIDIA GPU"),
-        ("13.0", "9.0", [f"{PINNED} jax[cuda13]"], "CUDA 13.0, and jax[cuda13]"),
-        ("12.4", "8.9", other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
-        ("13.0", "7.0", other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
-        ("12.8", "12.0", other_build("2.11.0+cu128"), "torch 2.11.0 for CUDA 12.8"),
-        ("11.4", "unknown field", [PINNED], "until the driver is upgraded"),
+        (13000, (9, 0), [f"{PINNED} jax[cuda13]"], "CUDA 13.0, and jax[cuda13]"),
+        (12040, (8, 9), other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
+        (13000, (7, 0), other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
+        (12080, (12, 0), other_build("2.11.0+cu128"), "torch 2.11.0 for CUDA 12.8"),
+        (11040, (7, 0), [PINNED], "until the driver is upgraded"),
     ],
 )
 def test_torch_and_jax_fit_the_driver(tmp_path, cuda, capability, calls, words):
-    if cuda is not None:
-        Path("nvidia-smi").write_text(SMI.format(cuda=cuda, capability=capability))
-        Path("nvidia-smi").chmod(0o755)
     Path("pip.py").write_text("import sys; print(*sys.argv[3:])")
+    for file in (pynvml.__file__, fake_nvml.__file__):
+        shutil.copy(file, tmp_path)
     # With -S, nothing that is installed can be imported, as in a new virtual environment.
-    command = [sys.executable, "-S", ROOT / "scripts/install.py", "plot"]
-    environment = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
-    message, *made = subprocess.check_output(command, env=environment, text=True).splitlines()
+    script = f"import fake_nvml, runpy; fake_nvml.install(setattr, {cuda}, {capability}); "
+    script += f"runpy.run_path({str(ROOT / 'scripts/install.py')!r}, run_name='__main__')"
+    command, environment = [sys.executable, "-S", "-c", script, "plot"], os.environ | {"PYTHONPATH": str(tmp_path)}
+    first, message, *made = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert first == "nvidia-ml-py"
     assert words in message
     assert made == calls
 

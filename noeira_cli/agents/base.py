@@ -7,8 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.factory import Network, Networks, on_first_columns
 from noeira_cli.networks.norms import Normaliser, Unchanged
+from noeira_cli.networks.optim import Optimiser
+from noeira_cli.observations import Groups
 from noeira_cli.replay.base import Layout
 
 
@@ -26,6 +28,17 @@ class Problem(NamedTuple):
     """How many in each environment this one acts for."""
     processes: int = 1
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
+    groups: Groups = ()
+    """If observations come in groups, those that are joined, in this order, into the vector that the agent gets."""
+
+    @property
+    def actor_observation_size(self) -> int:
+        """How much of an observation the actor may see. The critic-only groups follow that part."""
+        return self.observation_size - sum(group.size for group in self.groups if group.critic_only)
+
+    def actor_network(self, network: Network, outputs: int) -> nn.Module:
+        """Build a network that is given whole observations, and reads only the actor's part."""
+        return on_first_columns(network, self.actor_observation_size, self.observation_size, outputs)
 
     @property
     def stride(self) -> int:
@@ -55,6 +68,14 @@ class Agent(nn.Module, ABC):
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
     """The kinds that it can take: continuous, discrete or both."""
     replay_kind: ClassVar[str]
+    learner_class: ClassVar[str]
+    """The import path of the `AgentLearner` that runs it in the loop."""
+    plans: ClassVar[bool] = False
+    """Whether it acts by planning in a model, which it trains on the random steps before it first acts."""
+    many_agents: ClassVar[bool] = False
+    """Whether it can be a policy in a task with many agents. Its learner then takes `frozen` too."""
+    privileged_critic: ClassVar[bool] = False
+    """Whether it keeps critic-only observation groups from its actor. If not, it is never given them."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """The settings that shape its state, which a resumed run cannot change."""
     metrics: tuple[str, ...]
@@ -64,7 +85,13 @@ class Agent(nn.Module, ABC):
         super().__init__()
         self.problem = problem
         self.normaliser = Normaliser(problem.observation_size) if networks.normalize_obs else Unchanged()
-        self.layout = Layout(problem.num_envs * problem.agents, problem.observation_size, problem.action_size)
+        copies = problem.num_envs * problem.agents
+        self.layout = Layout(copies, problem.observation_size, problem.action_size, groups=problem.groups)
+
+    def weights(self) -> dict[str, Tensor]:
+        """What it has learned: its state dict, with normalisers and target networks, but without its optimisers."""
+        optimisers = tuple(f"{name}." for name, module in self.named_modules() if isinstance(module, Optimiser))
+        return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(optimisers)}
 
     @abstractmethod
     def greedy(self) -> nn.Module:
@@ -79,8 +106,7 @@ class OffPolicyAgent(Agent):
     """One that learns from a replay, a batch at a time."""
 
     replay_kind = "transitions"
-    plans: ClassVar[bool] = False
-    """Whether it acts by planning in a model, which it trains on the random steps before it first acts."""
+    learner_class = "noeira_cli.training.learners.off_policy.OffPolicyLearner"
     batch_size: int
     gamma: float
     actor_delay: int = 1

@@ -1,5 +1,6 @@
 """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor, nn
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem, mode
 from noeira_cli.agents.critics import q_values, regression
-from noeira_cli.networks.factory import Network, Networks
+from noeira_cli.networks.factory import Network, Networks, Renormalisable
 from noeira_cli.networks.heads import SquashedGaussian
-from noeira_cli.networks.mlp import MLP, ensemble
+from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, trainable
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.temperature import Temperature
@@ -20,6 +21,7 @@ from noeira_cli.replay.uniform import Batch
 class CrossQ(OffPolicyAgent):
     """A network uses, and learns, its batch's statistics only in the pass that trains it."""
 
+    privileged_critic = True
     fixed = ("critics", "initial_alpha")
     metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
 
@@ -46,12 +48,12 @@ class CrossQ(OffPolicyAgent):
 
         def renormalised(network: Network, inputs: int, outputs: int) -> nn.Module:
             module = network(inputs, outputs)
-            if isinstance(module, MLP):  # a user's own class brings its own normalisation
+            if isinstance(module, Renormalisable):  # any other network brings its own normalisation
                 module.add_batch_renorm(renorm_warm_up)
             return module
 
         observations, actions, betas = problem.observation_size, problem.action_size, (adam_beta1, 0.999)
-        self.actor = SquashedGaussian(renormalised(networks.actor, observations, 2 * actions))
+        self.actor = SquashedGaussian(problem.actor_network(partial(renormalised, networks.actor), 2 * actions))
         self.critics = ensemble([renormalised(networks.critic, observations + actions, 1) for _ in range(critics)])
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor), betas), Adam(trainable(self.critics), betas)

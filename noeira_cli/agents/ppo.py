@@ -1,4 +1,8 @@
-"""Proximal Policy Optimization (Schulman et al., 2017), with PufferLib's additions under its names."""
+"""Proximal Policy Optimization (Schulman et al., 2017), with PufferLib's additions under its names.
+
+All of its maths is here, in the order of use: act, record a step, estimate advantages, weigh a minibatch,
+compute the loss, and step the optimiser. `OnPolicyLearner` calls these, and `Minibatches` only moves rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +10,26 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from noeira_cli.agents.base import Agent, Problem, Recurrent
 from noeira_cli.agents.batch_sizes import minibatch_sizes, rollout_sizes
+from noeira_cli.errors import UsageError
+from noeira_cli.networks import replicas
 from noeira_cli.networks.actor_critic import ActorCritic
 from noeira_cli.networks.factory import Networks
-from noeira_cli.networks.heads import Categorical, Gaussian
+from noeira_cli.networks.heads import Categorical, Gaussian, gumbel
 from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import Normaliser, Unchanged
 from noeira_cli.networks.optim import Adam, clip_norm, trainable
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.ranges import Amount, Beta, Count, Fraction, LearningRate, NonNegative, Positive
 from noeira_cli.replay.minibatches import Chunk, Sampling
+from noeira_cli.replay.rollout import Record
 
 
-class Likeliest(Recurrent):
-    """The network and the distribution that reads it. Called, it gives the likeliest action."""
+class PPOPolicy(Recurrent):
+    """The actor-critic network and its action distribution. Called, it gives the most likely action."""
 
     def __init__(self, network: ActorCritic, distribution: Gaussian | Categorical, memory_size: int) -> None:
         super().__init__()
@@ -33,10 +41,15 @@ class Likeliest(Recurrent):
         return self.distribution.sample(outputs) if explore else self.distribution.mode(outputs), memory
 
 
+Likeliest = PPOPolicy  # its name in programs written for earlier releases
+
+
 class PPO(Agent):
-    """`Minibatches` computes the advantages and draws the data, as `sampling` asks."""
+    """Collects a rollout with the current policy, and then takes some epochs of clipped policy-gradient steps on it."""
 
     actions, replay_kind = ("continuous", "discrete"), "rollouts"
+    learner_class = "noeira_cli.training.learners.on_policy.OnPolicyLearner"
+    many_agents = privileged_critic = True
     fixed = (
         "batch_size",
         "bptt_horizon",
@@ -109,10 +122,10 @@ class PPO(Agent):
         choices = problem.choices
         distribution = Categorical(choices) if choices else Gaussian(problem.action_size, initial_log_std)
         lstm_size = rnn_size if use_rnn else None
-        network = ActorCritic(problem.observation_size, distribution.inputs, networks, shared_encoder, lstm_size)
-        self.policy = Likeliest(network, distribution, memory_size)
+        inputs, critic_only = problem.observation_size, problem.observation_size - problem.actor_observation_size
+        network = ActorCritic(inputs, distribution.inputs, networks, shared_encoder, lstm_size, critic_only)
+        self.policy = PPOPolicy(network, distribution, memory_size)
         self.reward_normaliser = Normaliser(1, centre=False) if normalize_reward else Unchanged()
-        """It is shown the running discounted returns, and scales the rewards."""
         if optimizer == "muon":
             self.optimiser: Muon | Adam = Muon(self.policy, adam_beta1)
         else:
@@ -125,6 +138,8 @@ class PPO(Agent):
         sampling = self.sampling
         return {"agent.max_minibatch_size": sampling.pieces * sampling.piece // sampling.chunks}
 
+    # 1. Collect a rollout.
+
     def act(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """A sampled action, its log-probability, the observation's value, and the next memory."""
         network, distribution = self.policy.network, self.policy.distribution
@@ -134,12 +149,61 @@ class PPO(Agent):
         return action, distribution.score(outputs, action)[0], network.critic(features)[:, 0], memory
 
     def value(self, obs: Tensor, memory: Tensor) -> Tensor:
-        """For bootstrapping: the memory does not move on."""
+        """The value of an observation, to bootstrap from. The memory is not advanced."""
         return self.policy.network.critic(self.policy.network.features(obs[:, None], memory)[0])[:, 0]
+
+    def scale_reward(self, reward: Tensor, returns: Tensor, done: Tensor, counted: Tensor | None) -> Tensor:
+        """Divide rewards, [B, 1], by the running deviation of the discounted `returns`, which are updated in place.
+
+        The rows where `counted` is true enter that deviation. With None, it stays as it is.
+        """
+        discounted = self.sampling.gamma * returns + reward
+        returns.copy_(discounted.masked_fill(done[:, None], 0))
+        if counted is not None:
+            self.reward_normaliser.observe(discounted, counted)
+        return self.reward_normaliser(reward)
+
+    # 2. Estimate its advantages.
+
+    def advantages(self, record: Record, value: Tensor, ratio: Tensor) -> Tensor:
+        """For a rollout, [copies, steps], given the newest values and ratios π/π_old of its steps."""
+        sampling = self.sampling
+        continues = pad((record.done[:, :-1] == 0) & (record.valid[:, 1:] > 0), (0, 1))
+        # Where the next column is not the step's successor, the value recorded for the true one joins the reward.
+        reward = record.valid * (record.reward + sampling.gamma * record.next_value.masked_fill(continues, 0))
+        shifted = pad(record.valid * value, (0, 1)), pad(reward, (1, 0)), pad(~continues, (1, 0)), pad(ratio, (0, 1))
+        rates = sampling.gamma, sampling.gae_lambda, sampling.rho_clip, sampling.c_clip
+        return compute_advantage(*shifted, *rates)[:, :-1]
+
+    def explained_variance(self, advantage: Tensor, value: Tensor, valid: Tensor) -> Tensor:
+        """The share of the returns' variance that the values account for."""
+        unexplained, whole = (_moments(x, valid)[2] for x in (advantage, advantage + value))
+        return torch.where(whole > 0, 1 - unexplained / whole, 0)
+
+    # 3. Draw a minibatch, in shuffled order or by priority, and set its targets.
 
     def progress(self, step: Tensor) -> Tensor:
         """The share of the run's rollouts that came before the one that ends at `step`."""
         return ((step // (self.layout.span * self.problem.stride) - 1) / self.rollouts).clamp(0, 1)
+
+    def draw_by_priority(self, advantage: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw segments, [segments, steps], by the size of their advantages. Returns indices and importance weights."""
+        alpha, beta0 = self.sampling.prio_alpha, self.sampling.prio_beta0
+        priority = (advantage.abs().sum(1) ** alpha).nan_to_num(0, 0, 0)
+        chance = (priority + 1e-6) / (priority.sum() + 1e-6)
+        drawn = (chance.log() + gumbel(chance)).topk(self.sampling.pieces).indices  # without replacement
+        beta = beta0 + (1 - beta0) * alpha * self.progress(step)
+        return drawn, (len(advantage) * chance[drawn, None]) ** -beta.float()
+
+    def minibatch_targets(
+        self, value: Tensor, advantage: Tensor, valid: Tensor, weight: Tensor | float
+    ) -> list[Tensor]:
+        """For each step: its old value, its value target, its standardised advantage, and its share of the loss."""
+        count, mean, variance = _moments(advantage, valid)
+        standardised = weight * (advantage - mean) / (variance.sqrt() + 1e-8)
+        return [value, advantage + value, standardised, valid * replicas.count() / count]
+
+    # 4. Compute the clipped loss, and step down it.
 
     def loss(self, chunk: Chunk, step: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
         """The chunk's part of the minibatch's loss and metrics, and its new ratios and values."""
@@ -163,9 +227,8 @@ class PPO(Agent):
             "clip_fraction": clipped != ratio,
         }
         means = {name: (chunk.share * term).sum() for name, term in terms.items()}
-        loss = (
-            means["policy_loss"] + self.vf_coef * means["critic_loss"] - self.ent_coef(step).float() * means["entropy"]
-        )
+        bonus = self.ent_coef(step).float() * means["entropy"]
+        loss = means["policy_loss"] + self.vf_coef * means["critic_loss"] - bonus
         return loss, means, ratio.detach(), value.detach()
 
     def descend(self, gradients: Sequence[Tensor], step: Tensor) -> dict[str, Tensor]:
@@ -174,3 +237,48 @@ class PPO(Agent):
         lr = self.lr(step) * (self.min_lr_ratio + (1 - self.min_lr_ratio) * cosine)
         self.optimiser.step(trainable(self.policy), clip_norm(gradients, self.max_grad_norm), lr)
         return {"learning_rate": lr}
+
+
+def compute_advantage(
+    values: Tensor,
+    rewards: Tensor,
+    dones: Tensor,
+    ratios: Tensor | None = None,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    rho_clip: float | None = 1.0,
+    c_clip: float | None = 1.0,
+) -> Tensor:
+    """Generalised advantage estimates with V-trace's corrections, for [segments, steps] in PufferLib's layout.
+
+    Column t holds the value of observation t, and the reward and done flag that arrived with it. So
+    the last column only bootstraps, and its advantage is 0. `ratios` are π/π_old for each column's action.
+    Without them, and with clips of at least 1, this is plain GAE. A clip of None drops its correction.
+    """
+    ratios = torch.ones_like(values) if ratios is None else ratios
+    if not values.dim() or any(part.shape != values.shape for part in (rewards, dones, ratios)):
+        shapes = ", ".join(str(list(part.shape)) for part in (values, rewards, dones, ratios))
+        raise UsageError(f"values, rewards, dones and ratios must share one shape, [segments, steps], not {shapes}.")
+    going, ratios = (dones[..., 1:] == 0).to(values.dtype), ratios[..., :-1]
+    errors = rewards[..., 1:] + going * values[..., 1:] * gamma - values[..., :-1]
+    errors = errors if rho_clip is None else errors * ratios.clamp(max=rho_clip)
+    decays = going if c_clip is None else going * ratios.clamp(max=c_clip)
+    return pad(_discounted_sums(errors, decays * (gamma * gae_lambda)), (0, 1))
+
+
+def _discounted_sums(errors: Tensor, decays: Tensor) -> Tensor:
+    """Solves A[t] = errors[t] + decays[t] × A[t + 1] along the last axis, in log₂(steps) passes."""
+    reach = 1
+    while reach < errors.shape[-1]:
+        errors = errors + decays * pad(errors[..., reach:], (0, reach))
+        decays = decays * pad(decays[..., reach:], (0, reach))
+        reach *= 2
+    return errors
+
+
+def _moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and sample variance of the valid entries on all replicas. The count is at least 1."""
+    count, total = replicas.total([valid.sum(), (x * valid).sum()])
+    count = count.clamp(min=1)
+    (squares,) = replicas.total([((x - total / count).square() * valid).sum()])
+    return count, total / count, squares / (count - 1).clamp(min=1)

@@ -21,6 +21,7 @@ from noeira_cli.replay.uniform import Batch
 class SAC(OffPolicyAgent):
     """Each update trains the critics, then on its turn the actor and temperature, then moves the targets."""
 
+    privileged_critic = True
     fixed = ("critics", "initial_alpha")
     metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
 
@@ -50,7 +51,7 @@ class SAC(OffPolicyAgent):
         self.critic_count, self.target_critics, self.actor_q = critics, target_critics, actor_q
 
         observations, actions = problem.observation_size, problem.action_size
-        self.actor = SquashedGaussian(networks.actor(observations, 2 * actions))
+        self.actor = SquashedGaussian(problem.actor_network(networks.actor, 2 * actions))
         self.critics = ensemble([networks.critic(observations + actions, 1) for _ in range(critics)])
         self.targets = frozen_copy(self.critics)
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)

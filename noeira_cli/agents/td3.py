@@ -16,6 +16,7 @@ from noeira_cli.replay.uniform import Batch
 class TD3(OffPolicyAgent):
     """Each update trains the critics. On its turn the actor follows the first, and all targets move."""
 
+    privileged_critic = True
     fixed = ("critics",)
     metrics = ("critic_loss", "policy_loss", "mean_q", "noise")
 
@@ -41,7 +42,7 @@ class TD3(OffPolicyAgent):
         self.target_noise_clip = target_noise_clip
 
         observations, actions = problem.observation_size, problem.action_size
-        self.actor = nn.Sequential(networks.actor(observations, actions), nn.Tanh())
+        self.actor = nn.Sequential(problem.actor_network(networks.actor, actions), nn.Tanh())
         self.critics = ensemble([networks.critic(observations + actions, 1) for _ in range(critics)])
         self.target_actor, self.targets = frozen_copy(self.actor), frozen_copy(self.critics)
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critics))

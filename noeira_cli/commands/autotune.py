@@ -35,11 +35,12 @@ def main(argv: list[str]) -> int:
     """Run the trials, and print each as it ends."""
     flags, sources = Parser().read(argv)
 
-    from noeira_cli.config import build, overrides
-    from noeira_cli.config.learners import refuse_misfit
+    from noeira_cli.build.env import reference_env
+    from noeira_cli.build.learner import refuse_misfit
+    from noeira_cli.config import overrides
     from noeira_cli.config.load import resolve
+    from noeira_cli.hardware import devices
     from noeira_cli.report.tables import print_table
-    from noeira_cli.training import devices
     from noeira_cli.tuning.autotune import Autotune, Options
     from noeira_cli.tuning.experiment import write_experiment
 
@@ -47,13 +48,13 @@ def main(argv: list[str]) -> int:
     place_out, arguments = take_out(arguments, "autotune", "autotuned.yaml")
     start = resolve(arguments, sources)
     devices.choose(start["device"])
-    refuse_misfit(start, build.reference_env(start, 1))
+    refuse_misfit(start, reference_env(start, 1))
     out, named = place_out(), {overrides.split(argument)[0] for argument in arguments}
     tuner = Autotune(start, Options(**options), named, lambda *trial: print(*_cells(*trial), sep="  ", flush=True))
     best, limits = tuner.run()
 
     print()
-    marked = [["*" * (settings == best), *_cells(settings, reading)] for settings, reading in tuner.trials]
+    marked = [["*" if settings == best else "", *_cells(settings, reading)] for settings, reading in tuner.trials]
     print_table(["", "settings", "speed", "memory"], marked)
     print(f"\nThe largest that fit, each alone and to within an eighth: {command_line(limits)}")
     print(f"The fastest (*) that leaves total_steps room to learn in, give or take 10%: {command_line(best)}")

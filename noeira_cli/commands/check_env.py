@@ -18,25 +18,26 @@ def main(argv: list[str]) -> int:
     """Print every fault."""
     flags, sources = Parser().read(argv)
 
-    from noeira_cli.config import build
+    from noeira_cli.build.env import find_faults, reference_env
     from noeira_cli.config.load import resolve
     from noeira_cli.envs.checks.behaviour import check_behaviour
-    from noeira_cli.envs.mujoco_task import MujocoTask
+    from noeira_cli.envs.physics.backends import BACKENDS
     from noeira_cli.errors import UsageError
 
     config = resolve(flags.arguments, sources)
-    env = build.reference_env(config, NUM_ENVS)
+    env = reference_env(config, NUM_ENVS)
     task, name = env.task, type(env.task).__name__
-    on_host = task.external and not isinstance(task, MujocoTask)
-    faults = [finding for finding in build.inspect(env) if finding.fatal or not on_host]
+    on_host = task.external and task.physics_backend is None
+    faults = [finding for finding in find_faults(env) if finding.fatal or not on_host]
     if not any(finding.fatal for finding in faults):
-        faults += check_behaviour(lambda: build.reference_env(config, NUM_ENVS))
+        faults += check_behaviour(lambda: reference_env(config, NUM_ENVS))
     lines = [str(finding) for finding in faults]
-    if isinstance(task, MujocoTask) and config["env"]["physics"] != "mujoco":
-        try:
-            task.attach("mjx", build.CPU)
-        except UsageError as error:
-            lines.append(f"{name}: {error}")
+    for backend in BACKENDS.values() if task.physics_backend else ():
+        if backend.on_device and config["env"]["physics"] in ("auto", backend.name):
+            try:
+                task.place_on(env.device, backend)
+            except UsageError as error:
+                lines.append(f"{name}: {error}")
     if on_host:
         lines.append(
             f"{name}: it steps outside torch, on the host. It trains, but to stay on the GPU write it as a Task."
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> int:
     print(f"{name}: observations {env.observation_space}, actions {env.action_space}")
     if lines:
         print(*lines, sep="\n")
-        print(f"{len(lines)} fault{'s' * (len(lines) > 1)} found.")
+        print(f"{len(lines)} {'faults' if len(lines) > 1 else 'fault'} found.")
         return 2
     print("No faults: no host reads, fixed shapes, state in buffers, finite values, sound seeding and masked resets.")
     return 0

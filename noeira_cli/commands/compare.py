@@ -27,19 +27,17 @@ def main(argv: list[str]) -> int:
 
 def compare(paths: list[Path], out: Path | None = None) -> None:
     """For the runs in and below `paths`."""
-    from noeira_cli.config import records
-    from noeira_cli.config.yaml_files import flatten
     from noeira_cli.report.comparison import Run, group, plot
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.report.tables import print_table
+    from noeira_cli.runs.folder import METRICS, find_runs, read_config, read_summary
+    from noeira_cli.yaml_files import flatten
 
-    folders = {folder.resolve(): folder for path in paths for folder in records.find_runs(path)}
+    folders = {folder.resolve(): folder for path in paths for folder in find_runs(path)}
     runs = []
     for folder in folders.values():
-        status = records.read_summary(folder).get("status", "unfinished")
-        runs.append(
-            Run(folder, flatten(records.read_config(folder)), list(read_rows(folder / "metrics.jsonl")), status)
-        )
+        status = read_summary(folder).get("status", "unfinished")
+        runs.append(Run(folder, flatten(read_config(folder)), list(read_rows(folder / METRICS)), status))
     groups = group(runs)
 
     heads = ["settings", "seeds", "final return", "best return", "steps", "time", "status"]
@@ -84,13 +82,14 @@ def _cells(runs: "list[Run]") -> list[str]:
     from noeira_cli.report.display import duration, number
 
     scored = [run for run in runs if len(run.curve())]
+    evaluated = all(run.evaluated for run in scored)
 
     def interval(score: Callable[[np.ndarray], float]) -> str:
         values = [np.mean([score(run.curve()[:, 2]) for run in repeats]) for repeats in by_seed(scored)]
         if not values:
             return "-"
         mean, low, high = map(number, bootstrap(np.array(values)))
-        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + "*" * any(not run.evaluated for run in scored)
+        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + ("" if evaluated else "*")
 
     steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
     seeds, statuses = len(by_seed(runs)), Counter(run.status for run in runs)

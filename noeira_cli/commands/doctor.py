@@ -18,7 +18,7 @@ from noeira_cli.commands.flags import read_options
 from noeira_cli.errors import UsageError, first_line
 
 if TYPE_CHECKING:
-    from noeira_cli.training.gpu_faults import Fault
+    from noeira_cli.hardware.gpu_faults import Fault
 
 _JAX_PROBE = """
 import importlib.metadata, json, jax, jax.numpy as jnp
@@ -51,10 +51,10 @@ def examine() -> dict[str, Any]:
     """The findings, as plain data."""
     import torch
 
+    from noeira_cli.hardware import gpu_faults
+    from noeira_cli.hardware.gpu_faults import Fault
+    from noeira_cli.kernels.compiler import PYTHON_HEADER_FIX, find_compiler, find_python_header
     from noeira_cli.report import video
-    from noeira_cli.training import gpu_faults
-    from noeira_cli.training.gpu_faults import Fault
-    from noeira_cli.training.kernels.compiler import PYTHON_HEADER_FIX, find_compiler, find_python_header
 
     driver, faults = gpu_faults.nvidia_driver(), gpu_faults.torch_faults()
     names = ["cpu", *(f"cuda:{index}" for index in range(0 if faults else torch.cuda.device_count()))]
@@ -111,8 +111,8 @@ def _compute(name: str, faults: "list[Fault]") -> dict[str, Any]:
     """A matrix product on the device, against float64 on the host."""
     import torch
 
-    from noeira_cli.training.driver import NEWEST_TORCH
-    from noeira_cli.training.gpu_faults import Fault
+    from noeira_cli.hardware.driver import NEWEST_TORCH
+    from noeira_cli.hardware.gpu_faults import Fault
 
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     label = f"{torch.get_num_threads()} threads"
@@ -128,8 +128,8 @@ def _compute(name: str, faults: "list[Fault]") -> dict[str, Any]:
 
 
 def _remote(faults: "list[Fault]") -> dict[str, Any] | None:
+    from noeira_cli.hardware.gpu_faults import Fault
     from noeira_cli.report.remote.settings import KEY, find_server
-    from noeira_cli.training.gpu_faults import Fault
 
     try:
         server = find_server()

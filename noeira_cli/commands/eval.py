@@ -46,15 +46,15 @@ def main(argv: list[str]) -> int:
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
 
-    from noeira_cli.config.trained import Trained, refuse_misfit
+    from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
     from noeira_cli.config.validate import class_of
+    from noeira_cli.hardware import devices
     from noeira_cli.report import video
-    from noeira_cli.training import devices
     from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
 
     target = None if options.video is None else video.check_target(user_path(options.video))
     with contextlib.redirect_stdout(sys.stderr):  # a user's task may print
-        trained = Trained(options.checkpoint, changes, options.trust, warn)
+        trained = LoadedCheckpoint(options.checkpoint, changes, options.trust, warn)
         policy = trained.policy().to(devices.choose(options.device)[0])
         env = trained.env(min(options.episodes, MAX_EVAL_ENVS), warn)
         refuse_misfit(policy, env)
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
         result = run_episodes(policy, env, options.episodes, options.seed, film.capture if film else None)
 
     steps = trained.checkpoint["progress"]["steps"]
-    actions = "planned" if getattr(class_of("agent", trained.config), "plans", False) else "deterministic"
+    actions = "planned" if class_of("agent", trained.config).plans else "deterministic"
     if options.json:
         print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": actions}))
     else:

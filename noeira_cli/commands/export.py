@@ -44,12 +44,12 @@ def main(argv: list[str]) -> int:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
     kind, out = _target(options)
 
-    from noeira_cli.config.trained import Trained
+    from noeira_cli.build.policy import LoadedCheckpoint
     from noeira_cli.export.formats import export
     from noeira_cli.export.portable import Portable, describe
     from noeira_cli.training.policies import TeamPolicy
 
-    trained = Trained(options.checkpoint, named, options.trust, warn)
+    trained = LoadedCheckpoint(options.checkpoint, named, options.trust, warn)
     whole = trained.policy()
     policies = {tag: whole[tag] for tag in whole.lineup.tags} if isinstance(whole, TeamPolicy) else {"": whole}
     if options.policy:

@@ -4,6 +4,7 @@ import argparse
 import sys
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -12,7 +13,7 @@ from noeira_cli.paths import user_path, writable
 from noeira_cli.ranges import Range
 
 if TYPE_CHECKING:
-    from noeira_cli.config.compose import Sources
+    from noeira_cli.config.sources import Sources
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,7 +40,7 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(
                 f"There is no flag {name}. {hint} Settings have no dashes: {name.lstrip('-')}={value or 'VALUE'}."
             )
-        from noeira_cli.config.compose import Sources
+        from noeira_cli.config.sources import Sources
 
         flags.arguments = [_as_run_dir(argument) for argument in flags.arguments]
         folder, name = flags.config_dir and user_path(flags.config_dir), flags.config_name
@@ -84,14 +85,15 @@ def take_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str) -> 
     return read_options(own, spec, prefix), [argument for argument in argv if argument not in own]
 
 
-def _jobs(jobs: Annotated[int, Range(1, 4096, open_high=False)] = 1) -> None:
-    """How many run at once."""
+@dataclass
+class _Jobs:
+    jobs: Annotated[int, Range(1, 4096, open_high=False)] = 1
 
 
 def take_jobs(argv: Sequence[str]) -> tuple[int | None, list[str]]:
     """`jobs=N` if it is there, and the other arguments."""
     own = [argument for argument in argv if argument.lstrip("+").startswith("jobs=")]
-    return read_options(own, _jobs).get("jobs"), [argument for argument in argv if argument not in own]
+    return read_options(own, _Jobs).get("jobs"), [argument for argument in argv if argument not in own]
 
 
 def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], Path], list[str]]:
@@ -100,7 +102,7 @@ def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], P
     The file is `out=`, or else `name` in `run_dir=` or in a new folder under outputs/.
     """
     from noeira_cli.config import overrides
-    from noeira_cli.training.run_folder import new_folder
+    from noeira_cli.runs.folder import new_folder
 
     given = {key: overrides.unquote(value) for key, value in map(overrides.split, argv)}
     if "out" in given and Path(given["out"]).suffix != Path(name).suffix:

@@ -8,7 +8,6 @@ import math
 from noeira_cli.commands.flags import Parser
 from noeira_cli.errors import UsageError
 from noeira_cli.files import read_text
-from noeira_cli.paths import CONF
 
 
 def main(argv: list[str]) -> int:
@@ -17,16 +16,17 @@ def main(argv: list[str]) -> int:
     if flags.arguments:
         raise UsageError(f"noeira list takes no settings, but got {flags.arguments[0]!r}.")
 
-    from noeira_cli.config import build, compose
+    from noeira_cli.build.env import reference_env
+    from noeira_cli.build.learner import fitting_agents
     from noeira_cli.config.arguments import MissingError
-    from noeira_cli.config.learners import fitting_agents
+    from noeira_cli.config.compose import compose
+    from noeira_cli.config.sources import GROUPS
     from noeira_cli.config.validate import to_plain, validate_section
     from noeira_cli.report.tables import print_table
 
     def about(group: str, name: str) -> str:
         """A config's first comment."""
-        files = (folder / group / f"{name}.yaml" for folder in (sources.folder, CONF) if folder)
-        lines = read_text(next(file for file in files if file.exists())).splitlines()
+        lines = read_text(sources.files(group)[name]).splitlines()
         return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
 
     def show(heads: list[str], rows: list[list[str]]) -> None:
@@ -34,20 +34,20 @@ def main(argv: list[str]) -> int:
         print()
 
     rows = []
-    for name in compose.options("env", sources):
-        config = to_plain(compose.compose([f"env={name}"], sources))
+    for name in sources.files("env"):
+        config = to_plain(compose([f"env={name}"], sources))
         try:
             config["env"] = validate_section("env", config)
         except MissingError:
             rows.append([name, "", "", "any", about("env", name)])
             continue
-        env = build.reference_env(config, 1)
-        size = env.obs.shape[-1]
+        env = reference_env(config, 1)
+        size = env.observation_size if env.observation_groups else env.obs.shape[-1]
         actions = (
             f"{math.prod(env.sampler.choices)} choices" if env.discrete else f"{env.random_action().shape[-1]} reals"
         )
         rows.append([name, str(size), actions, " ".join(fitting_agents(env)), about("env", name)])
     show(["env=", "obs", "actions", "agents", ""], rows)
-    for group in compose.GROUPS[1:]:
-        show([f"{group}=", ""], [[name, about(group, name)] for name in compose.options(group, sources)])
+    for group in GROUPS[1:]:
+        show([f"{group}=", ""], [[name, about(group, name)] for name in sources.files(group)])
     return 0

@@ -47,6 +47,6 @@ def main(argv: list[str]) -> int:
     print_table(["phase", "ms", "share"], [[name, *cells(seconds)] for name, seconds in result.phases.items()])
     print()
     rows = [[name[:70], f"{calls:,}", *cells(seconds)] for name, calls, seconds in result.operators[: options.rows]]
-    print_table(["GPU kernel" if result.on_gpu else "operator", "calls", "ms", "share"], rows)
+    print_table(["GPU function" if result.on_gpu else "operator", "calls", "ms", "share"], rows)
     print(f"\ntrace: {out}")
     return 0

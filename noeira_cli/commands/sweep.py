@@ -24,7 +24,7 @@ from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
-    from noeira_cli.config.compose import Sources
+    from noeira_cli.config.sources import Sources
     from noeira_cli.tuning.sweep_plan import SweepPlan
 
 
@@ -34,15 +34,15 @@ def main(argv: list[str]) -> int:
     if importlib.util.find_spec("optuna") is None:
         raise UsageError("noeira sweep needs the `sweep` extra. Run: pip install optuna")
 
-    from noeira_cli.training import run_folder
+    from noeira_cli.runs.folder import locked, new_folder
     from noeira_cli.tuning.sweep import Sweep
     from noeira_cli.tuning.sweep_plan import Options
 
     jobs, arguments = take_jobs(flags.arguments)
     options, arguments = take_options(arguments, Options, "sweep.")
     plan, folder = _plan(options, arguments, sources)
-    folder = folder or run_folder.new_folder(f"sweep-{plan.start['env']['name']}-{plan.start['agent']['name']}")
-    with run_folder.locked(folder):
+    folder = folder or new_folder(f"sweep-{plan.start['env']['name']}-{plan.start['agent']['name']}")
+    with locked(folder):
         plan.save(folder)
         print(f"{plan.options.trials} trials by {plan.options.method}, over {', '.join(plan.space)}")
         print(f"folder: {folder}", flush=True)
@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
 
 def _plan(options: dict[str, Any], arguments: list[str], sources: "Sources") -> "tuple[SweepPlan, Path | None]":
     from noeira_cli.config import overrides
-    from noeira_cli.training import run_folder
+    from noeira_cli.runs.folder import refuse_if_used
     from noeira_cli.tuning.sweep_plan import FILE, Options, new_plan, saved_plan
 
     named = {key: overrides.unquote(value) for key, value in map(overrides.split, arguments)}
@@ -64,16 +64,16 @@ def _plan(options: dict[str, Any], arguments: list[str], sources: "Sources") -> 
     folder = user_path(place) if (place := named.get("resume") or named.get("run_dir")) else None
     if folder is None or not ("resume" in named or (folder / FILE).exists()):
         if folder is not None:
-            run_folder.refuse_if_used(folder)
+            refuse_if_used(folder)
         return new_plan(Options(**options), rest, sources), folder
 
     # With the first command's arguments again, the user has named whatever code it runs.
     again = new_plan(Options(**options), rest, sources) if rest or "resume" not in named else None
     saved = saved_plan(folder, trust=again is not None or named.get("trust") == "true")
     changed = dataclasses.replace(saved.options, **options)
-    differs = (
-        (again.start, again.space) != (saved.start, saved.space) if again else changed.space != saved.options.space
-    )
+    differs = changed.space != saved.options.space
+    if again is not None:  # a plan from before the tuned entry was recorded has none
+        differs = (again.start, again.space) != ({"tuned": again.start["tuned"]} | saved.start, saved.space)
     if differs or changed.method != saved.options.method:
         raise UsageError(
             f"{folder} holds a sweep with other settings. To go on with it, give only resume= and, if you like, "

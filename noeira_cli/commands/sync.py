@@ -35,17 +35,16 @@ def main(argv: list[str]) -> int:
     if not options.run:
         raise UsageError("run= needs a run's folder.")
 
-    from noeira_cli.config import records
     from noeira_cli.report.remote.settings import KEY, URL, find_server
-    from noeira_cli.training.run_folder import RunFolder
+    from noeira_cli.runs.folder import find_runs, locked
 
-    folders, server = records.find_runs(user_path(options.run)), find_server()
+    folders, server = find_runs(user_path(options.run)), find_server()
     if server is None:
         raise UsageError(f"There is no server to sync to. Set {URL} and {KEY}, in the environment or in .env.")
     failures: list[UsageError | RunError] = []
     for folder in folders:
         try:
-            with RunFolder(folder, new=False):  # a live run sends for itself, and both would send some rows twice
+            with locked(folder):  # a live run sends for itself, and both would send some rows twice
                 _sync(folder, server)
         except (UsageError, RunError) as error:
             failures.append(error)
@@ -55,12 +54,12 @@ def main(argv: list[str]) -> int:
 
 
 def _sync(folder: Path, server: "Server") -> None:
-    from noeira_cli.config import records
-    from noeira_cli.config.yaml_files import flatten
     from noeira_cli.report.identity import Identity
     from noeira_cli.report.logger import measurements
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.report.remote.client import Client, Refused, Unavailable, batches
+    from noeira_cli.runs.folder import METRICS, read_config, read_summary
+    from noeira_cli.yaml_files import flatten
 
     def insist(request: Callable[[], None]) -> None:
         for attempt in range(ATTEMPTS):
@@ -71,13 +70,13 @@ def _sync(folder: Path, server: "Server") -> None:
                     raise
                 time.sleep(error.wait(attempt))
 
-    identity, rows = Identity.of(folder), list(read_rows(folder / "metrics.jsonl"))
+    identity, rows = Identity.of(folder), list(read_rows(folder / METRICS))
     identity.save(folder)
-    client, summary, sent = Client(server, folder, identity), records.read_summary(folder), 0
+    client, summary, sent = Client(server, folder, identity), read_summary(folder), 0
     ending = summary.get("status", "stopped"), summary.get("reason", "killed"), int(rows[-1]["step"]) if rows else 0
     rejected = None
     try:
-        insist(functools.partial(client.register, flatten(records.read_config(folder))))
+        insist(functools.partial(client.register, flatten(read_config(folder))))
         for batch in batches(row for row in rows if row["step"] not in client.acknowledged):
             try:
                 insist(functools.partial(client.ingest, batch))

@@ -33,7 +33,7 @@ from noeira_cli.commands.flags import Parser, take_jobs
 from noeira_cli.errors import UsageError
 
 if TYPE_CHECKING:
-    from noeira_cli.config.compose import Sources
+    from noeira_cli.config.sources import Sources
 
 
 def main(argv: list[str]) -> int:
@@ -56,9 +56,9 @@ def main(argv: list[str]) -> int:
     if jobs is not None:
         raise UsageError("jobs= is how many of a multirun's jobs run at once. Add -m, as in: -m seed=0,1,2 jobs=3.")
 
-    from noeira_cli import train
     from noeira_cli.config.load import assemble
-    from noeira_cli.training.ranks import is_follower
+    from noeira_cli.distributed.ranks import is_follower
+    from noeira_cli.train import train
 
     # A follower is sent its config, so a run to resume need only be on the leader's disk.
     signal = train({} if is_follower() else assemble(arguments, sources))["signal"]
@@ -68,8 +68,8 @@ def main(argv: list[str]) -> int:
 def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> int:
     """Every job is validated before the first starts. One that fails is reported, and the rest go on."""
     from noeira_cli.commands.compare import compare
+    from noeira_cli.distributed.ranks import under_torchrun
     from noeira_cli.jobs import cluster, multirun
-    from noeira_cli.training.ranks import under_torchrun
 
     if under_torchrun():
         raise UsageError("torchrun starts the ranks of one job, so it cannot take -m. Use trainer.processes=N with -m.")
@@ -106,7 +106,7 @@ def _show(flags: argparse.Namespace, sources: "Sources") -> None:
             config = load(flags.arguments, sources)
         print(OmegaConf.to_yaml(config, resolve=flags.resolve), end="")
         return
-    hydra, lines = compose.make_hydra(sources), compose.hydra_overrides(flags.arguments, sources)
+    hydra, lines = compose.make_hydra(sources), compose.tuned_overrides(flags.arguments, sources)[1]
     with compose.plain_errors(sources):
         if flags.cfg:
             hydra.show_cfg(sources.primary(), lines, flags.cfg, flags.package, flags.resolve)

@@ -1,12 +1,11 @@
-# Later entries win: the defaults, then what is tuned for this env and agent, then your own choices.
+# Later entries win. The agent's table in tuned/ wins over the built-in groups, and your own settings over that.
 defaults:
   - _self_
   - trainer/default
   - network: mlp
   - replay: uniform
-  - agent: sac  # it may choose another network and replay, and brings its own files from tuned/
-  - env: half_cheetah  # after the agent: Hydra reads this list from its end, and the agent's files name the env
-  - optional tuned: ${env}_${agent}
+  - agent: sac  # it may choose another network and replay
+  - env: half_cheetah
   - trainer: null
   - logger: remote
   - experiment: null
@@ -14,6 +13,7 @@ defaults:
 seed: 0
 device: auto  # auto, cpu, cuda or cuda:N
 total_steps: 600_000  # like every count of steps, summed over all environments
+tuned: auto  # the entry to take from that table: auto for the env's own, a task's name, or null for none
 policies: null  # with many agents: each policy's tag and its agents; null: one for each of the task's groups
 run_dir: null  # a new folder under outputs/
 resume: null  # a run folder or a checkpoint file

@@ -1,1 +1,1 @@
-"""Composing, checking and building: the only code that sees a config."""
+"""Arguments and YAML in, checked settings out. Nothing is built here."""

@@ -13,9 +13,6 @@ from typing import Any
 from noeira_cli.errors import UsageError, first_line, suggest
 from noeira_cli.paths import user_path
 
-READY_MADE = "<given in Python>"
-"""Stands in a stored config for an object that was passed to `train`."""
-
 
 def split(spec: str) -> tuple[str, str]:
     """The file or module, and the name in it: from `file.py:Class`, `module:Class` or `module.Class`."""

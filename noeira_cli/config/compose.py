@@ -5,8 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
@@ -20,12 +19,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import overrides
-from noeira_cli.config.yaml_files import GROUPS, TolerantSource, parse, with_group_choices
+from noeira_cli.config.sources import GROUPS, PRIMARY, Sources, TolerantSource, with_group_choices
+from noeira_cli.config.tuned import Layer, tune
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import read_text
 from noeira_cli.paths import CONF, user_path
+from noeira_cli.yaml_files import leaves, parse
 
-PRIMARY = "train"
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
 _LAUNCHER = (
     "Only noeira train uses a launcher, and it must be chosen on the command line: "
@@ -41,19 +41,6 @@ _INSTEAD = {
 OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, round(ratio * count)), replace=True)
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Where configs come from: a user's folder, searched before the built-in one, and the main file."""
-
-    folder: Path | None = None
-    name: str | None = None
-
-    def primary(self) -> str:
-        """A run's folder stands for its config.yaml, so that pointing at one repeats the run."""
-        is_run = self.folder is not None and (self.folder / "metrics.jsonl").exists()
-        return self.name or ("config" if is_run else PRIMARY)
-
-
 def make_hydra(sources: Sources) -> Hydra:
     """A Hydra of our own, which leaves a calling program's global one alone."""
     Plugins.instance().register(TolerantSource)
@@ -63,12 +50,6 @@ def make_hydra(sources: Sources) -> Hydra:
             raise UsageError(f"The config folder {sources.folder} does not exist.")
         search_path.prepend("command-line", f"noeira://{sources.folder.absolute()}", SearchPathQuery(provider="main"))
     return Hydra(task_name="noeira", config_loader=ConfigLoaderImpl(search_path))
-
-
-def options(group: str, sources: Sources) -> list[str]:
-    """The names that `group=` takes."""
-    folders = [folder for folder in (sources.folder, CONF) if folder]
-    return sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
 
 
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
@@ -94,16 +75,37 @@ def _registered(argument: str) -> str:
     return f"experiment={name}"
 
 
+def tuned_overrides(arguments: Sequence[str], sources: Sources) -> tuple[str | None, list[str]]:
+    """The tuned entry that applies, and Hydra's overrides: that entry's settings, and then the arguments."""
+    lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
+    loader: Any = make_hydra(sources).config_loader
+    layers = []
+    with plain_errors(sources):
+        for default in loader.compute_defaults_list(sources.primary(), lines, RunMode.RUN).defaults:
+            group, _, name = default.config_path.rpartition("/")
+            if not group.startswith("hydra"):
+                file = loader.repository.load_config(default.config_path)
+                prefix = f"{default.package}." if default.package else ""
+                settings = dict(leaves(OmegaConf.to_container(file.config), prefix))  # type: ignore[arg-type]
+                settings |= {str(getattr(choice, "group", "")).strip("/"): None for choice in file.defaults_list}
+                chosen = file.provider != "main" or default.override_key in ("experiment", "trainer")
+                layers.append(Layer(group.partition("/")[0], name.removesuffix(".yaml"), settings, chosen))
+    entry, tuned_lines = tune(layers, [*lines, *(a for a in arguments if overrides.split(a)[0] == "tuned")], sources)
+    return entry, [*tuned_lines, *lines]
+
+
 def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     """One job's config, not yet validated."""
     if any(argument.lstrip("+").startswith("hydra.launcher.") for argument in arguments):
         raise UsageError(_LAUNCHER)
-    lines = hydra_overrides(arguments, sources)
+    entry, lines = tuned_overrides(arguments, sources)
     with plain_errors(sources):
         config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, RunMode.RUN)
     if config.hydra.runtime.choices.get("hydra/launcher") not in ("basic", None):
         raise UsageError(_LAUNCHER)
     with open_dict(config):
+        if "agent" in config.hydra.runtime.choices or entry:  # a run's own config.yaml keeps the entry that it names
+            config.tuned = entry
         del config["hydra"]
     return config
 
@@ -122,7 +124,7 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             raise UsageError(_INSTEAD[group, name.lower()]) from None
         if sources.folder and (sources.folder / group / f"{name}.yml").exists():
             raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
-        hint = suggest(name, options(group, sources) or error.options or ())
+        hint = suggest(name, sources.files(group) or error.options or ())
         raise UsageError(f"There is no {group or 'config'} named {name!r}. {hint}") from None
     except (HydraException, OmegaConfBaseException) as error:
         if group_name := re.search(r"Could not override '(\w+)'. No match in the defaults list", str(error)):

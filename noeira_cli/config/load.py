@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig, OmegaConf
 
-from noeira_cli.config import overrides, resume
+from noeira_cli.config import overrides, stored
 from noeira_cli.config.compose import Sources, compose
 from noeira_cli.config.validate import Config, to_plain, validate
-from noeira_cli.config.yaml_files import flatten
 from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
+from noeira_cli.yaml_files import flatten
 
 
 def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
@@ -21,7 +21,7 @@ def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
         raise UsageError("resume= needs a run folder or a checkpoint file.")
     if source == "null":
         return compose(arguments, sources)
-    return resume.for_resume(user_path(overrides.unquote(source)), arguments, sources)
+    return stored.for_resume(user_path(overrides.unquote(source)), arguments, sources)
 
 
 def resolve(arguments: Sequence[str], sources: Sources) -> Config:

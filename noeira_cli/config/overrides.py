@@ -9,8 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from noeira_cli.config.yaml_files import literal
 from noeira_cli.errors import UsageError
+from noeira_cli.yaml_files import literal
 
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}

@@ -1,8 +1,8 @@
 """Checks a whole config before anything is allocated, and returns it as plain data."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,16 +11,19 @@ from torch import nn
 
 from noeira_cli.agents.base import Agent
 from noeira_cli.config import classes, policies
-from noeira_cli.config.arguments import MISSING, MissingError, check_arguments
-from noeira_cli.config.yaml_files import flatten, read_literal
+from noeira_cli.config.arguments import MISSING, MissingError, check_arguments, check_value
+from noeira_cli.config.sources import Sources
+from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.networks.world_model import WorldModel
-from noeira_cli.paths import CONF, user_path
+from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
 from noeira_cli.replay.base import Replay
 from noeira_cli.report.logger import Logger
+from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.training.settings import Settings
+from noeira_cli.yaml_files import flatten, read_literal
 
 Config = dict[str, Any]
 
@@ -39,46 +42,38 @@ _REPLAYS = {
 }
 
 
-def _run(
-    seed: Seed,
-    device: Device,
-    total_steps: Count,
-    env: dict,
-    agent: dict,
-    network: dict,
-    replay: dict,
-    trainer: dict,
-    logger: dict | None = None,
-    policies: dict | None = None,
-    run_dir: str | None = None,
-    resume: str | None = None,
-    trust: bool = False,
-) -> None:
-    """The top level's keys."""
+@dataclass
+class _TopLevel:
+    seed: Seed
+    device: Device
+    total_steps: Count
+    env: dict
+    agent: dict
+    network: dict
+    replay: dict
+    trainer: dict
+    logger: dict | None = None
+    policies: dict | None = None
+    run_dir: str | None = None
+    resume: str | None = None
+    trust: bool = False
+    tuned: str | None = None
 
 
-def _env(
-    num_envs: Annotated[int, Range(1, 2**24, open_high=False)],
-    physics: Literal["auto", "mujoco", "mjx"],
-    max_episode_steps: Count | None,
-) -> None:
-    """The keys of `env` that are not the task's."""
-
-
-def _network(normalize_obs: bool, actor_hidden: Sequence[Count] | None) -> None:
-    """The keys of `network` that are not its class's."""
-
-
-_OWN_KEYS: dict[str, tuple[Callable[..., None], dict[str, Any]]] = {
-    "env": (_env, {"num_envs": 32, "physics": "auto", "max_episode_steps": None}),
-    "network": (_network, {"normalize_obs": False, "actor_hidden": None}),
+_OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "env": {
+        "num_envs": (Annotated[int, Range(1, 2**24, open_high=False)], 32),
+        "physics": (str, "auto"),
+        "max_episode_steps": (Count | None, None),
+    },
+    "network": {"normalize_obs": (bool, False), "actor_hidden": (Sequence[Count] | None, None)},
 }
-"""For a section with keys that noeira itself reads: their types, and their defaults."""
+"""The keys of a section that noeira itself reads, rather than the section's class: each one's type and default."""
 
 
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
     """The keys of a section that go to its class."""
-    own = {"name", PARTS[section][0], *_OWN_KEYS.get(section, (None, {}))[1]}
+    own = {"name", PARTS[section][0], *_OWN_KEYS.get(section, {})}
     return {key: value for key, value in config[section].items() if key not in own}
 
 
@@ -88,7 +83,7 @@ def class_of(section: str, config: Config) -> Any:
     spec = config[section].get(key, MISSING)
     if spec == MISSING:
         raise MissingError(f"{section}.{key} has no value. Add {section}.{key}=my_file.py:MyClass to the command.")
-    if spec == classes.READY_MADE:
+    if spec == READY_MADE:
         raise UsageError(f"This run's {section} was given in Python. Pass it again, or name it with {section}.{key}=.")
     return classes.locate(f"{section}.{key}", spec, base)
 
@@ -102,18 +97,16 @@ def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
 
 
 def validate(given: Config) -> Config:
-    """Types, ranges, unknown keys and contradictions. Raises UsageError for the first fault."""
+    """Check types, ranges, unknown keys and contradictions, and fill in defaults. The first fault raises UsageError."""
     _refuse_stray_keys(given)
-    config: Config = {"policies": None, "run_dir": None, "resume": None, "trust": False} | check_arguments(
-        "", given, _run
-    )
+    config: Config = asdict(_TopLevel(**check_arguments("", given, _TopLevel)))
     for key in config["trainer"].keys() & {*config["agent"], *config["network"]} - Settings.__annotations__.keys():
         home = "agent" if key in config["agent"] else "network"
         raise UsageError(f"There is no setting trainer.{key}. Did you mean {home}.{key}?")
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
-    config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config.get("logger") or {}).items()}
+    config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config["logger"] or {}).items()}
     config["policies"] = policies.entries(config["policies"]) or None
     _refuse_mismatched_parts(config)
     _refuse_contradictions(config)
@@ -121,16 +114,19 @@ def validate(given: Config) -> Config:
 
 
 def validate_section(section: str, config: Config) -> dict[str, Any]:
-    """One of the sections in PARTS. Paths become absolute, so that the run opens from anywhere."""
+    """Check one of the sections in PARTS. Paths become absolute, so that the run opens from anywhere."""
     key, _, positional = PARTS[section]
     checked = {"name": section} | config[section]
-    types, also = _OWN_KEYS.get(section, (lambda: None, {}))
-    checked |= check_arguments(section, {name: checked.get(name, value) for name, value in also.items()}, types)
+    own = _OWN_KEYS.get(section, {})
+    for name, (kind, default) in own.items():
+        checked[name] = check_value(f"{section}.{name}", checked.get(name, default), kind)
+    if section == "env":
+        check_value("env.physics", checked["physics"], Literal["auto", *BACKENDS])
     checked["name"] = str(checked["name"])
-    if checked.get(key) == classes.READY_MADE:
+    if checked.get(key) == READY_MADE:
         return checked
-    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
-    _refuse_relabelling(section, checked["name"], key, checked[key])
+    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, own)
+    _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = classes.absolute(checked[key])
     model = checked.get("model") if section == "env" else None
     if isinstance(model, str) and user_path(model).is_file():
@@ -138,15 +134,16 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     return checked
 
 
-def _refuse_relabelling(section: str, name: str, key: str, target: str) -> None:
+def built_in_class(section: str, name: str) -> str:
+    """The import path of the class that a built-in choice, such as agent=ddpg, builds."""
+    choice = read_literal(Sources().files(section)[name])
+    return choice.get(PARTS[section][0]) or built_in_class(section, choice["defaults"][0])
+
+
+def _refuse_relabelling(section: str, name: str, target: str) -> None:
     """`name` is only a label, so env.name=hopper would otherwise train HalfCheetah under that name."""
-    files = {file.stem: file for file in (CONF / section).glob("*.yaml")}
-    if name not in files or not target.startswith("noeira_cli."):
-        return
-    choice = read_literal(files[name])
-    while key not in choice:  # it builds on the first of its defaults
-        choice = read_literal(files[choice["defaults"][0]])
-    if choice[key] not in (target, MISSING):
+    built_in = name in Sources().files(section) and target.startswith("noeira_cli.")
+    if built_in and built_in_class(section, name) not in (target, MISSING):
         raise UsageError(f"{section}.name is only a label. To choose {name}, write {section}={name}.")
 
 
@@ -160,7 +157,7 @@ def _validate_logger(name: str, entry: Any) -> dict[str, Any]:
 
 def _refuse_stray_keys(config: Config) -> None:
     """At the top level, the key that was meant is often in a section."""
-    known = [name for name in _run.__annotations__ if name != "return"]
+    known = list(_TopLevel.__annotations__)
     for key in config:
         if key not in known:
             nested = flatten({name: config[name] for name in known if isinstance(config.get(name), dict)})
@@ -176,10 +173,10 @@ def _refuse_mismatched_parts(config: Config) -> None:
             f"agent={names['agent']} learns from {agent.replay_kind}, which replay={names['replay']} does not give. "
             f"Use {_REPLAYS[agent.replay_kind]}."
         )
-    if config["network"]["_target_"] == classes.READY_MADE:
+    if config["network"]["_target_"] == READY_MADE:
         return
     network = class_of("network", config)
-    if issubclass(network, WorldModel) != getattr(agent, "plans", False):
+    if issubclass(network, WorldModel) != agent.plans:
         fitting = "network=mlp" if issubclass(network, WorldModel) else "network=tdmpc2_5m or network=tdmpc2_1m"
         raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
     if agent.replay_kind == "rollouts" and config["network"].get("dropout"):

@@ -5,22 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from noeira_cli import observations
 from noeira_cli.envs import spaces
+from noeira_cli.envs.metrics import MetricSums
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
+from noeira_cli.observations import assign, each
 from noeira_cli.randomness import stream
 
 
 class Step(NamedTuple):
-    """The outcome of one step of every environment."""
+    """The outcome of one step of every environment. For `ObservationGroups`, observations are dicts of tensors."""
 
-    obs: Tensor
+    obs: Any
     """What to act on next: the start of a new episode where one just ended."""
-    final_obs: Tensor
+    final_obs: Any
     """What the action led to, from before any reset."""
     reward: Tensor
     terminated: Tensor
@@ -53,19 +57,15 @@ class Totals(NamedTuple):
 
     @staticmethod
     def joined(parts: "Sequence[Totals]") -> "Totals":
-        """Those of several batches of environments, as one."""
-        by_agent = (
-            None
-            if parts[0].by_agent is None
-            else torch.tensor([p.by_agent for p in parts], dtype=torch.float64).sum(0).tolist()
-        )
-        return Totals._make([*map(sum, zip(*(part[:-1] for part in parts), strict=True)), by_agent])
+        """Add up the totals of several batches of environments."""
+        *scalars, by_agent = zip(*parts, strict=True)
+        return Totals._make([*map(sum, scalars), None if by_agent[0] is None else np.sum(by_agent, axis=0).tolist()])
 
 
 class Env(nn.Module):
-    """`num_envs` environments. Observations are flat, and actions are in the task's units."""
+    """`num_envs` environments. Observations are flat unless they are in groups. Actions are in the task's units."""
 
-    obs: Tensor
+    obs: Any
     episode_return: Tensor
     episode_length: Tensor
     totals: Tensor
@@ -103,7 +103,10 @@ class Env(nn.Module):
         """The `env` settings that `make_env` built it from, so that a checkpoint can build it again."""
         self._seed: int | None = None
         self._draws = 0
-        self.register_buffer("obs", torch.zeros(num_envs, self.observation_size))
+        self.observation_groups = spaces.groups_in(self.observation_space)
+        blank = observations.allocate(self.observation_groups, num_envs) or torch.zeros(num_envs, self.observation_size)
+        observations.register(self, "obs", blank)
+        self.metric_sums = MetricSums(task, num_envs)
         self.register_buffer("episode_return", torch.zeros(num_envs, dtype=torch.float64))
         self.register_buffer("episode_length", torch.zeros(num_envs, dtype=torch.int64))
         self.register_buffer("totals", torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
@@ -111,19 +114,19 @@ class Env(nn.Module):
     @property
     def device(self) -> torch.device:
         """Where the task's tensors are. Native physics is always on the CPU."""
-        return self.obs.device
+        return self.totals.device
 
     @torch.no_grad()
-    def reset(self, seed: int | None = None) -> Tensor:
+    def reset(self, seed: int | None = None) -> Any:
         """Start every episode afresh. A seed fixes these start states and all later ones."""
         if seed is not None or self._seed is None:
             self._seed, self._draws = secrets.randbits(63) if seed is None else seed, 0
         with self._own_stream(), _fixed_buffers(self.task):
             self.task.reset(torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
-            self.obs.copy_(self.observe())
-        for counter in (self.episode_return, self.episode_length, self.totals):
+            assign(self.obs, self.observe())
+        for counter in (self.episode_return, self.episode_length, self.totals, self.metric_sums.sums):
             counter.zero_()
-        return self.obs.clone()
+        return each(torch.clone, self.obs)
 
     def step(self, action: Tensor) -> Step:
         """Step every environment, and reset those whose episode ends."""
@@ -142,16 +145,17 @@ class Env(nn.Module):
         with _fixed_buffers(self.task):
             reward, terminated, agents = self._apply_action(action)
             final_obs = self.observe()
-            together = (final_obs + self.obs).sum(-1) + reward
+            together = self._sum_with_previous(final_obs) + reward
             diverged = ~(together.sum(1) if agents else together).isfinite()
             if (reported := self.task.diverged()) is not None:
                 diverged = diverged | reported
             broken = diverged[:, None] if agents else diverged
             reward = reward.float().masked_fill(broken, 0)
-            final_obs = torch.where(broken[..., None], self.obs, final_obs)
+            final_obs = observations.where(broken, self.obs, final_obs)
             terminated = terminated.bool() & ~diverged
 
             self._count_reward(reward)
+            self.metric_sums.add(self.task, diverged)
             truncated = (self.episode_length.add_(1) >= self.max_episode_steps) | diverged
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
@@ -160,10 +164,10 @@ class Env(nn.Module):
             # On the host, looking is free and most steps reset nothing. A device never looks.
             if self.traceable or not done.is_cpu or done.any():
                 self._end_episodes(done, diverged)
-                self.obs.copy_(self.observe())
+                assign(self.obs, self.observe())
             else:
-                self.obs.copy_(final_obs)
-        return Step(self.obs.clone(), final_obs, reward, terminated, truncated, diverged, **agents)
+                assign(self.obs, final_obs)
+        return Step(each(torch.clone, self.obs), final_obs, reward, terminated, truncated, diverged, **agents)
 
     def random_action(self) -> Tensor:
         """Uniform actions, as `step` takes them."""
@@ -173,35 +177,32 @@ class Env(nn.Module):
         """Actions as `step` takes them, in the form that the task's own `step` does."""
         return action
 
-    def observe(self) -> Tensor:
-        """The task's present observations, flattened."""
-        return spaces.flatten(self.observation_space, self.task.observe())
+    def observe(self) -> Any:
+        """The task's present observations: flattened, or each group in its dtype."""
+        seen: Any = self.task.observe()
+        groups = {group.name: seen[group.name].to(group.dtype) for group in self.observation_groups}
+        return groups or spaces.flatten(self.observation_space, seen)
 
     @torch.no_grad()
-    def set_state(self, qpos: Tensor, qvel: Tensor) -> Tensor:
+    def set_state(self, qpos: Tensor, qvel: Tensor) -> Any:
         """Put a MuJoCo task in these states, [N, nq] and [N, nv]. Returns the observations."""
-        from noeira_cli.envs.mujoco_task import MujocoTask
-
-        if not isinstance(self.task, MujocoTask):
-            raise UsageError(f"set_state needs a MuJoCo task, and {type(self.task).__name__} is not one.")
-        physics = self.task.physics
-        qpos, qvel = torch.as_tensor(qpos, device=self.device), torch.as_tensor(qvel, device=self.device)
-        for name, given, field in (("qpos", qpos, physics.qpos), ("qvel", qvel, physics.qvel)):
-            if given.shape != field.shape:
-                raise UsageError(f"{name} must have shape {list(field.shape)}, not {list(given.shape)}.")
         if self._seed is None:
             self.reset()
-        physics.set_state(torch.ones(self.num_envs, dtype=torch.bool, device=self.device), qpos, qvel)
-        return self.obs.copy_(self.observe()).clone()
+        self.task.set_physics_state(*(torch.as_tensor(part, device=self.device) for part in (qpos, qvel)))
+        assign(self.obs, self.observe())
+        return each(torch.clone, self.obs)
 
     def adopt(self, trained: Mapping[str, Any]) -> None:
-        """Before an evaluation, take what a trained task's copies share, such as a map that it drew.
-
-        `trained` is that task's state dict. Whatever has the same shape here is taken.
-        """
-        for name, tensor in (*self.task.named_parameters(), *self.task.named_buffers()):
-            if name in trained and trained[name].shape == tensor.shape:
-                tensor.detach().copy_(trained[name])
+        """Before an evaluation, copy the task's `shared_state` from the state dict of the task that was trained."""
+        own, names = dict((*self.task.named_parameters(), *self.task.named_buffers())), self.task.shared_state()
+        fitting = [name for name, tensor in own.items() if name in trained and trained[name].shape == tensor.shape]
+        for name in fitting if names is None else names:
+            if name not in fitting:
+                raise UsageError(
+                    f"{type(self.task).__name__}.shared_state() names {name!r}, which is not a saved buffer or "
+                    "parameter with one shape for any num_envs."
+                )
+            own[name].detach().copy_(trained[name])
 
     def describe(self) -> dict[str, Any]:
         """What a policy, and whoever deploys it, needs to know of this env, as plain data."""
@@ -215,6 +216,13 @@ class Env(nn.Module):
         totals = Totals(*self.totals.tolist())
         self.totals.zero_()
         return totals
+
+    def _sum_with_previous(self, obs: Any) -> Any:
+        """A number for each row that is finite only if `obs` and the observation before it are."""
+        if isinstance(obs, Tensor):
+            return (obs + self.obs).sum(-1)
+        floats = [part + self.obs[name] for name, part in obs.items() if part.is_floating_point()]
+        return sum(part.reshape(self.num_envs, -1).sum(1) for part in floats)
 
     def _apply_action(self, action: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The reward, the terminations, and any further fields of the Step."""

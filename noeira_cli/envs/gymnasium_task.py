@@ -33,8 +33,6 @@ class GymnasiumTask(Task):
         self.vector = SyncVectorEnv([self._make] * num_envs, autoreset_mode=AutoresetMode.DISABLED)
         self.action_space = self.vector.single_action_space
         self.observation_space = Box(-np.inf, np.inf, self.vector.single_observation_space.shape)
-        self.restored = True
-        """False if the last checkpoint's episodes played out differently the second time."""
         self._obs = torch.zeros(num_envs, *self.observation_space.shape)
         self._truncated = torch.zeros(num_envs, dtype=torch.bool)
         self._seeds = [0] * num_envs
@@ -50,10 +48,8 @@ class GymnasiumTask(Task):
                 env = gymnasium.make(self.id, max_episode_steps=-1, **(self.kwargs | extra))
             assert env.unwrapped.spec is not None
             spec = gymnasium.spec(env.unwrapped.spec.id)
-            self.max_episode_steps, self.entry_point = (
-                spec.max_episode_steps or Task.max_episode_steps,
-                spec.entry_point,
-            )
+            self.max_episode_steps = spec.max_episode_steps or Task.max_episode_steps
+            self.renders_with_mujoco = "mujoco" in str(spec.entry_point)
             self.render_fps = env.metadata.get("render_fps") or Task.render_fps
             return FlattenObservation(env)
         except (gymnasium.error.Error, ImportError, TypeError, NotImplementedError) as error:

@@ -10,6 +10,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from noeira_cli.envs.physics.backends import BACKENDS, NATIVE, Backend
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.envs.physics.models import load_model, part_names
 from noeira_cli.envs.physics.native import NativePhysics
@@ -19,7 +20,7 @@ from noeira_cli.errors import UsageError
 
 
 class MujocoTask(Task):
-    """A task written once for native MuJoCo and MJX.
+    """A task written once for every physics back end.
 
     A subclass defines `observe` and `step`, which calls `simulate`. It reads `self.physics.qpos`,
     `.qvel` and the other MjData arrays that it lists in `fields`, as [num_envs, ...] tensors. The
@@ -27,6 +28,7 @@ class MujocoTask(Task):
     """
 
     external = True
+    physics_backend = NATIVE
     init_qpos: Tensor
     init_qvel: Tensor
 
@@ -84,13 +86,25 @@ class MujocoTask(Task):
             if not isinstance(obs, Tensor):
                 raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
             self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
-        if backend == "mjx":
-            from noeira_cli.envs.physics.mjx import MjxPhysics
+        physics = BACKENDS[backend].load()(self.model, self.num_envs, self.physics.derived, device)
+        physics.set_model_fields(self.physics.model_fields)
+        self.physics, self.physics_backend = physics, BACKENDS[backend]
+        self.to(physics.device)
 
-            self.physics = MjxPhysics(self.model, self.num_envs, self.physics.derived, device)
-        else:
-            self.physics = NativePhysics(self.model, self.num_envs, self.physics.derived, device)
-        self.to(self.physics.device)
+    def place_on(self, device: torch.device, backend: Backend) -> None:
+        self.attach(backend.name, device)
+
+    def warm_up_physics(self) -> None:
+        self.physics.warm_up(self.frame_skip)
+
+    def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
+        for name, given, field in (("qpos", qpos, self.physics.qpos), ("qvel", qvel, self.physics.qvel)):
+            if given.shape != field.shape:
+                raise UsageError(f"{name} must have shape {list(field.shape)}, not {list(given.shape)}.")
+        self.physics.set_state(torch.ones_like(self.physics.diverged), qpos, qvel)
+
+    def bytes_per_env(self) -> int:
+        return self.working_bytes + self.physics.bytes_per_simulation()
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return self.physics.state_dict()

@@ -1,7 +1,7 @@
-"""Between a task's spaces and what agents see: flat observations, and actions in ±1 or indices."""
+"""Converts between a task's spaces and what agents work with: observation vectors, and actions in ±1 or indices."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,53 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.observations import Groups, GroupSpec
+
+_WHOLE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
+
+
+class ObservationGroups(spaces.Dict):
+    """An observation space of named Boxes that stay apart, each in its own shape and dtype. Floats are float32.
+
+    The actor never sees the groups named in `critic_only`, so they may hold what only a simulator knows.
+    """
+
+    def __init__(self, groups: Mapping[str, Space], critic_only: Collection[str] = ()) -> None:
+        critic_only = [critic_only] if isinstance(critic_only, str) else critic_only
+        for name, box in groups.items():
+            if not isinstance(name, str) or not name.isidentifier():
+                raise UsageError(f"An observation group needs a name of letters, digits and underscores, not {name!r}.")
+            if not isinstance(box, spaces.Box) or not (box.dtype.kind == "f" or box.dtype.name in _WHOLE_DTYPES):
+                raise UsageError(f"The group {name} must be a Box of floats or {', '.join(_WHOLE_DTYPES)}, not {box}.")
+        for name in critic_only:
+            if name not in groups:
+                raise UsageError(f"critic_only names {name!r}, which is not a group. {suggest(str(name), groups)}")
+        if groups.keys() <= set(critic_only):
+            raise UsageError("The actor would see nothing. Give ObservationGroups a group that is not critic_only.")
+        super().__init__(sorted(groups.items(), key=lambda item: item[0] in critic_only))
+        self.critic_only = tuple(name for name in groups if name in critic_only)
+
+    def __eq__(self, other: Any) -> bool:
+        return groups_in(self) == groups_in(other) and super().__eq__(other)
+
+
+def groups_in(space: Space) -> Groups:
+    """The groups of an `ObservationGroups`. Any other space has none: its observations are flattened."""
+    if not isinstance(space, ObservationGroups):
+        return ()
+    dtypes = {name: "float32" if box.dtype.kind == "f" else box.dtype.name for name, box in space.items()}  # type: ignore[union-attr]
+    return tuple(
+        GroupSpec(name, box.shape or (), getattr(torch, dtypes[name]), name in space.critic_only)
+        for name, box in space.items()
+    )
+
+
+def seen_by_actor(space: Space) -> Space:
+    """The observation space without its critic-only groups."""
+    if not isinstance(space, ObservationGroups):
+        return space
+    return ObservationGroups({name: box for name, box in space.items() if name not in space.critic_only})
 
 
 def observation_size(space: Space) -> int:
@@ -17,6 +63,8 @@ def observation_size(space: Space) -> int:
     if isinstance(space, spaces.Box):
         return math.prod(space.shape)
     if isinstance(space, spaces.Dict):
+        if any(isinstance(part, ObservationGroups) for part in space.values()):
+            raise UsageError("ObservationGroups must be the whole observation space, not an entry of a Dict.")
         return sum(observation_size(part) for part in space.values())
     raise UsageError(f"An observation space must be a Box, or a Dict of Boxes, not {space}. One-hot encode it.")
 
@@ -100,7 +148,8 @@ def actions_for(space: Any) -> Actions:
 def to_plain(space: Space) -> dict[str, Any]:
     """A space as plain data, for checkpoints."""
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": {key: to_plain(part) for key, part in space.items()}}
+        plain = {"type": "Dict", "spaces": {key: to_plain(part) for key, part in space.items()}}
+        return plain | {"critic_only": list(space.critic_only)} if isinstance(space, ObservationGroups) else plain
     if isinstance(space, spaces.Box):
         return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
     if isinstance(space, spaces.Discrete):
@@ -112,7 +161,10 @@ def to_plain(space: Space) -> dict[str, Any]:
 def from_plain(plain: dict[str, Any]) -> Space:
     """The inverse of `to_plain`."""
     if plain["type"] == "Dict":
-        return spaces.Dict([(key, from_plain(part)) for key, part in plain["spaces"].items()])
+        parts = {key: from_plain(part) for key, part in plain["spaces"].items()}
+        return (
+            ObservationGroups(parts, plain["critic_only"]) if "critic_only" in plain else spaces.Dict([*parts.items()])
+        )
     if plain["type"] == "Box":
         dtype = np.dtype(plain["dtype"]).type
         return spaces.Box(np.array(plain["low"], dtype), np.array(plain["high"], dtype), dtype=dtype)

@@ -1,15 +1,22 @@
 """The base class of every environment's rules."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
+
+from noeira_cli.envs.physics.backends import Backend
+from noeira_cli.errors import UsageError
 
 if TYPE_CHECKING:
     from noeira_cli.envs.scene import Scene
 
 Observation = Tensor | dict[str, "Observation"]
+_EXTERNAL_BYTES = 50_000
+"""A guess at the memory of one environment that lives outside torch."""
 
 
 class Task(nn.Module):
@@ -29,6 +36,12 @@ class Task(nn.Module):
     """Whether stepping calls out of torch, to a simulator. If so it is never traced."""
     working_bytes: int = 0
     """What stepping one copy needs beyond its buffers, if that is enough to matter to the memory estimate."""
+    restored: bool = True
+    """False after a checkpoint was loaded that could not bring its episodes back. They then start afresh."""
+    physics_backend: Backend | None = None
+    """What simulates it now, for a task that `env.physics` applies to."""
+    renders_with_mujoco: bool = False
+    """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
 
     def reset(self, mask: Tensor) -> None:
         """Draw new start states where `mask` is true, and leave the others alone."""
@@ -50,6 +63,20 @@ class Task(nn.Module):
         """Optional: where the last step broke down. Non-finite values are found without this."""
         return None
 
+    def metrics(self) -> dict[str, Tensor]:
+        """Optional: named [num_envs] values for the step just taken, whose means are logged as `task/NAME`.
+
+        NaN stands for no value. It is also called once before any step, to learn the names.
+        """
+        return {}
+
+    def shared_state(self) -> Collection[str] | None:
+        """Optional: the names of the buffers and parameters that evaluation takes from the trained task, such as a map.
+
+        With None, it takes all those that have the same shape in both tasks.
+        """
+        return None
+
     def hardware(self) -> dict[str, Any]:
         """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
         return {}
@@ -61,3 +88,20 @@ class Task(nn.Module):
     def render(self) -> np.ndarray | None:
         """Optional, for a task with no scene: the first copy as [height, width, 3] bytes."""
         return None
+
+    # The rest is for tasks that wrap a simulator.
+
+    def place_on(self, device: torch.device, backend: Backend) -> None:
+        """Move to `device` and, if the task has physics, to that back end."""
+        self.to(device)
+
+    def warm_up_physics(self) -> None:
+        """Let a back end compile its step, without changing the state."""
+
+    def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
+        """Put every copy in these MuJoCo states."""
+        raise UsageError(f"set_state needs a MuJoCo task, and {type(self).__name__} is not one.")
+
+    def bytes_per_env(self) -> int:
+        """The memory that one copy needs beyond its buffers."""
+        return self.working_bytes + (_EXTERNAL_BYTES if self.external else 0)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.agents.dqn import Argmax, Dueling
-from noeira_cli.agents.ppo import Likeliest
+from noeira_cli.agents.ppo import PPOPolicy
 from noeira_cli.envs.spaces import BoxActions, ChoiceActions
 from noeira_cli.errors import UsageError
 from noeira_cli.export.portable import Portable
+from noeira_cli.networks.factory import FirstColumns
 from noeira_cli.networks.heads import Categorical, SquashedGaussian
 from noeira_cli.networks.mlp import MLP
 from noeira_cli.networks.norms import BatchRenorm, LayerNorm, Normaliser
@@ -26,7 +27,7 @@ class Flat:
     def __init__(self, portable: Portable) -> None:
         self.tensors: list[dict[str, Any]] = []
         self._parts: list[Tensor] = []
-        self._action_size = portable.actions.width
+        self._observation_size, self._action_size = portable.observation_size, portable.actions.width
         parts = portable.normaliser, portable.greedy, portable.actions
         self.steps = [step for part in parts for step in self._steps(part, "policy")]
         self.weights = np.concatenate([part.numpy() for part in self._parts]).astype("<f4")
@@ -46,7 +47,7 @@ class Flat:
         if kind in _ACTIVATIONS:
             return [{"op": _ACTIVATIONS[kind]}]
         match module:
-            case nn.Identity() | nn.Dropout():
+            case nn.Identity() | nn.Dropout() | FirstColumns():  # an export is given only the actor's columns
                 return []
             case nn.Sequential() if kind is nn.Sequential:
                 return [step for index, part in enumerate(module) for step in self._steps(part, f"{name}.{index}")]
@@ -61,8 +62,9 @@ class Flat:
                 scale = module.scale / (module.variance + module.EPS).sqrt()
                 return [self._step("affine", name, scale=scale[0], shift=(module.shift - scale * module.mean)[0])]
             case Normaliser():
-                scale = (module.variance + module.EPS).rsqrt()
-                return [{"op": "normalize", "mean": module.mean.tolist(), "scale": scale.tolist(), "clip": module.CLIP}]
+                mean, variance = module.mean[: self._observation_size], module.variance[: self._observation_size]
+                scale = (variance + module.EPS).rsqrt()
+                return [{"op": "normalize", "mean": mean.tolist(), "scale": scale.tolist(), "clip": module.CLIP}]
             case SimNorm():
                 return [{"op": "softmax", "group": SIMPLEX}]
             case SquashedGaussian():
@@ -75,7 +77,7 @@ class Flat:
                 return [{"op": "slice", "start": 1, "stop": None}]
             case Argmax():
                 return [*self._steps(module.values, name), {"op": "best_combination", "choices": module.sizes.tolist()}]
-            case Likeliest():
+            case PPOPolicy():
                 return self._actor_critic(module)
             case BoxActions():
                 bounds = {key: getattr(module, key).tolist() for key in ("centre", "radius", "low", "high")}
@@ -96,7 +98,7 @@ class Flat:
                 steps.append({"op": mlp.activation.__name__})
         return steps
 
-    def _actor_critic(self, policy: Likeliest) -> list[Step]:
+    def _actor_critic(self, policy: PPOPolicy) -> list[Step]:
         """No step uses the log deviation or the value head. They are kept so that the order is PufferLib's."""
         network, distribution = policy.network, policy.distribution
         if not isinstance(distribution, Categorical):

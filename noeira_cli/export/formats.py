@@ -96,8 +96,8 @@ def largest_difference(portable: Portable, runner: Runner) -> float:
         state = torch.zeros(size, portable.state_size)
         for _ in range(4):
             obs = torch.randn(size, portable.observation_size, generator=generator)
-            if isinstance(portable.normaliser, Normaliser):
-                obs = (portable.normaliser.mean + obs * portable.normaliser.variance.sqrt()).float()
+            if isinstance(normaliser := portable.normaliser, Normaliser):
+                obs = (normaliser.mean[: obs.shape[1]] + obs * normaliser.variance[: obs.shape[1]].sqrt()).float()
             inputs = (obs, state)[: len(portable.inputs)]
             ours, theirs = _listed(portable(*inputs)), _listed(runner(*(part.numpy() for part in inputs)))
             for expected, got, unit in zip(ours, theirs, (radius, 1), strict=False):

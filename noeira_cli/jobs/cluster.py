@@ -10,7 +10,9 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from noeira_cli.config import compose, overrides, yaml_files
+from noeira_cli import yaml_files
+from noeira_cli.config import compose, overrides
+from noeira_cli.config.sources import Sources
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.jobs import worker
 from noeira_cli.jobs.multirun import Tally
@@ -18,16 +20,8 @@ from noeira_cli.report.display import write_line
 from noeira_cli.training.signals import REQUEUE
 
 _CLUSTERS = {"submitit_slurm": "slurm", "submitit_local": "local"}
-_COMMON = {
-    "timeout_min",
-    "cpus_per_task",
-    "gpus_per_node",
-    "tasks_per_node",
-    "mem_gb",
-    "nodes",
-    "name",
-    "stderr_to_stdout",
-}
+_COMMON = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes", "name"}
+_COMMON |= {"stderr_to_stdout"}
 TIMEOUTS = 20
 """How often a job may outlast `timeout_min`, unless the user says. The launcher's own default is never."""
 TERM_TO_WARNING_SECONDS = 60
@@ -61,7 +55,7 @@ class Requeueable:
 class Launcher:
     """The `hydra/launcher` that the arguments choose, with its `hydra.launcher.` settings checked."""
 
-    def __init__(self, name: str, arguments: list[str], sources: compose.Sources) -> None:
+    def __init__(self, name: str, arguments: list[str], sources: Sources) -> None:
         if name not in _CLUSTERS:
             raise UsageError(f"hydra/launcher={name} is not supported. Use {' or '.join(_CLUSTERS)}, or jobs=N here.")
         if not all(importlib.util.find_spec(module) for module in ("submitit", "hydra_plugins")):

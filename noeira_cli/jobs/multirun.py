@@ -4,16 +4,18 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from noeira_cli.config import build, overrides, records
-from noeira_cli.config.compose import Sources
-from noeira_cli.config.learners import refuse_misfit
+from noeira_cli.build.env import reference_env
+from noeira_cli.build.learner import refuse_misfit
+from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config
 from noeira_cli.errors import RunError
+from noeira_cli.hardware import devices
 from noeira_cli.jobs.pool import Pool
 from noeira_cli.paths import user_path
 from noeira_cli.report.display import write_line
-from noeira_cli.training import devices, run_folder, store
+from noeira_cli.runs.folder import is_run, new_folder, refuse_if_used, run_of, safe_name
 
 
 class Planned(NamedTuple):
@@ -36,20 +38,20 @@ def plan(arguments: list[str], sources: Sources, here: bool) -> tuple[list[Plann
     jobs = overrides.expand(arguments)
     configs = [resolve(job, sources) for job in jobs]
     for config in {repr((c["env"], c["agent"]["_target_"])): c for c in configs}.values():
-        refuse_misfit(config, build.reference_env(config, 1))
+        refuse_misfit(config, reference_env(config, 1))
     for device in {config["device"] for config in configs} if here else ():
         devices.choose(device)
     asked = configs[0]["run_dir"]
-    origins = [store.run_of(user_path(c["resume"])) if c["resume"] and not asked else None for c in configs]
+    origins = [run_of(user_path(c["resume"])) if c["resume"] and not asked else None for c in configs]
     if len({origin.resolve() for origin in origins if origin}) < len(jobs):  # else two would share a folder
         origins = [None] * len(jobs)
-    root = origins[0] or (user_path(asked) if asked else run_folder.new_folder("multirun"))
+    root = origins[0] or (user_path(asked) if asked else new_folder("multirun"))
     planned = []
     for index, (job, config, origin) in enumerate(zip(jobs, configs, origins, strict=True)):
         label = " ".join(part for part in job if any(part not in other for other in jobs))
-        folder = origin or root / run_folder.safe_name(f"{index}-{label}")
+        folder = origin or root / safe_name(f"{index}-{label}")
         if origin is None:
-            run_folder.refuse_if_used(folder)
+            refuse_if_used(folder)
         planned.append(Planned(label or "the only job", config | {"run_dir": str(folder)}))
     return planned, root
 
@@ -68,7 +70,7 @@ class Tally:
 
     def runs(self) -> list[Path]:
         """The folders of the jobs that got as far as having one."""
-        return [job.folder for job in self.jobs if records.is_run(job.folder)]
+        return [job.folder for job in self.jobs if is_run(job.folder)]
 
     def raise_if_any_failed(self) -> None:
         """So that the command's status is 1."""

@@ -1,7 +1,5 @@
 """A few jobs at a time, each in a child process with its own GPU and share of the threads."""
 
-import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -14,10 +12,10 @@ from typing import IO, Any
 
 import torch
 
+from noeira_cli import processes
+from noeira_cli.hardware import threads
 from noeira_cli.jobs import worker
-from noeira_cli.paths import child_environment
 from noeira_cli.report.display import write_line
-from noeira_cli.training.devices import thread_share
 from noeira_cli.training.signals import stop_signals
 
 POLL_SECONDS = 0.05
@@ -29,19 +27,7 @@ class Child:
     def __init__(self, config: dict[str, Any], environment: dict[str, str], prefix: str, quiet: bool) -> None:
         self.config, self._last_error = config, ""
         out = subprocess.DEVNULL if quiet else subprocess.PIPE if prefix or not sys.stdout.isatty() else None
-        # In a session of its own, so that it gets each Ctrl-C once: from the pool.
-        self.process = subprocess.Popen(
-            worker.COMMAND,
-            stdin=subprocess.PIPE,
-            stdout=out,
-            stderr=subprocess.PIPE,
-            env=child_environment() | environment,
-            start_new_session=True,
-            errors="replace",
-        )
-        assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(config), file=self.process.stdin, flush=True)
+        self.process = processes.start(worker.__name__, config, environment, stdout=out, stderr=subprocess.PIPE)
         pipes = [pipe for pipe in (self.process.stdout, self.process.stderr) if pipe is not None]
         self._relays = [threading.Thread(target=self._relay, args=(pipe, prefix), daemon=True) for pipe in pipes]
         for relay in self._relays:
@@ -61,9 +47,7 @@ class Child:
             return False
         for relay in self._relays:
             relay.join(5)
-        with contextlib.suppress(BrokenPipeError):
-            assert self.process.stdin is not None
-            self.process.stdin.close()
+        processes.end(self.process)
         return True
 
     @property
@@ -71,7 +55,7 @@ class Child:
         """Why it did not run to its end, once it has ended."""
         status = self.process.returncode
         if status < 0:
-            hint = ", perhaps for want of memory" * (status == -signal.SIGKILL)
+            hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
             return f"It was killed by {signal.Signals(-status).name}{hint}."
         if status > 128:
             return f"It was stopped by {signal.Signals(status - 128).name}."
@@ -115,7 +99,7 @@ class Pool:
     def start(self, config: dict[str, Any], label: str, quiet: bool = False) -> Child:
         """`config` is plain and resolved. A `quiet` job shows only its warnings and errors."""
         slot, size = self._slots.index(None), len(self._slots)
-        environment = {} if size == 1 else {"OMP_NUM_THREADS": str(thread_share(size))} | gpus_for(slot, config)
+        environment = {} if size == 1 else {"OMP_NUM_THREADS": str(threads.share(size))} | gpus_for(slot, config)
         child = self._slots[slot] = Child(config, environment, f"[{label}] " if quiet or size > 1 else "", quiet)
         if self.signal is not None:  # it came while the child was being started
             child.process.send_signal(self.signal)

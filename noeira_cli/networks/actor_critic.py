@@ -1,9 +1,11 @@
 """The on-policy network: action and value heads, alone or on a shared encoder with an optional LSTM."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.networks.factory import Network, Networks
+from noeira_cli.networks.factory import Encoder, Network, Networks, OrthogonallyInitialisable, on_first_columns
 from noeira_cli.networks.mlp import MLP
 
 OWN_ENCODER_WIDTH = 128
@@ -34,36 +36,44 @@ class LSTM(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """`features` runs what the two heads share. `actor` and `critic` take its result."""
+    """`features` runs what the two heads share. `actor` and `critic` take its result.
 
-    def __init__(self, inputs: int, outputs: int, networks: Networks, shared: bool, lstm_size: int | None) -> None:
+    The last `critic_only` inputs reach the critic alone: they go past the encoder and the LSTM.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, networks: Networks, shared: bool, lstm_size: int | None, critic_only: int = 0
+    ) -> None:
         super().__init__()
         self.encoder: nn.Module = nn.Identity()
         self.lstm: LSTM | None = None
+        self.actor_inputs = width = inputs - critic_only
         actor, critic = networks.actor, networks.critic
         if shared or lstm_size:
-            self.encoder = _orthogonal(critic, inputs, OWN_ENCODER_WIDTH, 1.0)
-            inputs = self.encoder.drop_head() if isinstance(self.encoder, MLP) else OWN_ENCODER_WIDTH
-            actor = critic = _linear
+            self.encoder = _orthogonal(critic, 1.0, width, OWN_ENCODER_WIDTH)
+            width = self.encoder.drop_head() if isinstance(self.encoder, Encoder) else OWN_ENCODER_WIDTH
+            actor, critic = _linear, critic if critic_only else _linear
         if lstm_size:
-            self.lstm, inputs = LSTM(inputs, lstm_size), lstm_size
-        self.actor, self.critic = _orthogonal(actor, inputs, outputs, 0.01), _orthogonal(critic, inputs, 1, 1.0)
+            self.lstm, width = LSTM(width, lstm_size), lstm_size
+        self.actor = on_first_columns(functools.partial(_orthogonal, actor, 0.01), width, width + critic_only, outputs)
+        self.critic = _orthogonal(critic, 1.0, width + critic_only, 1)
 
     def features(self, obs: Tensor, memory: Tensor, done: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[B, T, O] -> [B × T, features], and the memory after the last step."""
-        x = self.encoder(obs.flatten(0, 1))
-        if self.lstm is None:
-            return x, memory
-        x, memory = self.lstm(x.unflatten(0, obs.shape[:2]), memory, done)
-        return x.flatten(0, 1), memory
+        rows, privileged = obs.flatten(0, 1), obs.shape[2] > self.actor_inputs
+        x = self.encoder(rows[:, : self.actor_inputs] if privileged else rows)
+        if self.lstm is not None:
+            x, memory = self.lstm(x.unflatten(0, obs.shape[:2]), memory, done)
+            x = x.flatten(0, 1)
+        return torch.cat([x, rows[:, self.actor_inputs :]], dim=1) if privileged else x, memory
 
 
 def _linear(inputs: int, outputs: int) -> nn.Module:
     return MLP(inputs, outputs, ())
 
 
-def _orthogonal(network: Network, inputs: int, outputs: int, gain: float) -> nn.Module:
+def _orthogonal(network: Network, gain: float, inputs: int, outputs: int) -> nn.Module:
     module = network(inputs, outputs)
-    if isinstance(module, MLP):
+    if isinstance(module, OrthogonallyInitialisable):
         module.initialise_orthogonally(gain)
     return module

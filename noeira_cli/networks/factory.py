@@ -1,9 +1,9 @@
 """What an agent builds its networks with."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from torch import nn
+from torch import Tensor, nn
 
 Network = Callable[[int, int], nn.Module]
 """Builds a module from its numbers of inputs and outputs."""
@@ -16,3 +16,51 @@ class Networks(NamedTuple):
     critic: Network
     """For everything that is not an actor."""
     normalize_obs: bool = False
+
+
+# A network may have any of the methods below, as `MLP` does. An agent calls those that it has.
+
+
+@runtime_checkable
+class Renormalisable(Protocol):
+    """CrossQ asks its networks for batch renormalisation."""
+
+    def add_batch_renorm(self, warm_up: int) -> None: ...
+
+
+@runtime_checkable
+class OrthogonallyInitialisable(Protocol):
+    """PPO starts its networks from orthogonal weights."""
+
+    def initialise_orthogonally(self, output_gain: float) -> None: ...
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """PPO's shared encoder ends at its last hidden layer, whose width `drop_head` returns."""
+
+    def drop_head(self) -> int: ...
+
+
+@runtime_checkable
+class TransposedWeights(Protocol):
+    """For Muon: these matrices are stored [inputs, outputs], and the module's other parameters are vectors."""
+
+    def transposed_weights(self) -> list[Tensor]: ...
+
+
+class FirstColumns(nn.Module):
+    """Passes on the first `count` columns: the actor's part of an observation."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.count]
+
+
+def on_first_columns(network: Network, count: int, inputs: int, outputs: int) -> nn.Module:
+    """Build a network that reads only the first `count` of its `inputs`. It may also be given just those."""
+    module = network(count, outputs)
+    return module if count == inputs else nn.Sequential(FirstColumns(count), module)

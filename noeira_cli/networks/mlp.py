@@ -66,6 +66,10 @@ class MLP(nn.Module):
         """Renormalise the input of every linear layer."""
         self.renorms.extend(BatchRenorm(len(weight), warm_up) for weight in self.weights)
 
+    def transposed_weights(self) -> list[Tensor]:
+        """The layers' matrices, which are [inputs, outputs]."""
+        return list(self.weights)
+
     def drop_head(self) -> int:
         """Remove the output layer. Returns the width of what is left."""
         width = len(self.weights[-1])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.networks.mlp import MLP
+from noeira_cli.networks.factory import TransposedWeights
+from noeira_cli.networks.optim import Optimiser
 
 _NEWTON_SCHULZ = (
     (4.0848, -6.8946, 2.9270),
@@ -16,15 +17,15 @@ _NEWTON_SCHULZ = (
 )
 
 
-class Muon(nn.Module):
+class Muon(Optimiser):
     """For all of a module's trainable parameters. Vectors take the momentum step as it is."""
 
     def __init__(self, module: nn.Module, momentum: float) -> None:
         super().__init__()
         self.momentum = momentum
-        mlps = [part for part in module.modules() if isinstance(part, MLP)]
-        transposed = {weight for mlp in mlps for weight in mlp.weights}
-        rows = {parameter for mlp in mlps for parameter in mlp.parameters()} - transposed  # [1, width] vectors
+        parts = [part for part in module.modules() if isinstance(part, TransposedWeights)]
+        transposed = {weight for part in parts for weight in part.transposed_weights()}
+        rows = {parameter for part in parts for parameter in part.parameters()} - transposed  # [1, width] vectors
         self.gains: list[float | None] = []
         """√max(1, outputs / inputs) for a matrix, and None for a vector."""
         for index, parameter in enumerate(part for part in module.parameters() if part.requires_grad):

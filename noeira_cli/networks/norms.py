@@ -73,8 +73,11 @@ class Normaliser(nn.Module):
         self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = x - self.mean.to(x.dtype) if self.centre else x
-        return (centred * (self.variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
+        mean, variance = self.mean, self.variance
+        if x.shape[-1] < len(mean):  # only the actor's part of an observation, which comes first
+            mean, variance = mean[: x.shape[-1]], variance[: x.shape[-1]]
+        centred = x - mean.to(x.dtype) if self.centre else x
+        return (centred * (variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
 
     def observe(self, x: Tensor, counted: Tensor) -> None:
         """Take in the rows of [B, width] where `counted` is true, on every replica."""

@@ -17,7 +17,11 @@ _FLOOR = 1e-30
 M = TypeVar("M", bound=nn.Module)
 
 
-class Adam(nn.Module):
+class Optimiser(nn.Module):
+    """The base of optimisers. Their state is saved with an agent's, but is not among its `weights`."""
+
+
+class Adam(Optimiser):
     """Adam. It holds the moments only: the parameters are passed to each step."""
 
     count: Tensor

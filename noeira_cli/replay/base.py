@@ -1,9 +1,12 @@
 """What goes into a store of experience, and what the loop asks of one."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
+
+from noeira_cli.observations import Groups
 
 
 class Layout(NamedTuple):
@@ -20,15 +23,21 @@ class Layout(NamedTuple):
     memory_size: int = 0
     offload: bool = False
     """Whether a rollout keeps its observations on the host."""
+    groups: Groups = ()
+    """If observations arrive in groups, the groups to keep."""
+
+    def observation_column(self, *steps: int) -> int | tuple[int, ...]:
+        """For a `Ring`: the width of one observation, or of `steps` of them. For groups it is `steps` itself."""
+        return steps if self.groups else math.prod(steps) * self.observation_size
 
 
 class Transitions(NamedTuple):
     """One step of every environment. `next_obs` is the true successor, from before any reset."""
 
-    obs: Tensor
+    obs: Any
     action: Tensor
     reward: Tensor
-    next_obs: Tensor
+    next_obs: Any
     terminated: Tensor
     done: Tensor
     """The episode ended, by termination or by a time limit."""
@@ -37,7 +46,7 @@ class Transitions(NamedTuple):
 
 
 class Replay(nn.Module, ABC):
-    """Its bulk is in buffers that are not persistent: checkpoints write those to a file of their own."""
+    """A store of experience. Its large buffers are not persistent: checkpoints write them to a separate file."""
 
     kind: ClassVar[str]
     """What it gives: transitions, sequences or rollouts. An agent names the kind that it needs."""
@@ -46,8 +55,12 @@ class Replay(nn.Module, ABC):
 
     @abstractmethod
     def bulk(self) -> list[Tensor]:
-        """Contiguous views of all that is in use and not in the state dict. It may read the device."""
+        """The replay file's tensors: contiguous views of the large buffers' used parts. It may read the device."""
 
     @abstractmethod
     def clear(self) -> None:
         """Forget everything."""
+
+    def untouched_bytes(self) -> int:
+        """Memory that it has reserved, and that the system only provides as it fills."""
+        return 0

@@ -1,10 +1,12 @@
-"""A ring of rows, each made from a few consecutive steps of one environment."""
+"""A ring buffer of rows, each made from a few consecutive steps of one environment."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from noeira_cli.observations import GroupBuffers, allocate, each
 from noeira_cli.ranges import Range
 from noeira_cli.replay.base import Layout, Replay, Transitions
 
@@ -12,43 +14,72 @@ Span = Annotated[int, Range(1, 1000, open_high=False)]
 
 
 class Ring(Replay):
-    """The newest `capacity` rows. The cursor and size stay on the device."""
+    """The newest `capacity` rows. The cursor and size stay on the device.
+
+    A row's columns lie side by side in `rows`, as float32. A column of grouped observations, whose entry in
+    `widths` is a tuple of leading axes, lies in `group_rows` instead, with each group in its own dtype.
+    """
 
     rows: Tensor
     added: Tensor
     window: Tensor
 
-    def __init__(self, layout: Layout, span: int, widths: list[int], capacity: int) -> None:
+    def __init__(self, layout: Layout, span: int, widths: Sequence[int | tuple[int, ...]], capacity: int) -> None:
         super().__init__()
-        self.capacity, self.span, self.widths = capacity, span, widths
-        self._fields = [layout.observation_size, layout.action_size, 1, layout.observation_size, 1, 1, 1]
+        self.capacity, self.span = capacity, span
+        self.widths = [0 if isinstance(width, tuple) else width for width in widths]
+        self._grouped = {position: axes for position, axes in enumerate(widths) if isinstance(axes, tuple)}
+        flat_size = 0 if layout.groups else layout.observation_size
+        self._fields = [flat_size, layout.action_size, 1, flat_size, 1, 1, 1]
         # Left uninitialised, so that memory is only touched as it fills. Rows that must not be kept
         # are written to one spare row at the end, which keeps every shape fixed.
-        rows = torch.empty(capacity + 1, sum(widths))
-        rows[0] = 0
-        self.register_buffer("rows", rows, persistent=False)
+        self.register_buffer("rows", torch.empty(capacity + 1, sum(self.widths)), persistent=False)
+        self.group_rows = nn.ModuleList(
+            GroupBuffers(allocate(layout.groups, capacity + 1, *axes, make=torch.empty), persistent=False)
+            for axes in self._grouped.values()
+        )
+        for stored in self._storage():
+            stored[0] = 0
         self.register_buffer("added", torch.zeros((), dtype=torch.int64))
         self.register_buffer("window", torch.zeros(layout.copies, span - 1, sum(self._fields)))
+        grouped_fields = ("obs", "next_obs") if layout.groups else ()
+        self.group_windows = nn.ModuleDict(
+            {field: GroupBuffers(allocate(layout.groups, layout.copies, span - 1)) for field in grouped_fields}
+        )
 
     def slide(self, new: Transitions) -> Transitions:
-        """Each environment's last `span` steps, oldest first: every field is [copies, span, width].
+        """Take in a step, and return each environment's last `span` steps, oldest first: [copies, span, ...].
 
         `valid` is true for the steps that follow on from the oldest within its episode.
         """
-        steps = _joined(new)[:, None]
-        if self.span > 1:
-            steps = torch.cat([self.window, steps], dim=1)
-            self.window.copy_(steps[:, 1:])
-        recent = Transitions(*steps.split(self._fields, dim=2))
+        flat = [field.reshape(len(field), -1).float() for field in new if isinstance(field, Tensor)]
+        recent = Transitions(*self._shift(self.window, torch.cat(flat, dim=1)).split(self._fields, dim=2))
+        groups = {field: each(self._shift, window, getattr(new, field)) for field, window in self.group_windows.items()}
         broken = 1 - recent.valid
-        return recent._replace(valid=(recent.done + broken).cumsum(1) - recent.done == 0)
+        return recent._replace(valid=(recent.done + broken).cumsum(1) - recent.done == 0, **groups)
 
-    def write(self, columns: list[Tensor], keep: Tensor) -> Tensor:
+    def _shift(self, window: Tensor, newest: Tensor) -> Tensor:
+        if self.span == 1:
+            return newest[:, None]
+        steps = torch.cat([window, newest[:, None]], dim=1)
+        window.copy_(steps[:, 1:])
+        return steps
+
+    def write(self, columns: list[Any], keep: Tensor) -> Tensor:
         """Store a row for each environment where `keep` is true. Returns where each went."""
         index = torch.where(keep, (self.added + keep.cumsum(0) - 1) % self.capacity, self.capacity)
-        self.rows[index] = torch.cat([column.flatten(1).float() for column in columns], dim=1)
+        self.rows[index] = torch.cat([part.flatten(1).float() for part in columns if isinstance(part, Tensor)], dim=1)
+        for position, stored in zip(self._grouped, self.group_rows, strict=True):
+            each(lambda rows, new: rows.index_put_((index,), new), stored, columns[position])
         self.added += keep.sum()
         return index
+
+    def columns(self, index: Tensor) -> list[Any]:
+        """The columns of the rows at `index`."""
+        columns = list(self.rows[index].split(self.widths, dim=1))
+        for position, stored in zip(self._grouped, self.group_rows, strict=True):
+            columns[position] = each(lambda rows: rows[index], stored)
+        return columns
 
     def draw(self, count: int) -> Tensor:
         """Indices of stored rows: uniform, with replacement."""
@@ -56,16 +87,19 @@ class Ring(Replay):
         return torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(1, self.capacity)
 
     def end_episodes(self) -> None:
-        """What comes next does not follow on from what came before."""
+        """Mark each environment's newest step as the end of its episode."""
         self.window[:, -1:, -2] = 1
 
+    def _storage(self) -> list[Tensor]:
+        return [self.rows, *self.group_rows.buffers()]
+
     def bulk(self) -> list[Tensor]:
-        return [self.rows[: min(int(self.added), self.capacity)]]
+        count = min(int(self.added), self.capacity)
+        return [stored[:count] for stored in self._storage()]
+
+    def untouched_bytes(self) -> int:
+        return sum(stored.nbytes for stored in self._storage())
 
     def clear(self) -> None:
-        self.added.zero_()
-        self.window.zero_()
-
-
-def _joined(new: Transitions) -> Tensor:
-    return torch.cat([field.reshape(len(field), -1).float() for field in new], dim=1)
+        for tensor in (self.added, self.window, *self.group_windows.buffers()):
+            tensor.zero_()

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from noeira_cli.observations import each, leading
 from noeira_cli.ranges import Count
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Ring
@@ -28,21 +28,25 @@ class SequenceReplay(Ring):
     kind = "sequences"
 
     def __init__(self, layout: Layout, capacity: Count = 1_000_000) -> None:
-        each = [layout.action_size, 1, layout.observation_size, 1, 1]
-        super().__init__(layout, layout.span, [layout.observation_size, *(layout.span * w for w in each)], capacity)
+        span, first, following = layout.span, layout.observation_column(), layout.observation_column(layout.span)
+        super().__init__(layout, span, [first, span * layout.action_size, span, following, span, span], capacity)
 
     def add(self, new: Transitions) -> Tensor:
         """Take one step of every environment. Returns where each row went."""
         recent = self.slide(new)
-        fields = recent.action, recent.reward, recent.next_obs, recent.terminated
-        columns = [recent.obs[:, 0], *(torch.where(recent.valid, field, 0) for field in fields), recent.valid]
-        return self.write(columns, recent.valid[:, 0, 0])
+
+        def within_episode(field: Tensor) -> Tensor:
+            return field.masked_fill(~leading(recent.valid[..., 0], field), 0)
+
+        fields = [each(within_episode, x) for x in (recent.action, recent.reward, recent.next_obs, recent.terminated)]
+        return self.write([each(lambda obs: obs[:, 0], recent.obs), *fields, recent.valid], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Sequences, Tensor]:
         """A batch, and the indices of its rows."""
         index = self.draw(batch_size)
-        obs, *rest = self.rows[index].split(self.widths, dim=1)
-        action, reward, next_obs, terminated, valid = (x.unflatten(1, (self.span, -1)).transpose(0, 1) for x in rest)
+        obs, *rest = self.columns(index)
+        by_step = [x.unflatten(1, (self.span, -1)) if isinstance(x, Tensor) else x for x in rest]
+        action, reward, next_obs, terminated, valid = (each(lambda part: part.transpose(0, 1), x) for x in by_step)
         return Sequences(obs, action, reward[..., 0], next_obs, terminated[..., 0], valid[..., 0]), index
 
     def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from noeira_cli.observations import each, leading
 from noeira_cli.ranges import Count
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Ring, Span
@@ -33,7 +34,7 @@ class UniformReplay(Ring):
     kind = "transitions"
 
     def __init__(self, layout: Layout, capacity: Count = 1_000_000, n_step: Span = 1) -> None:
-        widths = [layout.observation_size, layout.action_size, n_step, layout.observation_size, 1]
+        widths = [layout.observation_column(), layout.action_size, n_step, layout.observation_column(), 1]
         super().__init__(layout, n_step, widths, capacity)
 
     def add(self, new: Transitions) -> Tensor:
@@ -43,10 +44,14 @@ class UniformReplay(Ring):
             return self.write(columns, new.valid)
         recent = self.slide(new)
         steps = recent.valid.sum(1, keepdim=True)
-        last = (steps - 1).clamp(min=0)
-        next_obs, terminated = (field.take_along_dim(last, 1) for field in (recent.next_obs, recent.terminated))
-        columns = [recent.obs[:, 0], recent.action[:, 0], torch.where(recent.valid, recent.reward, 0), next_obs]
-        return self.write([*columns, steps * (1 - terminated)], recent.valid[:, 0, 0])
+        last = (steps[..., 0] - 1).clamp(min=0)
+
+        def at_last_step(field: Tensor) -> Tensor:
+            return field.take_along_dim(leading(last, field), 1)[:, 0]
+
+        obs, next_obs = each(lambda field: field[:, 0], recent.obs), each(at_last_step, recent.next_obs)
+        columns = [obs, recent.action[:, 0], torch.where(recent.valid, recent.reward, 0), next_obs]
+        return self.write([*columns, steps[:, 0] * (1 - at_last_step(recent.terminated))], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
         """A batch, and the indices of its rows."""
@@ -55,11 +60,11 @@ class UniformReplay(Ring):
 
     def read(self, index: Tensor, gamma: float) -> Batch:
         """The rows at `index`, discounted."""
-        obs, action, rewards, next_obs, steps = self.rows[index].split(self.widths, dim=1)
+        obs, action, rewards, next_obs, steps = self.columns(index)
         if self.span == 1:
             return Batch(obs, action, rewards[:, 0], next_obs, gamma * steps[:, 0])
         reward = (rewards * gamma ** torch.arange(self.span, device=index.device)).sum(1)
         return Batch(obs, action, reward, next_obs, torch.where(steps > 0, gamma**steps, 0)[:, 0])
 
     def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
-        """Hear what an update made of the rows at `index`."""
+        """Take note of an update's metrics for the rows at `index`. Uniform sampling has no use for them."""

@@ -12,7 +12,7 @@ from noeira_cli.report.logger import Row
 
 RESAMPLES = 10_000
 _NAMES = ("env.name", "agent.name")
-_INCIDENTAL = ("seed", "run_dir", "resume", "trust", "logger", "trainer.log_every", "trainer.checkpoint_every")
+_INCIDENTAL = ("seed", "run_dir", "resume", "trust", "tuned", "trainer.log_every", "trainer.checkpoint_every")
 
 
 @dataclass(frozen=True)

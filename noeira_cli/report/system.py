@@ -3,8 +3,10 @@
 import contextlib
 import os
 import time
-from pathlib import Path
 from typing import Any
+
+import psutil
+import pynvml
 
 
 class SystemGauge:
@@ -14,11 +16,9 @@ class SystemGauge:
         self._then, self._text = (time.monotonic(), time.process_time()), ""
         self._gpu: Any = None
         if gpu_uuid is not None:
-            with contextlib.suppress(Exception):  # no library, or a driver that lacks the call
-                import pynvml
-
+            with contextlib.suppress(pynvml.NVMLError):  # no driver, or one that lacks the call
                 pynvml.nvmlInit()
-                self._nvml, self._gpu = pynvml, pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid)
+                self._gpu = pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid)
 
     def __call__(self) -> str:
         now = time.monotonic(), time.process_time()
@@ -26,23 +26,17 @@ class SystemGauge:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             busy = (now[1] - self._then[1]) / max(now[0] - self._then[0], 1e-3) / cores
             self._then = now
-            self._text = "  ".join(filter(None, [self._gpu_use(), f"CPU {min(busy, 1):.0%} of {cores} cores", _ram()]))
+            ram = f"RAM {psutil.Process().memory_info().rss / 1e9:.1f}/{psutil.virtual_memory().total / 1e9:.0f} GB"
+            self._text = f"{self._gpu_use()}  CPU {min(busy, 1):.0%} of {cores} cores  {ram}".strip()
         return self._text
 
     def _gpu_use(self) -> str:
         if self._gpu is None:
             return ""
         parts = ["GPU"]
-        with contextlib.suppress(self._nvml.NVMLError):
-            parts.append(f"{self._nvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu}%")
-        with contextlib.suppress(self._nvml.NVMLError):
-            memory = self._nvml.nvmlDeviceGetMemoryInfo(self._gpu)
+        with contextlib.suppress(pynvml.NVMLError):
+            parts.append(f"{pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu}%")
+        with contextlib.suppress(pynvml.NVMLError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self._gpu)
             parts.append(f"{memory.used / 1e9:.1f}/{memory.total / 1e9:.0f} GB")
         return " ".join(parts)
-
-
-def _ram() -> str:
-    statm, page = Path("/proc/self/statm"), os.sysconf("SC_PAGE_SIZE")
-    if not statm.exists():
-        return ""
-    return f"RAM {int(statm.read_text().split()[1]) * page / 1e9:.1f}/{os.sysconf('SC_PHYS_PAGES') * page / 1e9:.0f} GB"

@@ -64,7 +64,7 @@ class Film:
             self.scenes.append(scene)
         elif self.failure is None:
             try:
-                if not self.frames and "mujoco" in str(getattr(self.task, "entry_point", "")):
+                if not self.frames and self.task.renders_with_mujoco:
                     os.environ["MUJOCO_GL"] = _require_opengl()
                 self.frames.append(np.array(self.task.render(), dtype=np.uint8))
             except Exception as error:  # the scores must survive a renderer's failure

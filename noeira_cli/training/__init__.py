@@ -1,1 +1,1 @@
-"""The loop, the kernel runner, evaluation and checkpoints."""
+"""The training loop, and what it calls to collect experience, learn and evaluate."""

@@ -1,13 +1,16 @@
 """The kernels that gather experience: act, step the environments, store."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from noeira_cli.envs.env import Env
+from noeira_cli.hardware.transfers import Download, Upload
+from noeira_cli.observations import assign, each, register
 from noeira_cli.training.learners.base import Learner, Outcome
-from noeira_cli.training.transfers import Download, Upload
 
 _RESULTS = ("next_obs", "final_obs", "reward", "terminated", "done", "valid")
 
@@ -19,10 +22,10 @@ class Collector(nn.Module):
     `act` and `store`, on its own device.
     """
 
-    obs: Tensor
+    obs: Any
+    next_obs: Any
+    final_obs: Any
     command: Tensor
-    next_obs: Tensor
-    final_obs: Tensor
     reward: Tensor
     terminated: Tensor
     done: Tensor
@@ -31,7 +34,8 @@ class Collector(nn.Module):
     def __init__(self, env: Env, learner: Learner) -> None:
         super().__init__()
         device = next(learner.buffers()).device
-        buffers = {name: torch.zeros(env.obs.shape) for name in ("obs", "next_obs", "final_obs")}
+        blank = functools.partial(torch.zeros_like, device="cpu")
+        buffers = {name: each(blank, env.obs) for name in ("obs", "next_obs", "final_obs")}
         buffers |= {name: torch.zeros(env.reward_shape, dtype=torch.bool) for name in ("terminated", "done", "valid")}
         buffers["reward"] = torch.zeros(env.reward_shape)
         kind = torch.int64 if env.discrete else torch.float32
@@ -39,23 +43,28 @@ class Collector(nn.Module):
         crosses = device.type == "cuda" and env.device.type == "cpu"
         self._upload = Upload({name: buffers[name] for name in _RESULTS}, device) if crosses else None
         for name, tensor in (buffers | (self._upload.on_device if self._upload else {})).items():
-            self.register_buffer(name, tensor.to(device), persistent=False)
+            register(self, name, each(lambda part: part.to(device), tensor), persistent=False)
         self._download = Download(self.command) if crosses else None
         self.env, self.learner = env, learner
 
     @property
     def fused(self) -> bool:
         """Whether `collect` can be one kernel."""
-        return self.env.traceable and self.env.device == self.obs.device
+        return self.env.traceable and self.env.device == self.command.device
 
     @property
     def simulates_on_gpu(self) -> bool:
         """Whether a simulator outside torch steps on the learner's GPU. Its calls are then graph breaks."""
-        return self.obs.is_cuda and self.env.device == self.obs.device and not self.env.traceable
+        return self.command.is_cuda and self.env.device == self.command.device and not self.env.traceable
+
+    def agent_state(self) -> dict[str, Tensor]:
+        """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""
+        owned = {id(tensor) for agent in self.learner.agents() for tensor in agent.state_dict(keep_vars=True).values()}
+        return {name: value.detach() for name, value in self.state_dict(keep_vars=True).items() if id(value) in owned}
 
     def synchronise(self) -> None:
         """Pick up the environments' observations, after they were reset or loaded."""
-        self.obs.copy_(self.env.obs)
+        assign(self.obs, self.env.obs)
 
     @torch.no_grad()
     def act(self, randomly: bool = False) -> None:
@@ -77,13 +86,13 @@ class Collector(nn.Module):
             self._upload.send(results)
         else:
             for name, value in results.items():
-                getattr(self, name).copy_(value)
+                assign(getattr(self, name), value)
 
     @torch.no_grad()
     def store(self) -> None:
         """Kernel: keep the transitions."""
         self.learner.store(Outcome(self.obs, self.reward, self.final_obs, self.terminated, self.done, self.valid))
-        self.obs.copy_(self.next_obs)
+        assign(self.obs, self.next_obs)
 
     def collect(self, randomly: bool = False) -> None:
         """Kernel: all three."""

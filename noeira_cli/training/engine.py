@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from noeira_cli.graph_breaks import Call, handling_breaks
+from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
-from noeira_cli.training.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.training.learners.base import LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.preparation import Preparer
@@ -28,24 +28,30 @@ class Engine:
         self.seed = derive_seed(seed, f"rank {rank}") if rank else seed
         self.stride = collector.env.num_envs * settings.processes
         """The run's steps in one iteration."""
-        self.device = collector.obs.device
+        self.device = collector.command.device
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
         if collector.fused:
-            self.work["collect"] = Work(collector.collect, 1, min(self.learner.acting_repaid_after, WHOLE_STEP))
+            self.work["collect"] = Work(collector.collect, 1, min(self.learner.acting_compile_threshold, WHOLE_STEP))
         else:
-            self.work["act"] = Work(collector.act, 1, self.learner.acting_repaid_after)
+            self.work["act"] = Work(collector.act, 1, self.learner.acting_compile_threshold)
             self.work["store"] = Work(collector.store, 1, LIGHT)
         if collector.simulates_on_gpu:
             self.work["step"] = Work(collector.step_envs, 1, None)
         self.kernels = {name: work.kernel for name, work in self.work.items()}
-        self.ways = {name: "eager" for name, work in self.work.items() if work.repaid_after is not None}
+        self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
         self.joined: dict[tuple[str, ...], Kernel] = {}
         """Runs of kernels that are captured together."""
         self.preparer = Preparer(settings, self.device)
         wanted = self.device.type == "cuda" if settings.overlap == "auto" else settings.overlap
         self.overlaps = wanted and self.learner.overlaps and not collector.fused
         self._physics_stream = torch.cuda.Stream(self.device) if self.overlaps and collector.simulates_on_gpu else None
+
+    def placement(self) -> dict[str, str]:
+        """Where the physics, the replay and the learner run."""
+        env, backend = self.collector.env, self.collector.env.task.physics_backend
+        physics = backend.name if backend else "torch" if env.traceable else "host"
+        return {"physics": f"{physics} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
 
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
@@ -57,13 +63,13 @@ class Engine:
         if env.eager_because and (to_compile or preparer.graphs):
             preparer.record_eager("step", env.eager_because)
         with stream(self.seed, "prepare", device=self.device):
-            if getattr(getattr(env.task, "physics", None), "name", None) == "mjx":
-                with display.busy("compiling the MJX physics"):
-                    warm_up(env, lambda: (env.reset(0), env.advance(env.random_action())), calls=1)
+            if (backend := env.task.physics_backend) and backend.compiles:
+                with display.busy(f"compiling the {backend.title} physics"):
+                    warm_up(env, in_turn([lambda: env.reset(0), env.task.warm_up_physics]), calls=1)
             capturable: dict[str, Kernel] = {}
-            for name in self.ways:
+            for name in self.execution_modes:
                 prepared = preparer.prepare(name, collector, self.kernels[name], name in to_compile, display)
-                self.kernels[name], self.ways[name] = prepared.kernel, prepared.way
+                self.kernels[name], self.execution_modes[name] = prepared.kernel, prepared.mode
                 if prepared.captured_from is not None:
                     capturable[name] = prepared.captured_from
             for run in dict.fromkeys(run for plan in self.learner.plans() for run in _runs(plan)):
@@ -71,18 +77,18 @@ class Engine:
             if collector.simulates_on_gpu:
                 step = {} if env.eager_because else {"step": collector.step_envs}
                 self._join("step", _WHOLE_STEP, capturable | step, display)
-                self.ways["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
+                self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # of what the calls before a capture left there
 
     def _worth_compiling(self, total_steps: int) -> set[str]:
         choice = self.settings.compile
         if choice == "auto" and self.settings.processes > 1 and self.device.type == "cpu":
-            choice = False  # compiled ranks can deadlock inside an update's shared library
+            choice = False  # the watchdog cannot end a rank that is stuck inside a compiled kernel
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         return {
             name
-            for name, (_, rate, repaid_after) in self.work.items()
-            if repaid_after is not None and (iterations * rate >= repaid_after if choice == "auto" else choice)
+            for name, (_, rate, threshold) in self.work.items()
+            if threshold is not None and (iterations * rate >= threshold if choice == "auto" else choice)
         }
 
     def _join(self, name: str, run: tuple[str, ...], capturable: dict[str, Kernel], display: Display) -> None:

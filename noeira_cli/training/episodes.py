@@ -1,5 +1,7 @@
 """What the training environments' totals say about a log interval."""
 
+import numpy as np
+
 from noeira_cli.envs.env import Totals
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.errors import RunError
@@ -24,6 +26,12 @@ def totals_row(totals: Totals, steps: int, lineup: Lineup | None) -> Row:
     if totals.diverged:
         row["diverged"] = int(totals.diverged)
     return row
+
+
+def metrics_row(by_rank: list[dict[str, list[float]]]) -> Row:
+    """The mean of each of the task's metrics that had a value, from each rank's sums and counts."""
+    totals = {name: np.sum([own[name] for own in by_rank], axis=0).tolist() for name in by_rank[0]}
+    return {f"task/{name}": total / count for name, (total, count) in totals.items() if count}
 
 
 def fail_if_diverging(totals: Totals, steps: int, last_step: int) -> None:

@@ -1,4 +1,4 @@
-"""Kernels that run in a slower way than the settings asked for."""
+"""Kernels that run in a slower mode than the settings asked for."""
 
 from collections.abc import Iterable
 from typing import TypedDict
@@ -13,7 +13,7 @@ class Fallback(TypedDict):
     cause: str
 
 
-def way(compiled: bool, graph: bool) -> str:
+def execution_mode(compiled: bool, graph: bool) -> str:
     """How a kernel runs, in words."""
     parts = [name for name, used in (("compiled", compiled), ("CUDA graph", graph)) if used]
     return " + ".join(parts) or "eager"

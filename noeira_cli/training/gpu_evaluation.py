@@ -1,16 +1,18 @@
 """Scoring a policy that trains on a GPU, in environments that step on the host."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from noeira_cli.agents.base import Recurrent
 from noeira_cli.envs.env import Env
-from noeira_cli.training.kernels.runner import Kernel
-from noeira_cli.training.kernels.trace import standing_in
+from noeira_cli.envs.spaces import flatten
+from noeira_cli.hardware.transfers import Download, Upload
+from noeira_cli.kernels.runner import Kernel
+from noeira_cli.kernels.trace import standing_in
 from noeira_cli.training.policies import Policy
-from noeira_cli.training.transfers import Download, Upload
 
 
 def on_host(policy: nn.Module) -> AbstractContextManager[None]:
@@ -31,7 +33,8 @@ class GpuPlanner(nn.Module):
         assert isinstance(policy.greedy, Recurrent)
         self.policy, self.planner, self.device = policy, policy.greedy, policy.device
         self._starting = torch.ones(env.num_envs, dtype=torch.bool)
-        self._upload = Upload({"obs": env.obs, "starting": self._starting}, self.device)
+        obs = torch.zeros(env.num_envs, policy.observation_size)
+        self._upload = Upload({"obs": obs, "starting": self._starting}, self.device)
         buffers = self._upload.on_device | {
             "memory": torch.zeros(env.num_envs, self.planner.memory_size, device=self.device),
             "action": torch.zeros(env.num_envs, *(env.action_space.shape or ()), device=self.device),
@@ -50,8 +53,8 @@ class GpuPlanner(nn.Module):
         self.memory.copy_(memory)
         self.action.copy_(self.policy.actions(action))
 
-    def forward(self, obs: Tensor) -> Tensor:
-        self._upload.send({"obs": obs, "starting": self._starting})
+    def forward(self, obs: Any) -> Tensor:
+        self._upload.send({"obs": flatten(self.policy.observation_space, obs), "starting": self._starting})
         self._starting.fill_(False)
         self.kernel()
         self._download.start()

@@ -4,72 +4,47 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from noeira_cli.envs.env import Env, Totals
-from noeira_cli.errors import RunError
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row
-from noeira_cli.training import checkpoint as fmt
-from noeira_cli.training import snapshots
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.episodes import fail_if_diverging, totals_row
+from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
 from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.gpu_evaluation import GpuPlanner, on_host
+from noeira_cli.training.interfaces import Checkpoints, Progress, RankGroup
 from noeira_cli.training.policies import Policy, TeamPolicy
-from noeira_cli.training.ranks import Ranks
 from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
-from noeira_cli.training.store import Opened, Store
 
 # After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
 EVALUATION_GRACE_SECONDS = 5
 
 
-@dataclass
-class Progress:
-    """The loop's own state. With the tensors, it is all that a resume needs."""
-
-    steps: int = 0
-    updates: int = 0
-    updates_from: int = 0
-    logged_at: int = 0
-    diverged: int = 0
-    eval_return: float | None = None
-    best_return: float | None = None
-    seconds: float = 0.0
-    learning_steps: int = 0
-    learning_seconds: float = 0.0
-    compile_seconds: float = 0.0
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Loop:
     """Trains until a limit or a signal. It is the same for every agent.
 
     In a data-parallel run every rank runs it, and whatever rests on a clock, a signal or an
-    evaluation is agreed between them. Only the leader has a `store`.
+    evaluation is agreed between them.
     """
 
     engine: Engine
     eval_env: Env
     total_steps: int
-    store: Store | None
-    logger: Logger
-    display: Display
+    checkpoints: Checkpoints
+    ranks: RankGroup
     signals: Signals
-    config: dict[str, Any]
-    """Stored in checkpoints, and never looked at."""
+    display: Display
+    logger: Logger = field(default_factory=Logger)
     should_stop: Callable[[Row], bool] | None = None
-    ranks: Ranks = field(default_factory=Ranks)
 
     def __post_init__(self) -> None:
-        self.settings, self.collector = self.engine.settings, self.engine.collector
-        self.env, self.learner = self.collector.env, self.collector.learner
+        self.settings, self.env, self.learner = self.engine.settings, self.engine.collector.env, self.engine.learner
         self.policy = self.learner.policy()
         self._planner = None
-        if self.engine.device.type == "cuda" and self.learner.plans_actions and self.store is not None:
+        if self.engine.device.type == "cuda" and self.learner.plans_actions and self.ranks.leads:
             assert isinstance(self.policy, Policy)
             self._planner = GpuPlanner(self.policy, self.eval_env)
         self.progress = Progress(updates_from=self.learner.learning_starts)
@@ -77,16 +52,16 @@ class Loop:
         self._saved_updates, self._abandoned = 0, False
         self._began = self._zero = self._no_save_before = time.monotonic()
 
-    def run(self, resumed: Opened | None) -> tuple[str, str]:
+    def run(self) -> tuple[str, str]:
         """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
-        if progress := self.ranks.share(resumed and resumed.checkpoint["progress"]):
-            self.progress = Progress(**progress)
+        if saved := self.checkpoints.saved_progress():
+            self.progress = saved
             self._zero -= self.progress.seconds
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
         try:
             # A rank cannot leave while the others wait for it.
             with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
-                self._start(resumed)
+                self._start()
             outcome = None
             if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
                 self._evaluate()
@@ -96,20 +71,20 @@ class Loop:
         except Interrupted:
             return "stopped", f"signal {self.signals.number}"
         finally:
-            self.progress.seconds = time.monotonic() - self._zero
+            self._timed_progress()
         if (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
-            self._save(last_chance=True)
+            self._save(final=True)
         return outcome or ("done", "reached total_steps")
 
-    def _start(self, resumed: Opened | None) -> None:
+    def _start(self) -> None:
         if self.progress.steps < self.total_steps:
             began = time.monotonic()
             self._prepare()
             self.progress.compile_seconds += time.monotonic() - began
         self.engine.reset()
         if self.saved_at is not None:
-            self._restore(resumed)
-        self.display.prepared(self.engine.ways)
+            self.checkpoints.restore(self.progress)
+        self.display.prepared(self.engine.execution_modes)
         self._window = time.monotonic(), self.progress.steps
 
     def _prepare(self) -> None:
@@ -117,31 +92,10 @@ class Loop:
         engine.prepare(self.total_steps, self.display)
         if planner is not None:
             prepared = engine.preparer.prepare("evaluate", planner, planner.plan, False, self.display)
-            planner.kernel, engine.ways["evaluate"] = prepared.kernel, prepared.way
+            planner.kernel, engine.execution_modes["evaluate"] = prepared.kernel, prepared.mode
         fallbacks = engine.preparer.fallbacks
         for rank, theirs in enumerate(self.ranks.gather(fallbacks)[1:], 1):
             fallbacks += [one | {"kernel": f"rank {rank}'s {one['kernel']}"} for one in theirs if one not in fallbacks]
-
-    def _restore(self, resumed: Opened | None) -> None:
-        """A follower has no `resumed`."""
-        checkpoint, path, rows = (resumed.checkpoint, resumed.path, resumed.rows) if resumed else (None, None, None)
-        snapshots.restore_state(self.collector, checkpoint, self.ranks)
-        self.progress.best_return = self.store.best_return(self.config) if self.store else None
-        self.display.note(f"Resumed from {path} at step {self.progress.steps}.")
-        if self.ranks.share(rows is not None):
-            snapshots.restore_bulk(self.learner.bulk(), rows, self.ranks)
-        else:
-            self.learner.clear()
-            refill = min(self.learner.learning_starts, self.progress.steps)
-            self.progress.updates_from = max(self.progress.updates_from, self.progress.steps + refill)
-            self.display.warn(
-                f"{path} has no replay beside it, so this is not an exact continuation. "
-                f"The policy refills the replay, and updates go on from step {self.progress.updates_from}."
-            )
-        if not getattr(self.env.task, "restored", True):
-            self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
-            self.engine.reset()
-            self.learner.end_episodes()
 
     def _pretrain(self) -> tuple[str, str] | None:
         """The updates that a planner needs before it first acts. They can be stopped and resumed."""
@@ -226,10 +180,10 @@ class Loop:
         progress.diverged += int(totals.diverged)
         if self.ranks.leads:
             fail_if_diverging(totals, steps, progress.steps)
-        return row | self.learner.take_means()
+        return row | self.learner.take_means() | metrics_row(self.ranks.gather(self.env.metric_sums.take()))
 
     def _evaluate(self) -> Row:
-        if self.store is None:
+        if not self.ranks.leads:
             return {}
         progress, planner, began = self.progress, self._planner, time.monotonic()
         episodes, check = self.settings.eval_episodes, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
@@ -243,43 +197,23 @@ class Loop:
         progress.eval_return = score = result["mean_return"]
         if progress.best_return is None or score > progress.best_return:
             before, progress.best_return = progress.best_return, score
-            try:
-                self.store.save_best(self._snapshot())
-            except OSError as error:
+            if not self.checkpoints.save_best(self._timed_progress()):
                 progress.best_return = before
-                self.display.warn(f"best.pt could not be saved ({error.strerror}).")
         self._evaluating = time.monotonic() - began
         each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
         return {"eval_return": score, "eval_std": result["std_return"]} | each
 
-    def _snapshot(self) -> fmt.Checkpoint:
+    def _timed_progress(self) -> Progress:
         self.progress.seconds = time.monotonic() - self._zero
-        return {
-            "config": self.config,
-            "spaces": self.env.describe(),
-            "progress": asdict(self.progress),
-            "state": dict(self.collector.state_dict()),
-        }
+        return self.progress
 
-    def _save(self, last_chance: bool = False) -> None:
+    def _save(self, final: bool = False) -> None:
         self.learner.check_finite()
-        began, followers = time.monotonic(), snapshots.own_states(self.collector, self.ranks)
-        bulk, error = snapshots.gather_bulk(self.learner.bulk(), self.ranks), None
-        try:
-            with self.engine.timer.phase("save"):
-                if self.store is not None:
-                    self.logger.flush()
-                    self.store.save(self._snapshot() | {"ranks": followers}, bulk)
-        except OSError as failure:
-            error = failure
-        for _ in bulk.pieces:  # a follower's are sent here, and the leader takes what a failed save left
-            pass
-        if self.ranks.share(error is None):
+        began = time.monotonic()
+        with self.engine.timer.phase("save"):
+            self.logger.flush()
+            saved = self.checkpoints.save(self._timed_progress(), final)
+        if saved:
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
             if self.settings.checkpoint_every == "auto":
                 self._no_save_before = began + (time.monotonic() - began) / AUTO_SAVE_SHARE
-        elif error is not None and self.store is not None:
-            message = f"The checkpoint at step {self.progress.steps} could not be saved ({error.strerror})."
-            if last_chance:
-                raise RunError(f"{message} Free some space in {self.store.folder}.") from None
-            self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")

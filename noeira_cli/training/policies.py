@@ -16,13 +16,13 @@ from noeira_cli.errors import UsageError
 class Policy(nn.Module):
     """Raw observations, [B, O] or a dict of [B, ...], to actions in the task's units, with no exploration.
 
-    One with an LSTM or a planner remembers each row's past calls, until `reset`.
+    It takes no critic-only group. One with an LSTM or a planner remembers each row's past calls, until `reset`.
     """
 
     def __init__(self, agent: Agent, observation_space: Space, action_space: Space) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
-        self.observation_size = spaces.observation_size(observation_space)
+        self.observation_space, self.action_space = spaces.seen_by_actor(observation_space), action_space
+        self.observation_size = spaces.observation_size(self.observation_space)
         self.normaliser, self.greedy = agent.normaliser, agent.greedy()
         self.actions = spaces.actions_for(action_space).to(self.device)
         self._memory: Tensor | None = None
@@ -82,10 +82,12 @@ class TeamPolicy(nn.Module):
         obs, shape = torch.as_tensor(obs, device=self.device), self.observation_space.shape
         if obs.shape[1:] != shape:
             raise UsageError(f"The policy takes a batch of observations, [B, {shape[0]}, {shape[1]}].")
-        own = [self.lineup.observations(obs, index) for index in range(len(self._members))]
-        # A frozen policy is part of the others' environment, so it samples its actions as it did in training.
-        each = zip(self._members, own, self.lineup.sides.values(), strict=True)
-        return self.lineup.join([member._act(rows, explore=side.frozen) for member, rows, side in each])
+        actions = []
+        for index, (member, side) in enumerate(zip(self._members, self.lineup.sides.values(), strict=True)):
+            own = self.lineup.observations(obs, index)[:, : member.observation_size]
+            # A frozen policy is part of the others' environment, so it samples its actions as it did in training.
+            actions.append(member._act(own, explore=side.frozen))
+        return self.lineup.join(actions)
 
     def reset(self, mask: Any = None) -> None:
         """New episodes start where `mask` is true: [B] for whole environments, or [B, agents]."""

@@ -1,4 +1,4 @@
-"""Compiles and captures a run's kernels. Where that fails it takes a slower way, and keeps a record."""
+"""Compiles and captures a run's kernels. Where that fails it takes a slower mode, and keeps a record."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 from noeira_cli.errors import RunError, first_line
+from noeira_cli.kernels.compiler import missing_tool
+from noeira_cli.kernels.graphs import Captured, CaptureError, capture
+from noeira_cli.kernels.runner import Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
-from noeira_cli.training.fallbacks import Fallback, way
-from noeira_cli.training.kernels.compiler import missing_tool
-from noeira_cli.training.kernels.graphs import Captured, CaptureError, capture
-from noeira_cli.training.kernels.runner import Kernel, in_turn, prepare
+from noeira_cli.training.fallbacks import Fallback, execution_mode
 from noeira_cli.training.settings import Settings
 
 
 class Prepared(NamedTuple):
-    """A kernel in the fastest way that worked."""
+    """A kernel in the fastest execution mode that worked."""
 
     kernel: Kernel
-    way: str
+    mode: str
     captured_from: Kernel | None = None
     """If it is a graph, what was captured: that can be captured again, with others."""
 
@@ -35,7 +35,7 @@ class Preparer:
 
     def prepare(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display) -> Prepared:
         """Each fall-back gives up one thing: compiling first, then the graph."""
-        asked, causes, prepared = way(compiled, self.graphs), [], Prepared(kernel, "eager")
+        asked, causes, prepared = execution_mode(compiled, self.graphs), [], Prepared(kernel, "eager")
         if compiled and (missing := missing_tool(self.device)):
             if not any(entry["cause"].startswith(missing) for entry in self.fallbacks):
                 display.warn(missing)
@@ -48,17 +48,17 @@ class Preparer:
                     prepared = self._attempt(owner, kernel, compiling)
                 break
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
-                failure = f"The {name} kernel cannot run as '{way(compiling, self.graphs)}'"
+                failure = f"The {name} kernel cannot run as '{execution_mode(compiling, self.graphs)}'"
                 causes.append(self._survive(failure, error, display))
         if causes:
-            self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.way, cause=" ".join(causes)))
+            self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
         return prepared
 
     def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool) -> Prepared:
         ready = prepare(owner, kernel, compiled=compiled, mode=self.settings.compile_mode)
         if self.graphs:
-            return Prepared(self._capture(owner, ready), way(compiled, True), ready)
-        return Prepared(ready, way(compiled, False))
+            return Prepared(self._capture(owner, ready), execution_mode(compiled, True), ready)
+        return Prepared(ready, execution_mode(compiled, False))
 
     def join(self, name: str, owner: nn.Module, kernels: Sequence[Kernel], display: Display) -> Kernel | None:
         """Capture several kernels together. None if that fails."""
@@ -75,7 +75,9 @@ class Preparer:
 
     def record_eager(self, name: str, cause: str) -> None:
         """Note a kernel that is known beforehand to allow neither compiling nor capture."""
-        self.fallbacks.append(Fallback(kernel=name, asked=way(not self.graphs, self.graphs), ran="eager", cause=cause))
+        self.fallbacks.append(
+            Fallback(kernel=name, asked=execution_mode(not self.graphs, self.graphs), ran="eager", cause=cause)
+        )
 
     def release(self) -> None:
         """Destroy every graph."""
@@ -87,7 +89,7 @@ class Preparer:
         return self._captured[-1]
 
     def _survive(self, failure: str, error: Exception, display: Display) -> str:
-        """Warn, and return the cause. Raises RunError where the run cannot go on in a slower way."""
+        """Warn, and return the cause. Raises RunError where the run cannot go on in a slower mode."""
         cause = str(error) if isinstance(error, CaptureError) else first_line(error)
         if isinstance(error, CaptureError) and torch.__version__ < "2.13":
             # Its generator stays marked as capturing, so the next random draw would raise.

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from noeira_cli.config import build, memory
 from noeira_cli.config.validate import Config, class_of, validate
-from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics import backends
 from noeira_cli.errors import RunError, UsageError
+from noeira_cli.hardware import devices, memory, threads
 from noeira_cli.ranges import Count, Positive
-from noeira_cli.training import devices
 from noeira_cli.tuning.probe import Reading, probe
 from noeira_cli.tuning.variation import varied
 
@@ -86,11 +85,15 @@ class Autotune:
         best = self.fastest(places)
         if "trainer.threads" not in self.named:
             most = torch.get_num_threads()
-            counts = {most, *(2**power for power in range(most.bit_length()))} - {devices.thread_share(1)}
-            best = self.fastest([best, *(best | {"trainer.threads": threads} for threads in sorted(counts))])
+            counts = {most, *(2**power for power in range(most.bit_length()))} - {threads.share(1)}
+            best = self.fastest([best, *(best | {"trainer.threads": number} for number in sorted(counts))])
 
-        # MJX on a GPU may lose with few environments and win with many, so it is always tried at every size.
-        scanned = [best, *(p for p in places if p.get("env.physics") == "mjx" and p["device"] != "cpu" and p != best)]
+        # Physics on a GPU may lose with few environments and win with many, so it is always tried at every size.
+        on_device = [name for name, backend in backends.BACKENDS.items() if backend.on_device]
+        scanned = [
+            best,
+            *(p for p in places if p.get("env.physics") in on_device and p["device"] != "cpu" and p != best),
+        ]
         limits, candidates = [], []
         for place in scanned:
             seen = len(self.trials)
@@ -122,12 +125,12 @@ class Autotune:
     def _places(self) -> list[Settings]:
         """Each device with each physics back end, starting with what `auto` would take."""
         device, physics = self.start["device"], self.start["env"]["physics"]
-        found = (
-            [device] if device != "auto" else ["cuda", "cpu"] if devices.choose("auto")[0].type == "cuda" else ["cpu"]
-        )
-        if not issubclass(class_of("env", self.start), MujocoTask):
+        found = [device] if device != "auto" else list(dict.fromkeys([devices.choose("auto")[0].type, "cpu"]))
+        if class_of("env", self.start).physics_backend is None:
             return [{"device": one} for one in found]
-        count = self.start["env"]["num_envs"]
-        mjx_first = {one: build.prefers_mjx("auto", count, torch.device(one)) for one in found}
-        orders = {one: ("mjx", "mujoco") if mjx_first[one] else ("mujoco", "mjx") for one in found}
-        return [{"device": one, "env.physics": p} for one in found for p in orders[one] if physics in ("auto", p)]
+        places = []
+        for one in found:
+            first = backends.choose(physics, self.start["env"]["num_envs"], torch.device(one)).name
+            names = dict.fromkeys([first, *backends.BACKENDS]) if physics == "auto" else [first]
+            places += [{"device": one, "env.physics": name} for name in names]
+        return places

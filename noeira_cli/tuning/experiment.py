@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from noeira_cli.config import classes, yaml_files
-from noeira_cli.config.compose import Sources, compose, options
-from noeira_cli.config.validate import PARTS, Config, to_plain
+from noeira_cli import yaml_files
+from noeira_cli.config import classes
+from noeira_cli.config.compose import compose
+from noeira_cli.config.sources import Sources
+from noeira_cli.config.validate import PARTS, Config, built_in_class, to_plain
 from noeira_cli.files import write_text
 
-_LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies")
+_LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies", "tuned")
 
 
 def write_experiment(path: Path, config: Config, about: str) -> None:
@@ -29,10 +31,9 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
 
 def _choice(section: str, config: Config) -> str | None:
     """The built-in choice of that name, or else one that builds the same class, or else a blank one if there is one."""
-    key, name, names = PARTS[section][0], config[section]["name"], options(section, Sources())
+    key, name, names = PARTS[section][0], config[section]["name"], Sources().files(section)
     for candidate in sorted(names, key=lambda other: other != name):
-        target = to_plain(compose([f"{section}={candidate}"], Sources()))[section][key]
-        if classes.split(target) == classes.split(config[section][key]):
+        if classes.split(built_in_class(section, candidate)) == classes.split(config[section][key]):
             return candidate
     return "custom" if "custom" in names else None
 

@@ -3,17 +3,15 @@
 import contextlib
 import json
 import os
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from noeira_cli.errors import UsageError, first_line
-from noeira_cli.jobs.worker import stop_with_the_parent
-from noeira_cli.paths import child_environment
+import psutil
+
+from noeira_cli import processes
+from noeira_cli.errors import describe_error
 
 OUT_OF_MEMORY, OUT_OF_TIME = "out of memory", "out of time"
 _SECONDS_PER_KERNEL, _MOST_CALLS = 0.25, 200
@@ -31,45 +29,42 @@ class Reading(NamedTuple):
 def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
     """The child is killed when it passes either limit. `memory_cap` holds for the host and for a GPU alike."""
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+") as log:
-        request, answer = Path(scratch) / "request.json", Path(scratch) / "answer.json"
-        request.write_text(json.dumps({"config": config, "memory_cap": memory_cap}))
-        command = [sys.executable, "-P", "-m", __name__, scratch]
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=child_environment())
-        deadline = time.monotonic() + seconds
+        answer = Path(scratch) / "answer.json"
+        request = {"config": config, "memory_cap": memory_cap, "answer": str(answer)}
+        child = processes.start(__name__, request, {}, stdout=log, stderr=log)
+        watched, peak, deadline = psutil.Process(child.pid), 0, time.monotonic() + seconds
         try:
             while child.poll() is None:
-                if _status_bytes(child.pid, "VmRSS") > memory_cap:
+                if (peak := max(peak, watched.memory_info().rss)) > memory_cap:
                     return Reading(OUT_OF_MEMORY)
                 if time.monotonic() > deadline:
                     return Reading(OUT_OF_TIME)
                 time.sleep(0.01)
+        except psutil.NoSuchProcess:
+            pass
         finally:
-            child.kill()
-            child.communicate()
-        if answer.exists():
-            return Reading(*json.loads(answer.read_text()))
-        log.seek(0)
-        last_line = log.read().strip().rpartition("\n")[2]
-        return Reading(OUT_OF_MEMORY if child.returncode == -9 else f"crashed: {last_line or child.returncode}")
+            processes.end(child)
+        if not answer.exists():
+            log.seek(0)
+            last_line = log.read().strip().rpartition("\n")[2]
+            return Reading(OUT_OF_MEMORY if child.returncode == -9 else f"crashed: {last_line or child.returncode}")
+        failure, speed, memory, on_gpu = json.loads(answer.read_text())
+    memory += 0 if on_gpu else peak
+    return Reading(OUT_OF_MEMORY) if memory > memory_cap and not on_gpu else Reading(failure, speed, memory)
 
 
-def _status_bytes(pid: int, field: str) -> int:
-    try:
-        found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    except OSError:
-        return 0
-    return 1024 * int(found[1]) if found else 0
+def _measure(config: dict[str, Any], memory_cap: float) -> tuple[float, int, bool]:
+    """Returns the steps a second, the memory that the parent cannot see in use, and whether that is a GPU's.
 
-
-def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
-    """Each kernel is timed alone, and counted as often as it runs. A whole iteration could take minutes."""
+    Each kernel is timed alone, and counted as often as it runs, because a whole iteration could take minutes.
+    """
     import torch
 
-    from noeira_cli.config.assembly import Assembly
+    from noeira_cli.build.engine import EngineBuilder
     from noeira_cli.report.display import Silent
 
-    assembly = Assembly(config, Silent())
-    on_gpu = assembly.device.type == "cuda"
+    builder = EngineBuilder(config, Silent())
+    on_gpu = builder.device.type == "cuda"
 
     def seconds(work: Any) -> float:
         work()
@@ -81,10 +76,10 @@ def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
                 torch.cuda.synchronize()
         return (time.perf_counter() - began) / calls
 
-    with assembly.tuned():
+    with builder.process_settings():
         if on_gpu:
             torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / torch.cuda.mem_get_info()[1]))
-        engine, _ = assembly.build(memory_cap=memory_cap - (0 if on_gpu else _status_bytes(os.getpid(), "VmRSS")))
+        engine, _ = builder.build(memory_cap=memory_cap - (0 if on_gpu else psutil.Process().memory_info().rss))
         engine.prepare(config["total_steps"], Silent())
         engine.reset()
         first = -(-engine.learner.learning_starts // engine.stride)
@@ -93,24 +88,21 @@ def _measure(config: dict[str, Any], memory_cap: float) -> Reading:
         total += sum(work.rate * seconds(engine.kernels[name]) for name, work in engine.learner.work().items())
     if on_gpu:
         free, whole = torch.cuda.mem_get_info()
-        return Reading(None, engine.stride / total, whole - free)
-    unfilled = sum(b.nbytes for name, b in engine.learner.named_buffers() if name.endswith("replay.rows"))
-    peak = _status_bytes(os.getpid(), "VmHWM") + unfilled  # getrusage would count the parent's peak too
-    return Reading(OUT_OF_MEMORY) if peak > memory_cap else Reading(None, engine.stride / total, peak)
+        return engine.stride / total, whole - free, True
+    return engine.stride / total, sum(part.replay.untouched_bytes() for part in engine.learner.agent_learners()), False
 
 
-def _main(scratch: Path) -> None:
-    stop_with_the_parent()
+def _main(config: dict[str, Any], memory_cap: float, answer: str) -> None:
     with contextlib.suppress(OSError):  # if the system must kill something, let it be this
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        reading = _measure(**json.loads((scratch / "request.json").read_text()))
+        result: list[Any] = [None, *_measure(config, memory_cap)]
     except Exception as error:  # a refusal, or whatever a library raises when it cannot allocate
-        text = str(error) if isinstance(error, UsageError) else first_line(error)
-        reading = Reading(OUT_OF_MEMORY if "memory" in text.lower() or "RESOURCE_EXHAUSTED" in text else text)
-    (scratch / "answer.json").write_text(json.dumps(reading))
+        text = describe_error(error)
+        result = [OUT_OF_MEMORY if "memory" in text.lower() or "RESOURCE_EXHAUSTED" in text else text, 0, 0, False]
+    Path(answer).write_text(json.dumps(result))
     os._exit(0)  # without the seconds that tearing torch down can take
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _main(**processes.receive())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
-from noeira_cli.config.assembly import Assembly
+from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.validate import Config
 from noeira_cli.report.display import Display
 from noeira_cli.training.engine import Engine
@@ -51,14 +51,14 @@ class _Steady:
 
 def profile(config: Config, rounds: int, trace: Path, display: Display) -> Profile:
     """The kernels are prepared as they would be for the whole run, in one process."""
-    assembly = Assembly(config | {"trainer": config["trainer"] | {"processes": 1}}, display)
-    on_gpu = assembly.device.type == "cuda"
-    with assembly.tuned():
-        engine, _ = assembly.build()
+    builder = EngineBuilder(config | {"trainer": config["trainer"] | {"processes": 1}}, display)
+    on_gpu = builder.device.type == "cuda"
+    with builder.process_settings():
+        engine, _ = builder.build()
         if not on_gpu:
             engine.settings = dataclasses.replace(engine.settings, compile_mode="profiled")  # type: ignore[arg-type]
         engine.prepare(config["total_steps"], display)
-        display.prepared(engine.ways)
+        display.prepared(engine.execution_modes)
         engine.reset()
         steady = _Steady(engine)
         steady.run(1)

@@ -5,11 +5,11 @@ import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from noeira_cli.config import yaml_files
+from noeira_cli import yaml_files
 from noeira_cli.config.arguments import check_arguments
-from noeira_cli.config.compose import Sources
+from noeira_cli.config.sources import Sources
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.paths import CONF, user_path
+from noeira_cli.paths import user_path
 
 _PUFFERLIB = {"int_uniform": "integer", "uniform_pow2": "pow2", "log_normal": "log", "logit_normal": "logit"}
 
@@ -20,7 +20,7 @@ class Dimension(NamedTuple):
     distribution: Literal["uniform", "integer", "pow2", "log", "logit", "choice"]
     min: float | None = None
     max: float | None = None
-    values: list | None = None
+    values: list[Any] | None = None
 
     def extremes(self) -> list[Any]:
         """Values that stand for the whole range when it is checked."""
@@ -49,11 +49,9 @@ def _rounded(value: float) -> float:
 
 def find(name: str, sources: Sources) -> Path:
     """A YAML file, by its path or by its name in a `search` folder."""
-    folders = [folder / "search" for folder in (sources.folder, CONF) if folder]
-    for file in (user_path(name), *(folder / f"{name}.yaml" for folder in folders)):
-        if file.is_file():
-            return file
-    known = [file.stem for folder in folders for file in folder.glob("*.yaml")]
+    known = sources.files("search")
+    if user_path(name).is_file() or name in known:
+        return user_path(name) if user_path(name).is_file() else known[name]
     raise UsageError(f"There is no search space {name!r}. Give a YAML file as sweep.space=FILE. {suggest(name, known)}")
 
 
@@ -74,29 +72,18 @@ def parse(tree: dict[str, Any], prefix: str = "") -> dict[str, Dimension]:
     """Checked dimensions, by dotted key. A bare list is a choice."""
     space: dict[str, Dimension] = {}
     for name, entry in tree.items():
-        key, entry = (
-            f"{prefix}{name}",
-            {"distribution": "choice", "values": entry} if isinstance(entry, list) else entry,
-        )
+        key = f"{prefix}{name}"
+        entry = {"distribution": "choice", "values": entry} if isinstance(entry, list) else entry
         if not isinstance(entry, dict):
             raise UsageError(f"{key} needs a distribution with its min and max, or a list of values, not {entry!r}.")
         space |= {key: _dimension(key, entry)} if entry.keys() & set(Dimension._fields) else parse(entry, f"{key}.")
     return space
 
 
-def _entry(
-    distribution: Literal["uniform", "integer", "pow2", "log", "logit", "choice"],
-    min: float | None = None,
-    max: float | None = None,
-    values: list[Any] | None = None,
-) -> None:
-    """The keys of a dimension."""
-
-
 def _dimension(key: str, entry: dict[str, Any]) -> Dimension:
     if (name := str(entry.get("distribution"))) in _PUFFERLIB:
         entry = entry | {"distribution": _PUFFERLIB[name]}
-    dimension = Dimension(**check_arguments(key, entry, _entry))
+    dimension = Dimension(**check_arguments(key, entry, Dimension))
     kind, low, high, values = dimension
     if kind == "choice":
         if not values or (low, high) != (None, None):

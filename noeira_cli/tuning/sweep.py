@@ -15,14 +15,14 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
-from noeira_cli.config import records, stored
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.jobs.pool import Child, Pool
 from noeira_cli.randomness import derive_seed
 from noeira_cli.report.display import command_line, number, write_line
 from noeira_cli.report.metrics_file import read_rows
 from noeira_cli.report.tables import print_table
-from noeira_cli.training.run_folder import locked
+from noeira_cli.runs import trust
+from noeira_cli.runs.folder import METRICS, is_run, locked, read_summary
 from noeira_cli.tuning.experiment import write_experiment
 from noeira_cli.tuning.sweep_plan import SweepPlan
 
@@ -111,22 +111,22 @@ class Sweep:
 
     def _curve(self, folder: Path) -> Curve:
         """Returns against steps or, when cost matters, against the seconds since the first row."""
-        rows = list(read_rows(folder / "metrics.jsonl")) if records.is_run(folder) else []
+        rows = list(read_rows(folder / METRICS))
         points = [(row["time"] - rows[0]["time"] if self.pareto else row["step"], row) for row in rows]
         return [(x, row["eval_return"]) for x, row in points if "eval_return" in row]
 
     def _watch(self, child: Child) -> None:
         running = self._running[child]
-        if not self.plan.options.prune or running.pruned or not records.is_run(running.folder):
+        if not self.plan.options.prune or running.pruned or not (running.folder / METRICS).is_file():
             return
-        if (size := (running.folder / "metrics.jsonl").stat().st_size) != running.seen_bytes:
+        if (size := (running.folder / METRICS).stat().st_size) != running.seen_bytes:
             running.seen_bytes = size
             if hopeless(self._curve(running.folder), [trial.user_attrs["curve"] for trial in self._complete()]):
                 running.pruned = True
                 child.process.send_signal(signal.SIGTERM)
 
     def _finish(self, running: _Running, failure: str | None, interrupted: bool) -> None:
-        trial, summary, curve = running.trial, records.read_summary(running.folder), self._curve(running.folder)
+        trial, summary, curve = running.trial, read_summary(running.folder), self._curve(running.folder)
         if failure and interrupted and not running.pruned:
             self.study.tell(trial, state=TrialState.FAIL)
             return
@@ -178,8 +178,8 @@ class Sweep:
             file = shlex.quote(str(self.folder / "best.yaml"))
             print(f"noeira train experiment={file} seed={self.plan.start['seed'] + 1}")
         if stopped:
-            trust = " trust=true" * bool(stored.foreign_code(self.plan.start))
-            print(f"To continue: noeira sweep resume={shlex.quote(str(self.folder))}{trust}")
+            trusted = " trust=true" if trust.foreign_code(self.plan.start) else ""
+            print(f"To continue: noeira sweep resume={shlex.quote(str(self.folder))}{trusted}")
         elif not best:
             raise RunError("No trial finished. Their errors are above.")
 
@@ -196,7 +196,7 @@ def _typed(settings: dict[str, Any]) -> str:
 def _wait_until_free(folder: Path, seconds: float = 60) -> None:
     """A trial whose sweep was killed takes a moment to save and end."""
     deadline = time.monotonic() + seconds
-    while records.is_run(folder) and time.monotonic() < deadline:
+    while is_run(folder) and time.monotonic() < deadline:
         with contextlib.suppress(UsageError), locked(folder):
             return
         time.sleep(0.1)

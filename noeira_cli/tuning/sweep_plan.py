@@ -4,14 +4,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from noeira_cli.config import build, overrides, stored, yaml_files
-from noeira_cli.config.compose import Sources
-from noeira_cli.config.learners import refuse_misfit
+from noeira_cli import yaml_files
+from noeira_cli.build.env import reference_env
+from noeira_cli.build.learner import refuse_misfit
+from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, validate
 from noeira_cli.errors import UsageError
 from noeira_cli.files import write_text
 from noeira_cli.ranges import Count
+from noeira_cli.runs.trust import foreign_code
 from noeira_cli.tuning import space as spaces
 from noeira_cli.tuning.space import Dimension
 from noeira_cli.tuning.variation import varied
@@ -52,7 +55,7 @@ class SweepPlan:
 def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepPlan:
     """A key among the arguments is held fixed in an agent's own space, and is the start in the user's."""
     start = resolve(arguments, sources)
-    refuse_misfit(start, build.reference_env(start, 1))
+    refuse_misfit(start, reference_env(start, 1))
     named = {overrides.split(argument)[0] for argument in arguments}
     space = spaces.read(spaces.find(options.space or start["agent"]["name"], sources))
     if options.space is None:
@@ -89,6 +92,6 @@ def saved_plan(folder: Path, trust: bool) -> SweepPlan:
         raise UsageError(f"{folder / FILE} is damaged. Restore it from a copy, or start a new sweep.") from None
     reachable = [{key: value} for key, dimension in plan.space.items() for value in dimension.extremes()]
     for config in () if trust else (plan.start, *reachable):
-        for key, value in stored.foreign_code(config).items():
+        for key, value in foreign_code(config).items():
             raise UsageError(f"This sweep reaches outside noeira, with {key}={value}. If you trust it, add trust=true.")
     return plan

@@ -5,9 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from support import custom, run
 
-from noeira_cli import load_policy
 from noeira_cli.agents.base import Problem
 from noeira_cli.agents.sac import SAC
 from noeira_cli.networks.factory import Networks
@@ -113,13 +111,3 @@ def test_updates_match_a_float64_derivation():
     # Adam's steps barely depend on a gradient's scale, so its moments are compared too.
     np.testing.assert_allclose(agent.actor_adam.mean_0, actor_adam.m[0], atol=1e-6)
     np.testing.assert_allclose(agent.critic_adam.mean_0[1], critic_adams[1].m[0], atol=1e-6)
-
-
-def test_it_learns_a_tiny_task_in_the_tasks_own_units():
-    job = "total_steps=1600 trainer.learning_starts=320 trainer.updates_per_step=16 network.hidden=[32,32] run_dir=run"
-    job += " agent.batch_size=64 agent.actor_lr=3e-3 agent.critic_lr=3e-3 agent.initial_alpha=0.02 device=cpu"
-    result = run([*custom("Match"), *job.split(), "trainer.log_every=320"])
-    assert result["rows"][0]["episode_return"] < -0.9
-    assert result["eval_return"] > -0.15
-    obs = torch.tensor([[-0.7], [0.0], [0.7]])
-    torch.testing.assert_close(load_policy("run")(obs), 3 + obs, atol=0.25, rtol=0)

@@ -20,7 +20,8 @@ def test_help_imports_nothing_heavy(command):
         "import sys; from noeira_cli.cli import main; main(); assert not {'torch', 'hydra', 'numpy'} & set(sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", script, *command.split(), "--help"], capture_output=True, text=True)
-    assert (result.returncode, f"usage: noeira {command}" in result.stdout) == (0, True)
+    assert result.returncode == 0
+    assert f"usage: noeira {command}" in result.stdout
 
 
 def test_version_and_unknown_commands(cli):
@@ -70,19 +71,24 @@ def test_eval_needs_only_the_path(cli):
 def test_eval_refuses_bad_input(cli, arguments, words):
     run(tiny("run_dir=runs/first", "total_steps=4"))
     status, out, err = cli("eval", *arguments.split())
-    assert (status, out, words in err) == (2, "", True), err
+    assert status == 2, err
+    assert out == ""
+    assert words in err
 
 
 def test_multirun_gives_each_job_its_own_folder_and_result(cli):
     status, out, _ = cli("train", "-m", *tiny("seed=0,2", "run_dir=a,b"))
-    assert (status, "final return" in out, sorted(os.listdir("a,b"))) == (0, True, ["0-seed-0", "1-seed-2"])
+    assert status == 0, out
+    assert "final return" in out
+    assert sorted(os.listdir("a,b")) == ["0-seed-0", "1-seed-2"]
     run(tiny("seed=2", "run_dir=alone"))
     assert_same_run("alone", "a,b/1-seed-2")
 
 
 def test_a_failed_job_spares_the_rest(cli):
     status, _, err = cli("train", "-m", *tiny(*custom("Explodes"), "env.age=1,99"))
-    assert (status, "1 of 2 jobs failed: env.age=1" in err) == (1, True)
+    assert status == 1, err
+    assert "1 of 2 jobs failed: env.age=1" in err
     assert "Job 1 (env.age=1) failed: 10 of the 40 steps" in err
     assert [summary(run)["status"] for run in sorted(Path("outputs").glob("*/*"))] == ["failed", "done"]
 
@@ -148,4 +154,6 @@ def test_without_opengl_or_a_display_the_scores_still_print(cli, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for option, words in (("video=gait.gif", "libosmesa6"), ("render=true", "needs a display")):
         status, out, err = cli("eval", "checkpoint=run", option)
-        assert (status, "mean return" in out, words in err) == (0, True, True)
+        assert status == 0, err
+        assert "mean return" in out
+        assert words in err

@@ -76,4 +76,5 @@ def test_it_reads_a_run_while_it_trains(cli):
 def test_bad_input(cli, arguments, words):
     write_run("run", 0, [1])
     status, _, err = cli("compare", *arguments.split())
-    assert (status, words in err) == (2, True)
+    assert status == 2, err
+    assert words in err

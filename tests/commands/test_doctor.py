@@ -1,30 +1,24 @@
-"""A script stands in for nvidia-smi, and torch is told which build it is."""
+"""The driver's answers are made up, and torch is told which build it is."""
 
 import json
-import os
-import sys
 import sysconfig
 import types
 
+import fake_nvml
+import pynvml
 import pytest
 import torch
 from support import tiny
 
 from noeira_cli.commands import doctor
+from noeira_cli.hardware import gpu_faults
 from noeira_cli.report import video
 from noeira_cli.report.system import SystemGauge
-from noeira_cli.training import gpu_faults
-
-SMI = """#!/bin/sh
-case "$1" in --query-gpu*) echo "NVIDIA RTX 4090, 550.54";;
-*) echo "| Driver Version: 550.54  CUDA Version: {} |";; esac
-"""
-BROKEN = "#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'; exit 18\n"
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    def set_up(smi, built_for, visible=None, jax_plugin=True):
+    def set_up(driver, built_for, visible=None, jax_plugin=True):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.version, "cuda", built_for)
         monkeypatch.setattr(gpu_faults, "_PCI", tmp_path)
@@ -34,12 +28,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        if smi is None:
-            monkeypatch.setattr(gpu_faults, "nvidia_driver", lambda: None)
-        else:
-            (tmp_path / "nvidia-smi").write_text(smi)
-            (tmp_path / "nvidia-smi").chmod(0o755)
-            monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+        fake_nvml.install(monkeypatch.setattr, **driver)
 
     return set_up
 
@@ -47,14 +36,14 @@ def machine(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "kinds", "fix"),
     [
-        ((None, "13.0"), ["no_gpu"], "needs an NVIDIA card"),
-        ((SMI.format("12.4"), None), ["cpu_only_torch"], "whl/cu126"),
-        ((SMI.format("12.4"), "13.0"), ["driver_too_old"], "whl/cu126"),
-        ((SMI.format("13.0"), "13.0", ""), ["hidden_gpu"], "unset CUDA_VISIBLE_DEVICES"),
-        ((SMI.format("13.0"), "13.0", "1"), ["hidden_gpu"], "unset CUDA_VISIBLE_DEVICES"),
-        ((SMI.format("13.0"), None, "-1", False), ["cpu_only_torch", "hidden_gpu", "jax_without_cuda"], "jax[cuda13]"),
-        ((SMI.format("12.4"), "12.8", "0"), ["cuda_failed"], "Reboot"),
-        ((BROKEN, "13.0"), ["driver_broken"], "Reboot"),
+        (({}, "13.0"), ["no_gpu"], "needs an NVIDIA card"),
+        (({"cuda": 12040}, None), ["cpu_only_torch"], "whl/cu126"),
+        (({"cuda": 12040}, "13.0"), ["driver_too_old"], "whl/cu126"),
+        (({"cuda": 13000}, "13.0", ""), ["hidden_gpu"], "unset CUDA_VISIBLE_DEVICES"),
+        (({"cuda": 13000}, "13.0", "1"), ["hidden_gpu"], "unset CUDA_VISIBLE_DEVICES"),
+        (({"cuda": 13000}, None, "-1", False), ["cpu_only_torch", "hidden_gpu", "jax_without_cuda"], "jax[cuda13]"),
+        (({"cuda": 12040}, "12.8", "0"), ["cuda_failed"], "Reboot"),
+        (({"error": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, "13.0"), ["driver_broken"], "Reboot"),
     ],
 )
 def test_faults_are_told_apart_and_train_says_the_same(cli, machine, settings, kinds, fix):
@@ -64,9 +53,12 @@ def test_faults_are_told_apart_and_train_says_the_same(cli, machine, settings, k
     assert [fault["kind"] for fault in faults] == kinds
     assert fix in cli("doctor")[1]
     status, _, err = cli("train", "device=cuda")
-    assert (status, faults[0]["cause"] in err, faults[0]["fix"] in err) == (2, True, True)
+    assert status == 2, err
+    assert faults[0]["cause"] in err
+    assert faults[0]["fix"] in err
     status, _, err = cli("train", *tiny("device=auto", "total_steps=40"))
-    assert (status, faults[0]["fix"] in err) == (0, kinds != ["no_gpu"])
+    assert status == 0, err
+    assert (faults[0]["fix"] in err) == (kinds != ["no_gpu"])
 
 
 def test_on_this_machine(cli, monkeypatch):
@@ -75,7 +67,8 @@ def test_on_this_machine(cli, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     status, out, err = cli("doctor", "json=true")
     report = json.loads(out)
-    assert (status, "hunter2" in out + err) == (0, False)
+    assert status == 0, err
+    assert "hunter2" not in out + err
     assert report["devices"]["cpu"]["computes"] and report["jax"]["computes"]
     assert report["torch"]["version"] == torch.__version__
     assert report["remote"] == {"url": "http://127.0.0.1:1", "source": "the environment", "key_is_set": True}
@@ -83,7 +76,7 @@ def test_on_this_machine(cli, monkeypatch):
 
 
 def test_it_looks_for_the_header_that_triton_needs(cli, machine, monkeypatch, tmp_path):
-    machine(None, None)
+    machine({}, None)
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     assert "Python.h is missing" in cli("doctor")[1]
     (tmp_path / "Python.h").touch()
@@ -93,8 +86,6 @@ def test_it_looks_for_the_header_that_triton_needs(cli, machine, monkeypatch, tm
 
 
 def test_the_gpu_gauge_reads_nvml_and_survives_its_absence(monkeypatch):
-    import pynvml
-
     assert SystemGauge("GPU-absent")().startswith("CPU")
     readings = {
         "nvmlInit": lambda: None,
@@ -105,4 +96,4 @@ def test_the_gpu_gauge_reads_nvml_and_survives_its_absence(monkeypatch):
     for name, reading in readings.items():
         monkeypatch.setattr(pynvml, name, reading)
     assert SystemGauge("GPU-1")().startswith("GPU 87% 2.5/24 GB  CPU")
-    assert "RAM" in SystemGauge()() or sys.platform != "linux"
+    assert "RAM" in SystemGauge()()

@@ -8,10 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
-from noeira_cli import UsageError, load_config, make_env
-from noeira_cli.config import overrides, stored, yaml_files
-from noeira_cli.config.compose import Sources, options
-from noeira_cli.config.learners import fitting_agents
+from noeira_cli import UsageError, load_config, make_env, yaml_files
+from noeira_cli.build.learner import fitting_agents
+from noeira_cli.config import overrides, stored
+from noeira_cli.config.sources import Sources
 
 
 def test_the_defaults_are_the_main_job():
@@ -29,7 +29,7 @@ def test_the_defaults_are_the_main_job():
     assert config.trainer.updates_per_step == 1024
 
 
-@pytest.mark.parametrize("name", options("experiment", Sources()))
+@pytest.mark.parametrize("name", list(Sources().files("experiment")))
 def test_every_experiment_trains_on_another_task(name):
     small = ["env=pendulum", "env.num_envs=4", "total_steps=256", "trainer.compile=false", "trainer.eval_episodes=1"]
     if name == "pufferlib":
@@ -37,7 +37,8 @@ def test_every_experiment_trains_on_another_task(name):
     else:
         small += ["agent.batch_size=16", "trainer.learning_starts=248"]
     summary = run([f"experiment={name}", *small])
-    assert (summary["status"], summary["updates"] > 0) == ("done", True)
+    assert summary["status"] == "done"
+    assert summary["updates"] > 0
 
 
 def test_the_parallel_experiment_scales_its_replay_and_warm_up_but_not_its_updates():
@@ -48,7 +49,7 @@ def test_the_parallel_experiment_scales_its_replay_and_warm_up_but_not_its_updat
 
 def test_the_manual_names_every_trainer_key_and_experiment():
     manual = (ROOT / "docs/usage.md").read_text()
-    names = [*(f"trainer.{key}" for key in load_config([]).trainer), *options("experiment", Sources())]
+    names = [*(f"trainer.{key}" for key in load_config([]).trainer), *list(Sources().files("experiment"))]
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
@@ -120,7 +121,7 @@ REFUSALS = {
     "total_steps=lots": "total_steps must be a whole number",
     "total_steps=": "total_steps must be",
     "seed=-1": "at least 0",
-    "seed=${nothing}": "nothing",
+    "seed=${nothing}": "seed: Interpolation key 'nothing' not found",
     "device=gpu": "auto, cpu, cuda or cuda:N",
     "network.hidden=256": "a list",
     "network.hidden=[64,0]": "at least 1",
@@ -164,7 +165,9 @@ REFUSALS = {
 @pytest.mark.parametrize("arguments", REFUSALS, ids=lambda text: text[-50:])
 def test_bad_input_is_refused_with_its_cause_and_leaves_nothing(cli, arguments):
     status, _, err = cli("train", *arguments.split())
-    assert (status, REFUSALS[arguments] in err) == (2, True), err
+    assert status == 2, err
+    assert REFUSALS[arguments] in err
+    assert REFUSALS[arguments] not in arguments  # or echoing the input would pass
     assert len(err.splitlines()) == 1
     assert os.listdir() == []
 
@@ -172,7 +175,9 @@ def test_bad_input_is_refused_with_its_cause_and_leaves_nothing(cli, arguments):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
     status, _, err = cli("train", "device=cuda")
-    assert (status, "device=cuda cannot be used" in err, "GPU" in err) == (2, True, True)
+    assert status == 2, err
+    assert "device=cuda cannot be used" in err
+    assert "GPU" in err
     _, out, err = cli("train", *tiny("device=auto"))
     assert "cpu" in (out + err).lower() and "GPU" in out + err
 
@@ -180,7 +185,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_every_env_trains_with_the_agents_that_fit_it(agent):
     trained = 0
-    for name in sorted(set(options("env", Sources())) - {"custom", "gymnasium", "locomotion"}):
+    for name in sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion"}):
         if agent in fitting_agents(make_env(name)):
             assert run(tiny(f"env={name}", "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6
             trained += 1
@@ -211,7 +216,8 @@ def test_odd_paths_work_in_every_command(cli, folder):
     assert cli("train", *tiny(f"run_dir={folder}", "total_steps=44"))[0] == 0
     assert cli("train", f"resume={folder}", "total_steps=48")[0] == 0
     status, out, _ = cli("eval", f"checkpoint={folder}/checkpoints/last.pt")
-    assert (status, f"step 48 ({folder}/" in out) == (0, True)
+    assert status == 0, out
+    assert f"step 48 ({folder}/" in out
 
 
 EXPERIMENT = "# @package _global_\n# Café\nseed: 7\nagent:\n  actor_lr: 5e-4\ntotal_steps: 2e5\n"

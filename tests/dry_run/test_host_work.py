@@ -7,7 +7,7 @@ import torch
 from pretend_cuda import counting
 from support import ON_MJX, ROOT, make_engine, play, prepared_engine, run, tiny
 
-from noeira_cli.config.compose import Sources, options
+from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics.mjx import MjxPhysics
 from noeira_cli.report.display import Silent
 from noeira_cli.training import loop
@@ -89,7 +89,7 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
     assert totals == [{name: 5 * count for name, count in each_step.items()}]
 
 
-MUJOCO = set(options("env", Sources())) - {"cartpole", "pendulum", "tag", "custom", "gymnasium", "humanoid_v4"}
+MUJOCO = set(Sources().files("env")) - {"cartpole", "pendulum", "tag", "custom", "gymnasium", "humanoid_v4"}
 
 
 @pytest.mark.parametrize("name", sorted(MUJOCO))

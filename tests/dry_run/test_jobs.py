@@ -13,12 +13,12 @@ import onnxruntime
 import pytest
 import torch
 from pretend_cuda.memory import suspended
-from support import AGENTS, NOEIRA, assert_same_run, custom, interrupt_at, last, run, summary, tiny
+from support import AGENTS, NOEIRA, PAYLOAD, assert_same_run, custom, interrupt_at, last, run, summary, tiny
 
 from noeira_cli import load_policy
-from noeira_cli.config.assembly import Assembly
-from noeira_cli.config.compose import Sources
+from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics import mjx
 from noeira_cli.report.display import Silent
 
@@ -92,12 +92,29 @@ def test_a_run_on_mjx_resumes_exactly_and_goes_on_in_native_physics(cli):
     assert summary("parts")["devices"]["physics"] == "mujoco on cpu"
 
 
+@pytest.mark.parametrize("agent", ["sac", "ppo", "tdmpc2"])
+def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_gpu, agent):
+    job = tiny(*PAYLOAD, "trainer.learning_starts=16", "total_steps=64", agent=agent)
+    assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
+    assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
+    without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
+    assert_same_run("gpu", "cpu")
+
+
+def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli):
+    job = tiny(*PAYLOAD, "env.physics=mjx", "device=cuda", "trainer.learning_starts=16", "total_steps=120")
+    assert cli("train", *job, "run_dir=graphs")[::2] == (0, "")
+    assert summary("graphs")["kernels"]["step"] == "CUDA graph"
+    assert cli("train", *job, "trainer.cuda_graph=false", "run_dir=eager")[0] == 0
+    assert_same_run("graphs", "eager")
+
+
 @pytest.mark.parametrize(("count", "physics"), [(32, "mujoco"), (2047, "mujoco"), (2048, "mjx")])
 def test_auto_takes_mjx_only_for_thousands_of_environments_and_says_why(count, physics):
     display, notes = Silent(), []
     display.note = notes.append
     config = resolve(["env=inverted_pendulum", f"env.num_envs={count}", "replay.capacity=4096"], Sources())
-    engine, _ = Assembly(config, display).build()
+    engine, _ = EngineBuilder(config, display).build()
     assert engine.collector.env.task.physics.name == physics
     assert notes[-1].startswith(f"physics: {physics} (chosen by env.physics=auto: ")
     assert f"this run has {count:,}" in notes[-1]
@@ -118,7 +135,7 @@ def test_a_ranks_jax_opens_only_its_own_gpu(monkeypatch, processes, visible):
     )
     job = tiny("env=inverted_pendulum", "env.physics=mjx", "device=cuda", f"trainer.processes={processes}")
     try:
-        Assembly(resolve(job, Sources()), Silent()).build()
+        EngineBuilder(resolve(job, Sources()), Silent()).build()
     finally:
         jax.config.update("jax_cuda_visible_devices", "all")
     assert seen == [visible]

@@ -72,9 +72,13 @@ def test_native_follows_gymnasium_through_whole_episodes(name, terminate):
             start = put(references[index], physics.qpos[index].numpy(), physics.qvel[index].numpy())
             np.testing.assert_allclose(obs[index], start, rtol=2e-7, atol=1e-9)
         actions = np.stack([references[0].action_space.sample() for _ in range(3)])
-        step = env.step(torch.tensor(actions))
+        step, terms = env.step(torch.tensor(actions)), env.task.metrics()
+        if name in [*FALLERS, "half_cheetah", "swimmer"]:
+            torch.testing.assert_close(sum(terms.values()), step.reward)
         for index, reference in enumerate(references):
-            wanted, reward, terminated, _, _ = reference.step(actions[index])
+            wanted, reward, terminated, _, info = reference.step(actions[index])
+            for key, value in terms.items() if name != "humanoid_v4" else ():  # its info has other names
+                assert value[index].item() == pytest.approx(info[key], rel=1e-6, abs=1e-6)
             np.testing.assert_allclose(step.final_obs[index], wanted, rtol=2e-7, atol=1e-9)
             assert step.reward[index].item() == pytest.approx(reward, rel=1e-6, abs=1e-6)
             assert step.terminated[index] == terminated
@@ -104,7 +108,7 @@ def test_torch_tasks_follow_gymnasium(name):
 # After one step, each observation's error is |ours - theirs| / (1 + |theirs|), and a state's is its worst.
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
-SLOW = {"walker2d", "humanoid", "humanoid_v4", "hopper", "swimmer", "inverted_double_pendulum"}
+SLOW = MUJOCO.keys() - {"half_cheetah", "reacher"}
 STATES = 256
 
 
@@ -148,7 +152,7 @@ def test_the_mjx_step_lowers_for_cuda():
     physics = mjx_env("half_cheetah").task.physics
     rows = jax.ShapeDtypeStruct(tuple(physics._rows.shape), np.float32)
     with jax.default_matmul_precision("highest"):
-        exported = jax.export.export(physics.jitted_step, platforms=["cuda"])(rows, 5)
+        exported = jax.export.export(physics.jitted_step, platforms=["cuda"])(rows, 5, {})
     module = exported.mlir_module()
     assert exported.platforms == ("cuda",)
     assert "lapack" not in module and "callback" not in module

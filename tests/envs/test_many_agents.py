@@ -12,7 +12,7 @@ from support import assert_same, custom, last, make_engine, run, tiny
 from tasks import Crowd, Market
 
 from noeira_cli import Group, UsageError, evaluate, load_policy, make_env
-from noeira_cli.config.policies import line_up
+from noeira_cli.build.lineup import line_up
 from noeira_cli.envs.multi_agent import MultiAgentEnv
 
 TAG = ["env=tag", "env.catch_radius=2"]
@@ -129,7 +129,8 @@ def test_a_video_shows_every_policys_agents(cli):
     run(tiny(*TAG, "env.catch_radius=0.2", "run_dir=run", agent="ppo"))
     status, out, _ = cli("eval", "checkpoint=run", "episodes=1", "video=tag.gif")
     colours = {tuple(pixel) for pixel in imageio.imread("tag.gif")[0, ..., :3].reshape(-1, 3).tolist()}
-    assert (status, "taggers: mean return" in out) == (0, True)
+    assert status == 0, out
+    assert "taggers: mean return" in out
     assert {(220, 70, 60), (60, 120, 220)} <= colours
     with pytest.raises(UsageError, match="for 1 taggers and 4 runners, and the env's 3 taggers"):
         evaluate("run", env=make_env("tag", num_taggers=3))

@@ -56,7 +56,8 @@ def test_check_env_names_the_line_of_every_fault(cli):
 )
 def test_check_env_finds(cli, name, words):
     status, out, _ = cli("check-env", *custom(name))
-    assert (status, words in out) == (2, True), out
+    assert status == 2, out
+    assert words in out
 
 
 @pytest.mark.parametrize(
@@ -66,12 +67,15 @@ def test_check_env_finds(cli, name, words):
 )
 def test_check_env_passes_sound_tasks(cli, env):
     status, out, _ = cli("check-env", *env)
-    assert (status, "No faults" in out) == (0, True), out
+    assert status == 0, out
+    assert "No faults" in out
 
 
 def test_a_task_that_reads_the_host_trains_eagerly_with_one_warning(cli):
     status, _, err = cli("train", *tiny(*custom("Faulty"), "run_dir=run"))
-    assert (status, err.count("warning"), "eagerly" in err) == (0, 1, True)
+    assert status == 0, err
+    assert err.count("warning") == 1
+    assert "eagerly" in err
     assert "collect" not in summary("run")["kernels"]
     assert summary("run")["fallbacks"] == []  # this run asked for nothing faster
 
@@ -84,7 +88,9 @@ def test_a_missing_device_is_no_fault_on_a_cpu(cli):
 @pytest.mark.parametrize("name", ["WrongShape", "Raises"])
 def test_a_broken_task_is_refused_before_training(cli, name):
     status, _, err = cli("train", *tiny(*custom(name)))
-    assert (status, "tasks.py:" in err, Path("outputs").exists()) == (2, True, False)
+    assert status == 2, err
+    assert "tasks.py:" in err
+    assert not Path("outputs").exists()
 
 
 def test_a_tasks_arguments_come_from_yaml_or_the_command():
@@ -278,7 +284,8 @@ def test_evaluation_scores_the_task_that_was_trained():
 @pytest.mark.parametrize("name", ["Forgetful", "OwnGenerator", "Faulty"])
 def test_state_that_a_checkpoint_misses_is_announced(cli, name):
     status, _, err = cli("train", *tiny(*custom(name)))
-    assert (status, "will not resume exactly" in err) == (0, True)
+    assert status == 0, err
+    assert "will not resume exactly" in err
 
 
 def test_a_constructors_edits_to_its_model_take_effect():
@@ -291,4 +298,6 @@ def test_a_constructors_edits_to_its_model_take_effect():
 
 def test_a_field_that_was_not_listed_is_named(cli):
     status, _, err = cli("check-env", *custom("Weightless"), "env.fields=[]")
-    assert (status, "no field 'xpos'" in err, "tasks.py:" in err) == (2, True, True)
+    assert status == 2, err
+    assert "no field 'xpos'" in err
+    assert "tasks.py:" in err

@@ -31,7 +31,10 @@ def test_every_kind_of_policy_exports_in_every_format(cli, name):
     run([*JOBS[name], "total_steps=80", "run_dir=run"])
     for kind, file in (("onnx", "policy.onnx"), ("torch", "policy.pt2"), ("bin", "policy.bin")):
         status, out, err = cli("export", "checkpoint=run", f"format={kind}")
-        assert (status, err, os.path.exists(file), "policy prior" in out) == (0, "", True, name == "tdmpc2")
+        assert status == 0, err
+        assert err == ""
+        assert os.path.exists(file)
+        assert ("policy prior" in out) == (name == "tdmpc2")
         assert ("obs, state -> action, next_state" in out) == (name == "pufferlib")
     if name != "tdmpc2":
         policy, exported, state = load_policy("run"), BinPolicy("policy.bin"), None
@@ -110,7 +113,9 @@ def test_a_file_that_differs_from_the_policy_is_not_kept(cli, monkeypatch):
 
     monkeypatch.setattr(formats, "Flat", Unnormalised)
     status, _, err = cli("export", "checkpoint=run", "format=bin")
-    assert (status, "differ from the policy" in err, Path("policy.bin").read_text()) == (1, True, "the one before")
+    assert status == 1, err
+    assert "differ from the policy" in err
+    assert Path("policy.bin").read_text() == "the one before"
 
 
 def test_a_users_network_is_exported_once_it_is_trusted_and_bad_input_is_refused(cli):
@@ -126,6 +131,7 @@ def test_a_users_network_is_exported_once_it_is_trusted_and_bad_input_is_refused
     refusals["trust=true out=run/summary.bin"] = "would replace run/summary.json"
     for arguments, cause in refusals.items():
         status, _, err = cli("export", "checkpoint=run", *arguments.split())
-        assert (status, cause in err) == (2, True), err
+        assert status == 2, err
+        assert cause in err
     assert [cli("export", "checkpoint=run", "format=bin", "trust=true")[0] for _ in range(2)] == [0, 0]
     assert json.loads(Path("policy.json").read_text())["trained_steps"] == 240

@@ -4,19 +4,33 @@ import contextlib
 
 import pytest
 import torch
-from support import ON_MJX, VARIANTS, custom, last, make_collector, make_engine, play, prepared_engine, run, tiny
+from support import (
+    LSTM,
+    ON_MJX,
+    SECRET,
+    VARIANTS,
+    custom,
+    last,
+    make_collector,
+    make_engine,
+    play,
+    prepared_engine,
+    run,
+    tiny,
+)
 
 from noeira_cli import evaluate, make_env
+from noeira_cli.kernels.graphs import capture
+from noeira_cli.kernels.runner import prepare
 from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.gpu_evaluation import GpuPlanner
-from noeira_cli.training.kernels.graphs import capture
-from noeira_cli.training.kernels.runner import prepare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)
 JOBS = VARIANTS | {
     f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in ("sac", "ppo", "tdmpc2")
 }
+JOBS["groups with an LSTM"] = tiny(*SECRET, *LSTM.split(), agent="ppo")
 JOBS["mjx"] = tiny(*ON_MJX)
 JOBS["mjx with derived fields"] = tiny(*ON_MJX, "env.derived=true", agent="ppo")
 
@@ -46,7 +60,7 @@ def test_graphs_equal_eager_and_neither_waits_for_the_device(name, compiled):
     job = [*JOBS[name], f"trainer.compile={compiled}", "trainer.learning_starts=16", "env.max_episode_steps=7"]
     graphed, eager = prepared_engine(job, CUDA), make_engine(job, CUDA)
     assert graphed.preparer.fallbacks == []
-    assert set(graphed.ways.values()) == {"compiled + CUDA graph" if compiled else "CUDA graph"}
+    assert set(graphed.execution_modes.values()) == {"compiled + CUDA graph" if compiled else "CUDA graph"}
     assert bool(graphed.joined) == bool(graphed.learner.plans() or "mjx" in name)
     assert graphed.collector.env.device == CUDA
     states = [play_without_waiting(engine, job, 12) for engine in (graphed, eager)]

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from support import make_engine, play, tiny
 
-from noeira_cli.config.follower import replicated
+from noeira_cli.distributed.ranks import Ranks
+from noeira_cli.distributed.replication import replicated
 from noeira_cli.report.display import Silent
-from noeira_cli.training.ranks import Ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)
@@ -38,7 +38,7 @@ def loopback(monkeypatch):
 @pytest.mark.parametrize(("compiled", "way"), [(False, "CUDA graph"), (True, "compiled + CUDA graph")])
 def test_a_graph_with_collectives_equals_eager_code_without(compiled, way):
     with on_one_rank([*JOB, f"trainer.compile={compiled}"]) as engine:
-        assert set(engine.ways.values()) == {way}
+        assert set(engine.execution_modes.values()) == {way}
         replica = play(engine, 14)
     torch.testing.assert_close(replica, play(make_engine(JOB, CUDA), 14), atol=2e-3, rtol=2e-3, check_dtype=False)
 

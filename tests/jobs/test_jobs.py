@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
 
-from noeira_cli.config.compose import Sources
+from noeira_cli.config.sources import Sources
 from noeira_cli.jobs.cluster import Launcher
 from noeira_cli.jobs.pool import gpus_for
 
@@ -38,7 +38,9 @@ def test_jobs_run_at_once_in_their_own_processes_and_ctrl_c_saves_them_all():
     assert [b"OMP_NUM_THREADS=1\0" in Path(f"/proc/{pid}/environ").read_bytes() for pid in children] == [True] * 2
     parent.send_signal(signal.SIGINT)
     output = parent.communicate(timeout=60)[0]
-    assert (parent.returncode, "Not started: seed=2" in output, "failed" in output) == (130, True, False), output
+    assert parent.returncode == 130, output
+    assert "Not started: seed=2" in output
+    assert "failed" not in output
     for folder in folders:
         assert (summary(folder)["status"], last(folder)["progress"]["steps"]) == ("stopped", summary(folder)["steps"])
         assert f"To continue: noeira train resume={folder}" in output
@@ -89,7 +91,8 @@ def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
     assert "login node" in cli("train", "-m", *tiny("seed=0,1"), *settings)[2]
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
     status, _, err = cli("train", "-m", *tiny("seed=0,1"), *settings)
-    assert (status, "invalid partition" in err) == (2, True)
+    assert status == 2, err
+    assert "invalid partition" in err
     script = Path("submitted.sh").read_text()
     assert all(line in script for line in ("--partition=gpu", "--gpus-per-node=2", "--array=0-1", "--signal=USR2@120"))
     assert Launcher("submitit_slurm", settings, Sources()).hydra.launcher.max_num_timeout > 0
@@ -112,4 +115,6 @@ def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
 )
 def test_bad_input_is_refused(cli, arguments, cause):
     status, _, err = cli("train", *arguments.split())
-    assert (status, cause in err, os.listdir()) == (2, True, []), err
+    assert status == 2, err
+    assert cause in err
+    assert os.listdir() == []

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from noeira_cli.observations import GroupSpec, as_vector
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.prioritised import PrioritisedReplay, SumTree
 from noeira_cli.replay.sequence import SequenceReplay
@@ -74,6 +75,29 @@ def test_a_sequence_never_crosses_an_episode(history, span, capacity):
         steps = torch.cat([field[:, firsts.index(first)].view(span, 1) for field in batch[1:]], dim=1)
         wanted = [[i + 0.25, i + 0.5, -i, ended and i == ids[-1], 1] for i in ids]
         assert steps.tolist() == wanted + [[0] * 5] * (span - len(ids))
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+@given(HISTORIES, st.integers(1, 4), st.integers(ENVS, 12))
+def test_groups_come_back_as_their_flat_vector_would(sequences, history, span, capacity):
+    groups = GroupSpec("bytes", (2, 1), torch.uint8), GroupSpec("float", (), torch.float32)
+
+    def grouped(x):
+        return {"bytes": torch.stack([x.abs(), 2 * x.abs()], dim=1).to(torch.uint8), "float": x[:, 0]}
+
+    def sampled(layout, convert):
+        replay = SequenceReplay(layout, capacity) if sequences else UniformReplay(layout, capacity, span)
+        torch.manual_seed(0)
+        for time, events in enumerate(history):
+            new = numbered(1 + ENVS * time, events)
+            replay.add(new._replace(obs=convert(new.obs), next_obs=convert(new.next_obs)))
+        return replay.sample(50, 0.9, STEP)[0]
+
+    apart = sampled(Layout(ENVS, 3, 1, span, groups=groups), grouped)
+    assert apart.obs["bytes"].dtype == apart.next_obs["bytes"].dtype == torch.uint8
+    joined = apart._replace(obs=as_vector(apart.obs, groups), next_obs=as_vector(apart.next_obs, groups))
+    flat = sampled(Layout(ENVS, 3, 1, span), lambda x: as_vector(grouped(x), groups))
+    torch.testing.assert_close(joined, flat, atol=0, rtol=0)
 
 
 def test_episodes_that_are_ended_from_outside_are_not_joined():

@@ -106,7 +106,9 @@ def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, cap
     assert (sent, sent + dropped) == (len(server.points()), len(points_of("run"))) and dropped > 0
     assert SECRET not in out + err
     if fault == 401:
-        assert (err.count("401"), KEY in err, len(server.requests)) == (1, True, healthy_requests + 1)
+        assert err.count("401") == 1
+        assert KEY in err
+        assert len(server.requests) == healthy_requests + 1
 
     server.answer = lambda path: 200
     if fault == "gone":
@@ -160,7 +162,9 @@ def test_the_key_follows_a_redirect_only_on_its_own_server(cli, server):
     server.answer = lambda path: (307, {"Location": other.url + "/runs"})
     status, _, err = cli("train", *tiny("run_dir=run"))
     other.stop()
-    assert (status, other.requests, "redirects" in err) == (0, [], True)
+    assert status == 0, err
+    assert other.requests == []
+    assert "redirects" in err
     server.answer = lambda path: 200 if path.startswith("/v2") else (308, {"Location": f"/v2{path}"})
     assert cli("sync", "run=run")[0] == 0
     assert server.points() == points_of("run")
@@ -172,7 +176,9 @@ def test_a_failed_sync_says_why(cli, server, monkeypatch, fault, words):
     run(tiny("run_dir=run", "logger=none"))
     server.answer = lambda path: fault
     status, _, err = cli("sync", "run=run")
-    assert (status, words in err, SECRET in err) == (1, True, False)
+    assert status == 1, err
+    assert words in err
+    assert SECRET not in err
 
 
 PLAIN = f"{URL}=http://127.0.0.1:1/x\n{KEY}={SECRET}\n"

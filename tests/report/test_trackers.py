@@ -55,7 +55,8 @@ def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
     command = [*NOEIRA, "train", "-m", *tiny("seed=0,1", "run_dir=sweep", "logger=[wandb,tensorboard]")]
     result = subprocess.run(command, env=os.environ | homes, capture_output=True, text=True)
-    assert (result.returncode, "warning" in result.stderr) == (0, False), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "warning" not in result.stderr
     for seed, folder in enumerate(sorted(Path("sweep").iterdir())):
         (file,) = folder.glob("wandb/offline-run-*/*.wandb")
         records = list(wandb_records(file))
@@ -104,17 +105,22 @@ def test_mlflow_on_a_real_server(mlflow_server, cli):
     history = client.get_metric_history(tracked.info.run_id, "critic_loss")
     assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
     status, _, err = cli("train", "resume=run")
-    assert (status, "tracking_uri" in err) == (2, True)  # a stored server is contacted only on trust
+    assert status == 2, err
+    assert "tracking_uri" in err
 
 
 def test_a_tracker_that_fails_does_not_stop_training(cli):
     gone = Server()
     gone.stop()
     status, out, err = cli("train", *tiny("logger=mlflow", f"logger.mlflow.tracking_uri={gone.url}"))
-    assert (status, "Done at step 240" in out, err.count("mlflow failed")) == (0, True, 1)
+    assert status == 0, err
+    assert "Done at step 240" in out
+    assert err.count("mlflow failed") == 1
 
 
 def test_a_missing_library_is_named_before_training(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     status, _, err = cli("train", *tiny("logger=wandb"))
-    assert (status, "pip install wandb" in err, os.listdir()) == (2, True, [])
+    assert status == 2, err
+    assert "pip install wandb" in err
+    assert os.listdir() == []

@@ -49,7 +49,9 @@ def test_pickled_objects_are_refused(cli):
     path = tampered(lambda checkpoint: checkpoint.update(extra=Payload()))
     for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}"]):
         status, _, err = cli(*command, "trust=true")
-        assert (status, "pickled" in err, os.path.exists("ran")) == (2, True, False)
+        assert status == 2, err
+        assert "pickled" in err
+        assert not os.path.exists("ran")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,8 @@ def test_stored_class_paths_are_not_followed(cli, monkeypatch, tmp_path, section
         lambda checkpoint: checkpoint["config"][section].update(values) or checkpoint["config"].update(trust=True)
     )
     for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}"]):
-        assert (cli(*command)[0], os.path.exists("ran")) == (2, False)
+        assert cli(*command)[0] == 2
+        assert not os.path.exists("ran")
 
 
 def test_a_dotted_key_cannot_hide_a_class_path(cli):
@@ -82,13 +85,15 @@ def test_a_dotted_key_cannot_hide_a_class_path(cli):
         config["agent._target_"], config["agent"]["_target_"] = config["agent"]["_target_"], "theirs.py:Match"
 
     Path("theirs.py").write_text(TASK)
-    assert (cli("eval", f"checkpoint={tampered(hide)}")[0], os.path.exists("ran")) == (2, False)
+    assert cli("eval", f"checkpoint={tampered(hide)}")[0] == 2
+    assert not os.path.exists("ran")
 
 
 def test_a_stored_server_is_not_contacted_under_any_name(cli):
     logger = {"m": {"_target_": "noeira_cli.report.trackers.MLflow", "tracking_uri": "http://127.0.0.1:1"}}
     status, _, err = cli("train", f"resume={tampered(lambda checkpoint: checkpoint['config'].update(logger=logger))}")
-    assert (status, "logger.m.tracking_uri" in err) == (2, True)
+    assert status == 2, err
+    assert "logger.m.tracking_uri" in err
 
 
 def test_stored_interpolations_stay_text(cli, monkeypatch):
@@ -96,7 +101,9 @@ def test_stored_interpolations_stay_text(cli, monkeypatch):
     path = tampered(lambda checkpoint: checkpoint["config"]["env"].update(name="${oc.env:SECRET}"))
     for command in (["eval", f"checkpoint={path}"], ["train", f"resume={path}", "run_dir=next", "total_steps=48"]):
         status, out, err = cli(*command)
-        assert (status, "${oc.env:SECRET}" in out, "hunter2" in out + err) == (0, True, False)
+        assert status == 0, err
+        assert "${oc.env:SECRET}" in out
+        assert "hunter2" not in out + err
     assert "hunter2" not in Path("next/config.yaml").read_text()
 
 
@@ -107,7 +114,8 @@ def test_a_task_file_runs_once_it_is_trusted_or_named(cli):
     assert load_policy("run")(torch.zeros(1, 1)).shape == (1, 1)
     for command in (["eval", "checkpoint=run"], ["train", "resume=run"]):
         status, _, err = cli(*command)
-        assert (status, "trust=true" in err) == (2, True)
+        assert status == 2, err
+        assert "trust=true" in err
         assert cli(*command, "trust=true")[0] == cli(*command, "env.task=mine.py:Match")[0] == 0
 
 

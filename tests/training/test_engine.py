@@ -1,11 +1,14 @@
 """The order of a step's work, and the GPU's launches, with a stand-in for the capture."""
 
+import re
+
 import pytest
+import torch
 from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, tiny
 
+from noeira_cli.kernels.runner import warm_up
 from noeira_cli.report.display import Silent
 from noeira_cli.training import preparation
-from noeira_cli.training.kernels.runner import warm_up
 
 
 class Warnings(Silent):
@@ -68,10 +71,22 @@ def test_overlap_changes_nothing_where_it_cannot_apply(job):
     assert_same(play(make_engine([*job, "trainer.overlap=true"]), 14), play(make_engine(job), 14))
 
 
-def test_ranks_on_a_cpu_are_not_compiled_unless_asked():
-    engine = make_engine(tiny("trainer.compile=auto", "trainer.processes=2"))
+@pytest.mark.parametrize(
+    ("setting", "processes", "mode"), [("auto", 1, "compiled"), ("auto", 2, "eager"), ("true", 2, "compiled")]
+)
+def test_ranks_on_a_cpu_are_not_compiled_unless_asked(monkeypatch, setting, processes, mode):
+    monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
+    monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
+    engine = make_engine(tiny(f"trainer.compile={setting}", f"trainer.processes={processes}"))
     engine.prepare(10**7, Silent())
-    assert set(engine.ways.values()) == {"eager"}
+    assert set(engine.execution_modes.values()) == {mode}
+
+
+def test_ranks_share_the_agents_tensors_and_none_of_a_task_that_has_an_agent_of_its_own():
+    collector = make_engine(tiny("env=tag", agent="ppo")).collector
+    collector.env.task.agent = torch.nn.Linear(1, 1)
+    expected = [name for name in collector.state_dict() if re.match(r"learner\.policies\.\d\.agent\.", name)]
+    assert list(collector.agent_state()) == expected
 
 
 def test_an_overlapped_run_resumes_exactly():

@@ -24,11 +24,11 @@ from support import (
 )
 from torch import nn
 
-from noeira_cli.training.kernels import cache, dense, formulas
-from noeira_cli.training.kernels.compiler import find_compiler, for_gpu
-from noeira_cli.training.kernels.runner import prepare, warm_up
-from noeira_cli.training.kernels.trace import trace
-from noeira_cli.training.transfers import Upload
+from noeira_cli.hardware.transfers import Upload
+from noeira_cli.kernels import cache, dense, formulas
+from noeira_cli.kernels.compiler import find_compiler, for_gpu
+from noeira_cli.kernels.runner import prepare, warm_up
+from noeira_cli.kernels.trace import trace
 
 needs_compiler = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
 JOBS = VARIANTS | {f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in AGENTS}

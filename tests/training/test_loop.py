@@ -17,7 +17,7 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation():
     collector = make_collector(tiny(*custom("Counter"), "env.ends=[2,9]", "env.num_envs=2", "env.max_episode_steps=3"))
     for _ in range(4):
         collector.collect()
-    stored = collector.learner.bulk()[0][:, [0, 3, 4]].tolist()  # obs, next_obs, whether it bootstraps
+    stored = collector.learner.replay_tensors()[0][:, [0, 3, 4]].tolist()  # obs, next_obs, whether it bootstraps
     assert stored[0::2] == [[0, 1, 1], [1, 2, 0], [0, 1, 1], [1, 2, 0]]
     assert stored[1::2] == [[0, 1, 1], [1, 2, 1], [2, 3, 1], [0, 1, 1]]
 
@@ -99,7 +99,7 @@ def test_a_diverged_step_is_counted_and_never_stored():
     collector = make_collector(tiny(*custom("Explodes")))
     for _ in range(9):
         collector.collect()
-    stored = collector.learner.bulk()[0]
+    stored = collector.learner.replay_tensors()[0]
     assert len(stored) == 9 * 4 - 3
     assert torch.equal(stored[:, 3], stored[:, 0] + 1)
     assert run(tiny(*custom("Explodes"), "env.age=10"))["diverged"] == 6

@@ -15,7 +15,7 @@ from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last,
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
-from noeira_cli.training.kernels.compiler import find_compiler
+from noeira_cli.kernels.compiler import find_compiler
 
 TWO = "trainer.processes=2"
 
@@ -93,7 +93,9 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
     assert time.monotonic() - began < 60
     if victim != "leader":
         cause = "Rank 1 was killed by SIGKILL" if victim == "follower" else "Rank 1 has been silent"
-        assert (leader.returncode, f"error: {cause}" in output, summary("run")["status"]) == (1, True, "failed"), output
+        assert leader.returncode == 1, output
+        assert f"error: {cause}" in output
+        assert summary("run")["status"] == "failed", output
     assert run(["resume=run"], should_stop=lambda row: True)["steps"] > 80
 
 
@@ -120,5 +122,7 @@ def test_two_nodes_that_share_no_disk_learn_and_resume():
     job += " network.hidden=[16] total_steps=4000 run_dir=run"
     torchrun("-m", "noeira_cli", "train", *custom("Match"), *job.split(), "agent.anneal_lr=false", nodes=2)
     outputs = torchrun("-m", "noeira_cli", "train", "resume=run", "trust=true", "total_steps=8000", nodes=2)
-    assert ("Resumed" in outputs[0], "step" in outputs[1], os.listdir("node1")) == (True, False, [])
+    assert "Resumed" in outputs[0]
+    assert "step" not in outputs[1]
+    assert os.listdir("node1") == []
     assert json.loads(Path("node0/run/summary.json").read_text())["eval_return"] > -0.25

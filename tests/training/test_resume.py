@@ -28,10 +28,11 @@ from support import (
 )
 
 from noeira_cli import RunError, evaluate, load_policy
-from noeira_cli.training import checkpoint, loop, settings
+from noeira_cli.runs import checkpoint
+from noeira_cli.runs.store import Store
+from noeira_cli.training import loop, settings
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.evaluation import run_episodes
-from noeira_cli.training.store import Store
 
 JOBS = VARIANTS | {name: tiny(f"env={name}") for name in ("ant", "humanoid", "reacher")}
 JOBS["hopper"] = tiny("env=hopper", "trainer.learning_starts=44")
@@ -87,7 +88,8 @@ def test_every_kind_of_replay_resumes_from_weights_alone(name, capsys):
 def test_a_setting_that_shapes_an_agent_cannot_change(cli, agent, change):
     run(tiny("run_dir=run", "total_steps=48", agent=agent))
     status, _, err = cli("train", "resume=run", change)
-    assert (status, f"{change} cannot apply" in err) == (2, True)
+    assert status == 2, err
+    assert f"{change} cannot apply" in err
 
 
 @pytest.fixture
@@ -124,7 +126,8 @@ def test_total_steps_extends_a_finished_run(cli, whole, part):
 def test_a_change_that_cannot_apply_is_refused_by_name(cli, part, change):
     before = {file: file.read_bytes() for file in part.rglob("*.*")}
     status, _, err = cli("train", "resume=part", change)
-    assert (status, f"{change} cannot apply" in err) == (2, True)
+    assert status == 2, err
+    assert f"{change} cannot apply" in err
     assert before == {file: file.read_bytes() for file in part.rglob("*.*")}
 
 
@@ -185,7 +188,9 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(cli, part):
     for file in (part / "checkpoints").glob("*.pt"):
         file.write_bytes(b"junk")
     status, _, err = cli("train", "resume=part")
-    assert (status, "damaged" in err, len(rows(part))) == (2, True, 4)
+    assert status == 2, err
+    assert "damaged" in err
+    assert len(rows(part)) == 4
 
 
 def test_a_crash_at_any_rename_of_a_save_loses_nothing(whole, part, monkeypatch):
@@ -211,7 +216,7 @@ def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, 
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step 240 could not be saved.*No space"):
-        patch.setattr(checkpoint, "write_rows", full)
+        patch.setattr(checkpoint, "write_replay", full)
         run(["resume=part", "total_steps=240"])
     assert "step 160 could not be saved" in capsys.readouterr().err
     run(["resume=part"])
@@ -228,7 +233,8 @@ def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
     )
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, limit))  # it is still importing
     output, _ = process.communicate(timeout=90)
-    assert (process.returncode, "Traceback" in output) == (1, False), output
+    assert process.returncode == 1, output
+    assert "Traceback" not in output
     assert rows(part)[-1]["step"] == last(part)["progress"]["steps"] == 160
     run(["resume=part", "total_steps=240"])
     assert_same_run(whole, part)
@@ -239,7 +245,8 @@ def test_a_checkpoint_file_alone_is_small_evaluates_and_resumes_with_a_warning(c
     assert "rows" not in " ".join(torch.load("shared.pt", weights_only=True)["state"])
     assert evaluate("shared.pt", episodes=2)["mean_return"] == summary(part)["eval_return"]
     status, _, err = cli("train", "resume=shared.pt", "total_steps=240", "run_dir=next")
-    assert (status, "no replay" in err) == (0, True)
+    assert status == 0, err
+    assert "no replay" in err
     assert summary("next")["updates"] == summary(part)["updates"] + 2 * 11
     assert last("next")["replay"]["shapes"][0][0] == 80
 
@@ -292,7 +299,8 @@ def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
     try:
         wait_for((folder / "checkpoints/previous.pt").exists)
         status, _, err = cli("train", f"resume={folder}")
-        assert (status, "Another process" in err) == (2, True)
+        assert status == 2, err
+        assert "Another process" in err
         process.send_signal(number)
         output, _ = process.communicate(timeout=30)
     finally:
@@ -326,5 +334,7 @@ def test_a_second_ctrl_c_leaves_at_once():
 
 def test_a_new_run_never_overwrites_an_old_one(cli, part):
     status, _, err = cli("train", *tiny("run_dir=part"))
-    assert (status, "resume=" in err, summary(part)["steps"]) == (2, True, 160)
+    assert status == 2, err
+    assert "resume=" in err
+    assert summary(part)["steps"] == 160
     assert len({run(tiny("total_steps=4"))["run_dir"] for _ in range(3)}) == 3

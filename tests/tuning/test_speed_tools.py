@@ -41,7 +41,9 @@ def test_it_recommends_the_fastest_and_not_the_largest(cli, monkeypatch):
 
     monkeypatch.setattr(autotune, "probe", machine)
     status, out, _ = cli("autotune", "env=hopper", "agent=redq", "device=cpu", "out=fast/mine.yaml")
-    assert (status, "env.num_envs=640 agent.batch_size=2816" in out, "changes the learning" in out) == (0, True, True)
+    assert status == 0, out
+    assert "env.num_envs=640 agent.batch_size=2816" in out
+    assert "changes the learning" in out
     tuned = load_config(["experiment=fast/mine.yaml"])
     assert (tuned.env.name, tuned.env.num_envs, tuned.env.physics) == ("hopper", 128, "mujoco")
     assert (tuned.agent.batch_size, tuned.trainer.updates_per_step) == (256, 20 * 128)
@@ -56,7 +58,9 @@ def test_it_does_not_recommend_more_environments_than_the_run_can_use(cli, monke
 def test_autotune_runs_real_trials(cli):
     job = tiny("autotune.max_envs=4", "autotune.max_batch=6", "trainer.threads=1", "run_dir=tuned", agent="ppo")
     status, out, _ = cli("autotune", *job)
-    assert (status, "env.num_envs=4 agent.bptt_horizon=6" in out, "steps/s" in out) == (0, True, True)
+    assert status == 0, out
+    assert "env.num_envs=4 agent.bptt_horizon=6" in out
+    assert "steps/s" in out
     assert cli("train", "experiment=tuned/autotuned.yaml")[0] == 0
 
 
@@ -69,7 +73,9 @@ def test_autotune_runs_real_trials(cli):
 )
 def test_profile_shows_phases_and_operators_and_writes_a_trace(cli, job, phases, counts):
     status, out, _ = cli("profile", *job, "profile.iterations=3", "profile.rows=99")
-    assert (status, counts in out, "aten::mm" in out) == (0, True, True)
+    assert status == 0, out
+    assert counts in out
+    assert "aten::mm" in out
     assert [line.split()[0] for line in out.split("\nphase")[1].split("\n\n")[0].splitlines()[1:]] == phases
     (trace,) = Path("outputs").glob("*/trace.json")
     assert {f"phase: {name}" for name in phases} <= {

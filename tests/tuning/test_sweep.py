@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
 
 from noeira_cli import load_config
-from noeira_cli.config.compose import Sources
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.tuning import space
 from noeira_cli.tuning.experiment import write_experiment
@@ -108,7 +108,9 @@ def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
     assert "trust=true" in cli("sweep", "resume=my sweep?")[2]
     assert "other settings" in cli(*command, "seed=5")[2]
     status, out, _ = cli("sweep", "resume=my sweep?", "trust=true", "jobs=2")
-    assert (status, "3 trials finished" in out, "trial 0 (" in out) == (0, True, False), out
+    assert status == 0, out
+    assert "3 trials finished" in out
+    assert "trial 0 (" not in out
     assert (trial / "config.yaml").read_text() == before and Path("my sweep?/study.db").exists()
     scores = [summary(f"my sweep?/trial-00{index}")["eval_return"] for index in range(3)]
     assert max(scores) > scores[0] + 0.1
@@ -132,11 +134,9 @@ def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monke
     monkeypatch.setattr(space.Dimension, "suggest", suggest)
     Path("space.yaml").write_text("agent.batch_size: [16, 140]\nreplay.capacity: [100, 200]\ntotal_steps: [240, 1e8]\n")
     status, out, _ = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "sweep.method=pareto", "run_dir=s"))
-    assert (status, "1 trials finished, 1 were pruned and 1 failed" in out, "replay.capacity (100)" in out) == (
-        0,
-        True,
-        True,
-    )
+    assert status == 0, out
+    assert "1 trials finished, 1 were pruned and 1 failed" in out
+    assert "replay.capacity (100)" in out
     assert last("s/trial-002")["progress"]["steps"] < 10**6
     assert sorted(file.name for file in Path("s").glob("*.yaml")) == ["best.yaml", "pareto-000.yaml", "sweep.yaml"]
 
@@ -158,4 +158,6 @@ def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monke
 def test_a_bad_space_is_refused_before_any_trial(cli, text, cause):
     Path("space.yaml").write_text(text)
     status, _, err = cli("sweep", "env=pendulum", "sweep.space=space.yaml")
-    assert (status, cause in err, os.listdir()) == (2, True, ["space.yaml"]), err
+    assert status == 2, err
+    assert cause in err
+    assert os.listdir() == ["space.yaml"]

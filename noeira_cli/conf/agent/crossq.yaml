@@ -1,8 +1,6 @@
 # CrossQ: SAC with batch renormalisation in place of target networks.
 defaults:
   - _self_
-  - /tuned/agent/crossq
-  - optional /tuned/off_policy: ${env}
   - override /network@_global_.network: wide_critics
 
 name: crossq

@@ -1,8 +1,4 @@
 # Deep Q-learning, for discrete actions.
-defaults:
-  - _self_
-  - optional /tuned/off_policy: ${env}
-
 name: dqn
 _target_: noeira_cli.agents.dqn.DQN
 critic_lr: 5e-4

@@ -1,8 +1,6 @@
 # Proximal Policy Optimization, for any actions, and for one agent or many.
 defaults:
   - _self_
-  - /tuned/agent/ppo
-  - optional /tuned/on_policy: ${env}
   - override /network@_global_.network: small_tanh
   - override /replay@_global_.replay: rollout
 

@@ -1,9 +1,4 @@
 # REDQ: SAC with 10 critics and 20 updates a transition.
-defaults:
-  - _self_
-  - /tuned/agent/redq
-  - optional /tuned/off_policy: ${env}
-
 name: redq
 _target_: noeira_cli.agents.sac.SAC
 actor_lr: 3e-4
@@ -14,7 +9,7 @@ tau: 0.005
 batch_size: 256
 alpha: auto  # auto: tuned from initial_alpha towards target_entropy; or a number or a schedule
 initial_alpha: 1.0
-target_entropy: null  # null: minus the number of action dimensions. tuned/ has the paper's for its tasks
+target_entropy: null  # null: minus the number of action dimensions. tuned/redq.yaml has the paper's for its tasks
 actor_delay: 20  # updates for each of the actor's
 critics: 10
 target_critics: 2  # the target takes the minimum of this many, drawn at random

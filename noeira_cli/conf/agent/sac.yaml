@@ -1,8 +1,4 @@
 # Soft Actor-Critic, for continuous actions.
-defaults:
-  - _self_
-  - optional /tuned/off_policy: ${env}
-
 name: sac
 _target_: noeira_cli.agents.sac.SAC
 actor_lr: 3e-4

@@ -1,9 +1,4 @@
 # Twin-delayed DDPG, for continuous actions.
-defaults:
-  - _self_
-  - /tuned/agent/td3
-  - optional /tuned/off_policy: ${env}
-
 name: td3
 _target_: noeira_cli.agents.td3.TD3
 actor_lr: 3e-4

@@ -1,8 +1,6 @@
 # TD-MPC2: plans in a learned latent model, for continuous actions.
 defaults:
   - _self_
-  - /tuned/agent/tdmpc2
-  - optional /tuned/off_policy: ${env}
   - override /network@_global_.network: tdmpc2_5m
   - override /replay@_global_.replay: sequence
 

@@ -31,10 +31,12 @@ def audit(env: Env) -> list[Finding]:
                 action = env.for_task(env.random_action())
                 with watcher:
                     outcome, obs = task.step(action), task.observe()
+                    env.metric_sums.read(task)
                     changed |= {name for name, value in fingerprints(env).items() if before.get(name) != value}
                     task.reset(some if index % 4 == 3 else torch.zeros_like(some))
                 if misfit := wrong_return(env, outcome, obs):
                     return [misfit, *watcher.findings.values()]
+            env.adopt(task.state_dict())
         except Exception as error:  # a user's task may fail in any way
             where = innermost(reversed(traceback.extract_tb(error.__traceback__))) or type(task).__name__
             fix = (

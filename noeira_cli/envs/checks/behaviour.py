@@ -8,6 +8,7 @@ from torch import Tensor
 from noeira_cli.envs.checks.finding import Finding, line_with
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.observations import as_vector
 from noeira_cli.randomness import stream
 
 STEPS = 100
@@ -36,11 +37,11 @@ def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
 
 
 def _play(env: Env, steps: int) -> tuple[Tensor, int]:
-    seen, diverged = [env.reset(seed=0).flatten(1)], 0
+    seen, diverged = [as_vector(env.reset(seed=0), env.observation_groups).flatten(1)], 0
     with stream(0, "actions"):
         for _ in range(steps):
             step = env.step(env.random_action())
-            seen += [step.obs.flatten(1), step.reward.view(env.num_envs, -1)]
+            seen += [as_vector(step.obs, env.observation_groups).flatten(1), step.reward.view(env.num_envs, -1)]
             diverged += int(step.diverged.sum())
     return torch.cat(seen, dim=1), diverged
 
@@ -53,7 +54,7 @@ def _reset_leaks(make: Callable[[], Env]) -> bool:
 
     def others() -> list[Tensor]:
         with stream(0, "observe"):  # an observation may be noisy
-            obs = env.observe()
+            obs = as_vector(env.observe(), env.observation_groups)
         state = [buffer for buffer in env.task.buffers() if buffer.shape[:1] == mask.shape]
         return [tensor[~mask].double() for tensor in (obs, *state)]
 

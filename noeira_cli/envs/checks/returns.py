@@ -15,14 +15,16 @@ def wrong_return(env: Env, outcome: Any, obs: Any) -> Finding | None:
     """The first way in which what a task returned breaks the interface."""
     count = env.num_envs
     problem, method = _wrong_observation(env.declared_space, obs, count, "the observation"), "observe"
+    for group in () if problem else env.observation_groups:
+        if obs[group.name].is_floating_point() and not group.dtype.is_floating_point:
+            problem = f"the observation[{group.name!r}] has dtype {obs[group.name].dtype}, not {group.dtype}"
     if not problem:
         method = "step"
         if not isinstance(outcome, tuple) or len(outcome) != 2:
             problem = "step must return (reward, terminated)"
         else:
-            problem = _wrong_tensor(outcome[0], env.reward_shape, "the reward") or _wrong_tensor(
-                outcome[1], (count,), "terminated"
-            )
+            problem = _wrong_tensor(outcome[0], env.reward_shape, "the reward")
+            problem = problem or _wrong_tensor(outcome[1], (count,), "terminated")
             if not problem and outcome[1].dtype != torch.bool:
                 problem = f"terminated has dtype {outcome[1].dtype}, not torch.bool"
     if not problem and isinstance(env, MultiAgentEnv) and (active := env.task.active()) is not None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from noeira_cli.envs.checks.finding import Finding, line_with
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.task import Task
 
@@ -51,16 +52,20 @@ def loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
             problem = f"self.{name} is a tensor but not a buffer, so it is neither moved to the GPU nor saved"
         elif name in changed and not saves_itself:
             problem = f"self.{name} is Python state that changes, which a kernel would freeze and a checkpoint miss"
-        elif name in changed and isinstance(task, MujocoTask):
+        elif name in changed and task.physics_backend:
             problem, gpu_only = f"self.{name} is Python state that changes, which a CUDA graph would freeze", True
         else:
             continue
         where = line_with(env, rf"self\.{name}\b[^=(]*=(?!=)")
         fix = f'Create it with self.register_buffer("{name}", ...).'
         yield Finding(where, problem, fix, gpu_only=gpu_only, unsaved=name in changed and not gpu_only)
-    saved = env.task.state_dict()
-    for name, _ in env.task.named_buffers():
-        if name in changed and name not in saved:
+    saved = task.state_dict()
+    for name, _ in task.named_buffers():
+        if (
+            name in changed
+            and name not in saved
+            and not isinstance(task.get_submodule(name.rpartition(".")[0]), StepValues)
+        ):
             problem = f"the buffer {name} changes but is not persistent, so a checkpoint would miss it"
             yield Finding(line_with(env, rf"register_buffer\(.{name}"), problem, "Drop persistent=False.", unsaved=True)
 

@@ -1,1 +1,1 @@
-"""The two MuJoCo back ends, behind one interface."""
+"""The MuJoCo back ends, behind one interface."""

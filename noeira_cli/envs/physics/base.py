@@ -1,15 +1,18 @@
 """What a task asks of a simulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import mujoco
 import numpy as np
 import torch
+from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.observations import leading
 
 STATE = (
     *("time", "qpos", "qvel", "act", "qacc_warmstart"),
@@ -19,6 +22,10 @@ STATE = (
 
 AFTER_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 """Fields that stepping skips. As in Gymnasium they follow the last substep, and are zero after a reset."""
+
+
+_SAVED_MODEL = "model."
+"""In a state dict, this precedes the name of a per-environment model field."""
 
 
 class Physics(ABC):
@@ -39,6 +46,8 @@ class Physics(ABC):
                 raise UsageError(f"MjData has no array {name!r}. {suggest(name, arrays)}")
         self.initial = {name: np.array(getattr(data, name)) for name in (*STATE, *self.derived)}
         self.tensors: dict[str, Tensor] = {}
+        self.model_fields: dict[str, Tensor] = {}
+        """The MjModel arrays that each simulation has its own values of. Only `set_model_fields` may write them."""
         self.diverged = torch.zeros(num_envs, dtype=torch.bool, device=device)
         """Where the last step broke down."""
 
@@ -49,6 +58,51 @@ class Physics(ABC):
     @abstractmethod
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         """Where `mask` is true, clear the simulation, set its state and refresh its derived fields."""
+
+    def set_model_fields(self, values: Mapping[str, Tensor], mask: Tensor | None = None) -> None:
+        """Give each simulation its own values of some MjModel arrays, such as `body_mass` or `opt.gravity`.
+
+        Each value is [num_envs, ...]. With `mask`, only those simulations change. The constants that MuJoCo derives
+        from these arrays are refreshed, and the derived data fields follow at the next `set_state` or `step`.
+        """
+        added = False
+        for name, value in values.items():
+            if name not in self.model_fields:
+                self.model_fields[name], added = self._expand(name, self._nominal(name)), True
+            field = self.model_fields[name]
+            if value.shape != field.shape:
+                raise UsageError(f"{name} must have shape {list(field.shape)}, not {list(value.shape)}.")
+            field.copy_(value if mask is None else torch.where(leading(mask, field), value, field))
+        if any(name in mujoco.MjModel._setconst_inputs or name.startswith("opt.") for name in values):
+            self._refresh_constants(torch.ones_like(self.diverged) if mask is None or added else mask)
+
+    def _nominal(self, name: str) -> np.ndarray:
+        if name not in MODEL_FIELDS:
+            raise UsageError(
+                f"MjModel has no array {name!r} that can vary by simulation. {suggest(name, MODEL_FIELDS)}"
+            )
+        nominal = np.asarray(attrgetter(name)(self.model))
+        if nominal.dtype.kind != "f":
+            raise UsageError(f"{name} is part of the model's structure. Only arrays of floats can vary by simulation.")
+        return nominal
+
+    @abstractmethod
+    def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
+        """Return the [num_envs, ...] tensor from which steps will read this model array, filled with `nominal`."""
+
+    @abstractmethod
+    def _refresh_constants(self, mask: Tensor) -> None:
+        """Do what `mj_setConst` does, for the simulations where `mask` is true."""
+
+    def warm_up(self, substeps: int) -> None:
+        """Take a step and undo it, so that whatever the first step compiles is ready."""
+        state = self.state_dict()
+        self.step(state["ctrl"], substeps)
+        self.load_state_dict(state)
+
+    @classmethod  # noqa: B027
+    def use_only(cls, device: torch.device) -> None:
+        """Before any is built: keep this process's simulations off the machine's other GPUs."""
 
     def __getattr__(self, name: str) -> Tensor:
         if name in self.__dict__.get("tensors", ()):
@@ -67,15 +121,17 @@ class Physics(ABC):
         return 3 * sum(value.nbytes for value in self.initial.values()) + whole * 4 * mujoco.MjData(self.model).nbuffer
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of every field. Either back end can load it."""
-        return {name: tensor.clone() for name, tensor in self.tensors.items()}
+        """A copy of every data field and per-environment model field. Any back end can load it."""
+        model_fields = {_SAVED_MODEL + name: tensor for name, tensor in self.model_fields.items()}
+        return {name: tensor.clone() for name, tensor in (self.tensors | model_fields).items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Continue from `state_dict`."""
+        self.set_model_fields({k.removeprefix(_SAVED_MODEL): v for k, v in state.items() if k.startswith(_SAVED_MODEL)})
         for name, tensor in self.tensors.items():
             tensor.copy_(state[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Physics":
         copy = type(self)(self.model, self.num_envs, self.derived, self.device)
-        copy.load_state_dict(self.tensors)
+        copy.load_state_dict(self.state_dict())
         return copy

@@ -6,11 +6,13 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import mujoco
 import numpy as np
 import torch
+from mujoco import batch
 from torch import Tensor
 
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
@@ -65,12 +67,18 @@ class MjxPhysics(Physics):
         self.tensors = {
             name: self._rows[:, span].view(num_envs, *self.initial[name].shape) for name, span in self._spans.items()
         }
+        leaves = jax.tree.leaves_with_path(self._model)
+        paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+        self._paths = {path.replace("_impl.", ""): path for path in paths}
+        """Where MJX's model keeps each MjModel array that it does not compile in as a constant."""
+        self._constants: dict[str, jax.Array] = {}
+        """Each simulation's values of the constants that follow from `model_fields`."""
         self.jitted_step = jax.jit(self._step_all, static_argnums=1)
         self._jitted_refresh = jax.jit(self._refresh_all)
 
     def step(self, ctrl: Tensor, substeps: int) -> None:
         self.tensors["ctrl"].copy_(ctrl)
-        graph_break(functools.partial(self._exchange, lambda rows: self.jitted_step(rows, substeps)))
+        graph_break(functools.partial(self._exchange, lambda rows, own: self.jitted_step(rows, substeps, own)))
         state = torch.cat([self.tensors[name] for name in ("qpos", "qvel", "qacc_warmstart")], dim=1)
         self.diverged.copy_(~(state.abs() < _TOO_LARGE).all(dim=1))
 
@@ -81,16 +89,53 @@ class MjxPhysics(Physics):
         if set(self.derived) - AFTER_CONSTRAINT:
             graph_break(functools.partial(self._exchange, self._jitted_refresh, mask.clone()))
 
+    @classmethod
+    def use_only(cls, device: torch.device) -> None:
+        """JAX would otherwise open every GPU, and take memory on each. This has no effect once JAX has started."""
+        jax.config.update("jax_cuda_visible_devices", str(device.index or 0))
+
+    def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
+        if name not in self._paths:
+            raise UsageError(f"MJX cannot give each simulation its own {name}. Use env.physics=mujoco.")
+        return torch.tensor(np.stack([nominal] * self.num_envs), dtype=torch.float32, device=self.device)
+
+    def _refresh_constants(self, mask: Tensor) -> None:
+        graph_break(functools.partial(self._derive_constants, mask.clone()))
+
+    def _derive_constants(self, mask: Tensor) -> None:
+        """MJX has no `mj_setConst`, so the C engine runs it on the host. This waits for the device."""
+        chosen = np.flatnonzero(mask.cpu().numpy()).astype(np.int32)
+        if not len(chosen):
+            return
+        for name, field in self.model_fields.items():
+            self._host_models.expand(name)[:] = field.cpu().numpy()
+        self._host_models.set_const(chosen)
+        for name in batch.MODEL_FIELDS:
+            values = self._host_models.expanded(name)
+            if values is not None and name not in self.model_fields and name in self._paths:
+                self._constants[name] = jax.device_put(values.astype(np.float32), self._jax_device)
+
+    @functools.cached_property
+    def _host_models(self) -> batch.Batch:
+        return batch.Batch(self.model, self.num_envs, min(torch.get_num_threads(), self.num_envs))
+
     def _exchange(self, function: Callable[..., jax.Array], *more: Tensor) -> None:
-        """Replace the rows with `function(rows, *more)`."""
+        """Replace the rows with `function(rows, *more, own=each simulation's model arrays)`."""
         # Arrays, not capsules, so that DLPack orders the two libraries' streams. TF32 makes MJX diverge.
         with jax.default_matmul_precision("highest"), torch.cuda.device_of(self._rows):
-            result = function(*(jax.dlpack.from_dlpack(tensor) for tensor in (self._rows, *more)))
+            own = self._constants | {name: jax.dlpack.from_dlpack(field) for name, field in self.model_fields.items()}
+            result = function(*(jax.dlpack.from_dlpack(tensor) for tensor in (self._rows, *more)), own=own)
             shared = torch.from_dlpack(result)
         self._rows.copy_(shared)
         # JAX reuses a buffer once it is dropped, without waiting for torch's stream. By the end of the
         # next exchange JAX has waited for that stream, so the buffer is held until then.
         self._held = shared
+
+    def _model_with(self, own: dict[str, jax.Array]) -> Any:
+        paths = {self._paths[name]: value for name, value in own.items()}
+        return self._model.tree_replace(
+            {p: value.reshape(attrgetter(p)(self._model).shape) for p, value in paths.items()}
+        )
 
     def _unpack(self, row: jax.Array) -> Any:
         return self._blank.replace(**{name: row[self._spans[name]].reshape(self.initial[name].shape) for name in STATE})
@@ -98,25 +143,29 @@ class MjxPhysics(Physics):
     def _pack(self, data: Any) -> jax.Array:
         return jnp.concatenate([_field(data, name).ravel().astype(jnp.float32) for name in self._spans])
 
-    def _step_all(self, rows: jax.Array, substeps: int) -> jax.Array:
-        def one(row: jax.Array) -> jax.Array:
-            data = jax.lax.fori_loop(0, substeps, lambda _, d: mjx.step(self._model, d), self._unpack(row))
+    def _step_all(self, rows: jax.Array, substeps: int, own: dict[str, jax.Array]) -> jax.Array:
+        def one(row: jax.Array, own: dict[str, jax.Array]) -> jax.Array:
+            model = self._model_with(own)
+            data = jax.lax.fori_loop(0, substeps, lambda _, d: mjx.step(model, d), self._unpack(row))
             if AFTER_CONSTRAINT.intersection(self.derived):
-                data = mjx.rne_postconstraint(self._model, data)
+                data = mjx.rne_postconstraint(model, data)
             return self._pack(data)
 
         with _native_friction_axes():
-            return jax.vmap(one)(rows)
+            return jax.vmap(one)(rows, own)
 
-    def _refresh_all(self, rows: jax.Array, mask: jax.Array) -> jax.Array:
-        def one(row: jax.Array) -> jax.Array:
-            fresh = self._pack(mjx.forward(self._model, self._unpack(row)))
+    def _refresh_all(self, rows: jax.Array, mask: jax.Array, own: dict[str, jax.Array]) -> jax.Array:
+        def one(row: jax.Array, own: dict[str, jax.Array]) -> jax.Array:
+            fresh = self._pack(mjx.forward(self._model_with(own), self._unpack(row)))
             for name in sorted(set(self.derived) - AFTER_CONSTRAINT):
                 row = row.at[self._spans[name]].set(fresh[self._spans[name]])
             return row
 
+        def refreshed() -> jax.Array:
+            return jnp.where(mask[:, None], jax.vmap(one)(rows, own), rows)
+
         with _native_friction_axes():
-            return jax.lax.cond(mask.any(), lambda: jnp.where(mask[:, None], jax.vmap(one)(rows), rows), lambda: rows)
+            return jax.lax.cond(mask.any(), refreshed, lambda: rows)
 
 
 @contextlib.contextmanager
@@ -153,11 +202,6 @@ def _native_friction_axes() -> Iterator[None]:
 def _field(data: Any, name: str) -> jax.Array:
     public = name in type(data).__dataclass_fields__
     return getattr(data if public else data._impl, name)
-
-
-def use_only(device: torch.device) -> None:
-    """Keep JAX from opening the other GPUs, and taking memory on each. It has no effect once JAX has started."""
-    jax.config.update("jax_cuda_visible_devices", str(device.index or 0))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """MuJoCo's C engine on a thread pool."""
 
+import copy
+import functools
 from collections.abc import Sequence
 
 import mujoco
@@ -51,7 +53,8 @@ class NativePhysics(Physics):
         for name, output in self._outputs.items():
             self._arrays[name][:] = output
         for index in range(self.num_envs if self._late else 0):
-            mujoco.mj_rnePostConstraint(self.model, self._batch.get_data(index, self._scratch))
+            model = self._batch.get_model(index, self._scratch_model) if self.model_fields else self.model
+            mujoco.mj_rnePostConstraint(model, self._batch.get_data(index, self._scratch))
             for name in self._late:
                 self._arrays[name][index] = getattr(self._scratch, name)
 
@@ -70,3 +73,15 @@ class NativePhysics(Physics):
             self._arrays[name][chosen] = output[chosen]
         for name in self._late:
             self._arrays[name][chosen] = 0
+
+    def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
+        values = self._batch.expand(name)
+        values[:] = nominal
+        return torch.from_numpy(values)
+
+    def _refresh_constants(self, mask: Tensor) -> None:
+        self._batch.set_const(np.flatnonzero(mask.numpy()).astype(np.int32))
+
+    @functools.cached_property
+    def _scratch_model(self) -> mujoco.MjModel:
+        return copy.copy(self.model)

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError
@@ -45,6 +46,7 @@ class Locomotion(MujocoTask):
         self.forward_reward_weight, self.ctrl_cost_weight = forward_reward_weight, ctrl_cost_weight
         self.healthy_reward, self.terminate_when_unhealthy = healthy_reward, terminate_when_unhealthy
         self.min_uprightness = math.cos(healthy_tilt) if healthy_tilt < math.pi else -math.inf
+        self._reward_terms = StepValues(["reward_forward", "reward_ctrl", "reward_survive"], num_envs)
 
         self.root, floor_coordinates = _root(self.model)
         home = _home(self.model)
@@ -80,8 +82,14 @@ class Locomotion(MujocoTask):
         uprightness = (self.physics.xmat[:, self.root, 6:] * self.up).sum(1)
         healthy = between(height, self.healthy_z_range) & (uprightness > self.min_uprightness)
         effort = ((action - self.centre) / self.radius).square().mean(1)
-        reward = self.forward_reward_weight * (x - before) / self.dt - self.ctrl_cost_weight * effort
-        return reward + self.healthy_reward * healthy, ~healthy & self.terminate_when_unhealthy
+        forward, control = self.forward_reward_weight * (x - before) / self.dt, -self.ctrl_cost_weight * effort
+        bonus = self.healthy_reward * healthy
+        self._reward_terms.write({"reward_forward": forward, "reward_ctrl": control, "reward_survive": bonus})
+        return forward + control + bonus, ~healthy & self.terminate_when_unhealthy
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The terms of the reward."""
+        return self._reward_terms.read()
 
 
 def _root(model: mujoco.MjModel) -> tuple[int, list[int]]:

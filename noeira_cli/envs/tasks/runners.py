@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import gymnasium_model
 from noeira_cli.ranges import Count, Interval, NonNegative
@@ -38,6 +39,9 @@ class Runner(MujocoTask):
         self.contact_cost_weight, self.healthy_reward = contact_cost_weight, healthy_reward
         self.healthy_z_range, self.healthy_angle_range = healthy_z_range, healthy_angle_range
         self.terminate_when_unhealthy = terminate_when_unhealthy
+        optional = {"reward_contact": contact_cost_weight, "reward_survive": healthy_reward}
+        names = ["reward_forward", "reward_ctrl", *(name for name, weight in optional.items() if weight)]
+        self._reward_terms = StepValues(names, num_envs)
 
     def start_state(self) -> tuple[Tensor, Tensor]:
         noise = self.normal if self.gaussian_start_velocity else self.uniform
@@ -49,9 +53,19 @@ class Runner(MujocoTask):
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
         before = self.position().clone()
         self.simulate(action)
-        reward = (self.position() - before) * (self.forward_reward_weight / self.dt) - self.cost(action)
+        forward, cost = (self.position() - before) * (self.forward_reward_weight / self.dt), self.cost(action)
         healthy = self.healthy()
-        return reward + self.healthy_reward * self.earns_bonus(healthy), ~healthy & self.terminate_when_unhealthy
+        bonus = self.healthy_reward * self.earns_bonus(healthy)
+        terms = {"reward_forward": forward, "reward_ctrl": -cost, "reward_survive": bonus}
+        if "reward_contact" in self._reward_terms.names:
+            control = Runner.cost(self, action)
+            terms |= {"reward_ctrl": -control, "reward_contact": control - cost}
+        self._reward_terms.write(terms)
+        return forward - cost + bonus, ~healthy & self.terminate_when_unhealthy
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The terms of the reward, under the names that Gymnasium's `info` gives them."""
+        return self._reward_terms.read()
 
     def position(self) -> Tensor:
         """How far along x the body is."""

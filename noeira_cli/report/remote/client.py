@@ -3,15 +3,14 @@
 import contextlib
 import hashlib
 import json
-import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from noeira_cli.report.identity import Identity
 from noeira_cli.report.logger import Row, measurements
@@ -145,7 +144,7 @@ class Client:
             url = target
         status = response.status_code
         if status in (408, 425, 429) or status >= 500:
-            raise Unavailable(f"{self.server.url} answered {status}", _seconds(response.headers.get("Retry-After", "")))
+            raise Unavailable(f"{self.server.url} answered {status}", _retry_after(response))
         if status in (401, 403):
             raise Refused(f"{self.server.url} refused the key ({status}). Check {KEY}", status)
         if 300 <= status < 400:
@@ -160,13 +159,9 @@ def _same_server(url: str, target: str) -> bool:
     return (old.hostname, old.port) == (new.hostname, new.port) and (old.scheme == new.scheme or upgrade)
 
 
-def _seconds(retry_after: str) -> float:
-    """The header is a number of seconds, or a date."""
+def _retry_after(response: requests.Response) -> float:
+    """The seconds that the server asks to wait, or 0 if it gives no valid header."""
     try:
-        seconds = float(retry_after)
-    except ValueError:
-        try:
-            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0.0
-    return min(max(seconds, 0.0), 86_400.0) if math.isfinite(seconds) else 0.0
+        return Retry().get_retry_after(response.raw) or 0.0
+    except InvalidHeader:
+        return 0.0

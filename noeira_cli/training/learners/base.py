@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from noeira_cli.agents.base import Agent, mode
 from noeira_cli.envs.spaces import actions_for
 from noeira_cli.errors import RunError
+from noeira_cli.kernels.runner import Kernel
+from noeira_cli.observations import as_vector
 from noeira_cli.replay.base import Replay
-from noeira_cli.training.kernels.runner import Kernel
 from noeira_cli.training.learners.meter import Meter
 from noeira_cli.training.policies import Acting, Policy
+from noeira_cli.training.settings import Settings
 
 # Compiling a kernel takes up to half a minute. These many calls repay it, for a kernel of each weight.
 # The choice rests on the settings alone, never on the cache, so one seed gives one result.
@@ -25,9 +27,9 @@ HEAVY, MEDIUM, WHOLE_STEP, LIGHT = 1_000, 8_000, 15_000, 60_000
 class Outcome(NamedTuple):
     """What came of the last actions. The fields are those of `Transitions`."""
 
-    obs: Tensor
+    obs: Any
     reward: Tensor
-    next_obs: Tensor
+    next_obs: Any
     terminated: Tensor
     done: Tensor
     valid: Tensor
@@ -39,7 +41,7 @@ class Work(NamedTuple):
     kernel: Kernel
     rate: float
     """Its calls for each step of all environments."""
-    repaid_after: float | None
+    compile_threshold: float | None
     """The calls that repay compiling it. None if it only runs eagerly."""
 
 
@@ -52,16 +54,18 @@ class Learner(nn.Module, ABC):
     """The updates that it needs before it first acts."""
     plans_actions: bool = False
     """Whether it acts by searching in a model, which is heavy work."""
-    acting_repaid_after: int = LIGHT
+    acting_compile_threshold: int = LIGHT
     overlaps: bool = False
     """Whether a step's updates can do without that step's own transitions."""
+    unused_settings: tuple[str, ...] = ()
+    """Keys that other learners read and this one does not. A run that sets one is warned."""
     ratio: str
     """In words, how much learning each sample gets."""
     first_update: int
     """The step at which it is first updated."""
 
     @abstractmethod
-    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+    def act(self, obs: Any, randomly: bool = False) -> Tensor:
         """Actions, in the task's units."""
 
     @abstractmethod
@@ -81,11 +85,19 @@ class Learner(nn.Module, ABC):
         return []
 
     @abstractmethod
+    def agent_learners(self) -> list["AgentLearner"]:
+        """The learner of each agent: this one, or its members."""
+
+    def agents(self) -> list[Agent]:
+        """Every agent that it trains."""
+        return [learner.agent for learner in self.agent_learners()]
+
+    @abstractmethod
     def policy(self) -> Acting:
         """What is evaluated. It shares the weights."""
 
     @abstractmethod
-    def bulk(self) -> list[Tensor]:
+    def replay_tensors(self) -> list[Tensor]:
         """The experience that checkpoints write to a file of its own."""
 
     @abstractmethod
@@ -112,9 +124,9 @@ class AgentLearner(Learner):
     memory: Tensor
     action: Tensor
 
-    def __init__(self, agent: Agent, replay: Replay, spaces: tuple[Space, Space], precision: str) -> None:
+    def __init__(self, agent: Agent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__()
-        self.agent, self.replay, self.spaces, self.reduced = agent, replay, spaces, precision == "bfloat16"
+        self.agent, self.replay, self.spaces, self.reduced = agent, replay, spaces, settings.precision == "bfloat16"
         self.actions, self.meter, layout = actions_for(spaces[1]), Meter(agent.metrics), agent.layout
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
         self.register_buffer("memory", torch.zeros(layout.copies, layout.memory_size))
@@ -130,16 +142,23 @@ class AgentLearner(Learner):
         """Mixed, if the run asks for it."""
         return torch.autocast(self.step.device.type, torch.bfloat16, self.reduced, cache_enabled=False)
 
-    def move_on(self, done: Tensor) -> None:
-        """Count a step, and forget the episodes that it ended."""
+    def vector(self, obs: Any) -> Tensor:
+        """Observations as the agent's normaliser takes them."""
+        return as_vector(obs, self.agent.problem.groups)
+
+    def count_step(self, done: Tensor) -> None:
+        """Advance the step count, and clear the memory of the episodes that ended."""
         if self.agent.layout.memory_size:
             self.memory.masked_fill_(done[:, None], 0)
         self.step += self.agent.problem.stride
 
+    def agent_learners(self) -> list["AgentLearner"]:
+        return [self]
+
     def policy(self) -> Policy:
         return Policy(self.agent, *self.spaces)
 
-    def bulk(self) -> list[Tensor]:
+    def replay_tensors(self) -> list[Tensor]:
         return self.replay.bulk()
 
     def clear(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from typing import Any
 
 from gymnasium import Space
 from torch import Tensor
@@ -31,7 +32,7 @@ class OffPolicyLearner(AgentLearner):
         spaces: tuple[Space, Space],
         settings: Settings,
     ) -> None:
-        super().__init__(agent, replay, spaces, settings.precision)
+        super().__init__(agent, replay, spaces, settings)
         count = agent.problem.num_envs
         self.updates_per_step = settings.updates_per_step or count
         self.first_update = self.learning_starts = settings.learning_starts
@@ -40,27 +41,28 @@ class OffPolicyLearner(AgentLearner):
         )
         self.plans_actions = agent.plans
         if agent.plans:
-            self.pretraining, self.acting_repaid_after = settings.learning_starts, HEAVY
+            self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
 
-    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+    def act(self, obs: Any, randomly: bool = False) -> Tensor:
         if randomly:
-            self.action.copy_(self.actions.random(len(obs)))
+            self.action.copy_(self.actions.random(len(self.action)))
         else:
             # A planner's search outweighs its updates. Any other agent acts in one small pass.
             with self.precision() if self.plans_actions else contextlib.nullcontext():
-                self.action.copy_(self.agent.act(self.agent.normaliser(obs), self.step, self.memory))
+                self.action.copy_(self.agent.act(self.agent.normaliser(self.vector(obs)), self.step, self.memory))
         return self.actions(self.action)
 
     def store(self, outcome: Outcome) -> None:
         self.replay.add(Transitions(outcome.obs, self.action, *outcome[1:]))
-        self.agent.normaliser.observe(outcome.obs, outcome.valid)
-        self.move_on(outcome.done)
+        self.agent.normaliser.observe(self.vector(outcome.obs), outcome.valid)
+        self.count_step(outcome.done)
 
     def update(self, actor_turn: bool = True) -> None:
         """Kernel: sample and learn."""
         agent = self.agent
         batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
-        batch = batch._replace(obs=agent.normaliser(batch.obs), next_obs=agent.normaliser(batch.next_obs))
+        obs, next_obs = (agent.normaliser(self.vector(part)) for part in (batch.obs, batch.next_obs))
+        batch = batch._replace(obs=obs, next_obs=next_obs)
         with self.learning():
             logged = agent.update(batch, self.step, actor_turn)
         self.replay.learn(index, logged)
@@ -68,10 +70,10 @@ class OffPolicyLearner(AgentLearner):
 
     def work(self) -> dict[str, Work]:
         """Each kernel's threshold is its share of one threshold, so they are compiled together or not at all."""
-        repaid_after, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
+        compile_threshold, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
         return {
-            name: Work(kernel, share * self.updates_per_step, share * repaid_after)  # type: ignore[arg-type]
+            name: Work(kernel, share * self.updates_per_step, share * compile_threshold)  # type: ignore[arg-type]
             for name, (kernel, share) in kernels.items()
             if share
         }

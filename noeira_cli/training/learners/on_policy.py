@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -30,11 +31,12 @@ class OnPolicyLearner(AgentLearner):
     value: Tensor
     next_memory: Tensor
     discounted: Tensor
+    unused_settings = ("replay.capacity", "trainer.learning_starts", "trainer.updates_per_step")
 
     def __init__(
         self, agent: PPO, rollout: Rollout, spaces: tuple[Space, Space], settings: Settings, frozen: bool = False
     ) -> None:
-        super().__init__(agent, rollout, spaces, settings.precision)
+        super().__init__(agent, rollout, spaces, settings)
         layout, sampling, self.frozen = agent.layout, agent.sampling, frozen
         self.minibatches = Minibatches(rollout, sampling)
         self.register_buffer("discounted", torch.zeros(layout.copies, 1))
@@ -45,21 +47,21 @@ class OnPolicyLearner(AgentLearner):
         for index, parameter in enumerate(trainable(agent.policy) if self.split else ()):
             self.register_buffer(f"gradient_{index}", torch.zeros_like(parameter), persistent=False)
 
-        each = ["draw", *[*["fetch"] * layout.offload, "accumulate"] * sampling.chunks, "descend"]
-        each = each if self.split else ["update"]
+        chunk = ["fetch", "accumulate"] if layout.offload else ["accumulate"]
+        minibatch = ["draw", *chunk * sampling.chunks, "descend"] if self.split else ["update"]
         self._updates = sampling.epochs * self.minibatches.count // sampling.pieces
         epochs = [update * sampling.pieces // self.minibatches.count for update in range(-1, self._updates)]
         self._sequence = ["advantage"]
         for before, now in pairwise(epochs):
-            self._sequence += ["shuffle"] * (now > before and not sampling.prio_alpha) + each
+            self._sequence += ["shuffle", *minibatch] if now > before and not sampling.prio_alpha else minibatch
         self.first_update = layout.span * agent.problem.stride
         rows = sampling.pieces * sampling.piece
         self.ratio = f"{self._updates} updates of {rows:,} for each batch of {layout.copies * layout.span:,}"
         if frozen:
             self._sequence, self._updates, self.ratio = [], 0, "frozen"
 
-    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
-        self.seen.copy_(self.agent.normaliser(obs))
+    def act(self, obs: Any, randomly: bool = False) -> Tensor:
+        self.seen.copy_(self.agent.normaliser(self.vector(obs)))
         with self.precision():  # as in training, or rounding alone would move the ratios from 1
             results = self.agent.act(self.seen, self.memory)
         for buffer, result in zip((self.action, self.log_prob, self.value, self.next_memory), results, strict=True):
@@ -67,28 +69,28 @@ class OnPolicyLearner(AgentLearner):
         return self.actions(self.action)
 
     def store(self, outcome: Outcome) -> None:
-        agent, reward = self.agent, outcome.reward[:, None]
-        discounted = agent.sampling.gamma * self.discounted + reward
-        self.discounted.copy_(discounted.masked_fill(outcome.done[:, None], 0))
-        if not self.frozen:
-            agent.normaliser.observe(outcome.obs, outcome.valid)
-            agent.reward_normaliser.observe(discounted, outcome.valid)
-        next_value = agent.value(agent.normaliser(outcome.next_obs), self.next_memory).masked_fill(
-            outcome.terminated, 0
-        )
-        reward = agent.reward_normaliser(reward)
+        agent, counted = self.agent, None if self.frozen else outcome.valid
+        if counted is not None:
+            agent.normaliser.observe(self.vector(outcome.obs), counted)
+        reward = agent.scale_reward(outcome.reward[:, None], self.discounted, outcome.done, counted)
+        next_value = agent.value(agent.normaliser(self.vector(outcome.next_obs)), self.next_memory)
+        next_value = next_value.masked_fill(outcome.terminated, 0)
         record = Record(self.action, self.log_prob, self.value, reward, next_value, outcome.done, outcome.valid)
         self.replay.add(self._column()[None], self.seen, self.memory, record)
         if agent.layout.memory_size:
             self.memory.copy_(self.next_memory)
-        self.move_on(outcome.done)
+        self.count_step(outcome.done)
 
     def _column(self, back: int = 0) -> Tensor:
         return (self.step // self.agent.problem.stride - back) % self.agent.layout.span
 
     def begin(self) -> None:
         """Kernel: compute a full rollout's advantages."""
-        self.meter.add({"explained_variance": self.minibatches.begin()}, self.step)
+        batches, record = self.minibatches, self.replay.fields(self.replay.records)
+        batches.begin()
+        batches.advantage.copy_(self.agent.advantages(record, batches.value, batches.ratio))
+        explained = self.agent.explained_variance(batches.advantage, batches.value, record.valid)
+        self.meter.add({"explained_variance": explained}, self.step)
 
     def update(self) -> None:
         """Kernel: one minibatch, in one chunk."""
@@ -98,7 +100,13 @@ class OnPolicyLearner(AgentLearner):
 
     def draw(self) -> None:
         """Kernel: choose a minibatch."""
-        self.minibatches.draw(self.agent.progress(self.step))
+        agent, batches, record = self.agent, self.minibatches, self.replay.fields(self.replay.records)
+        if agent.sampling.refreshed:
+            batches.advantage.copy_(agent.advantages(record, batches.value, batches.ratio))
+        value, advantage, valid = map(batches.in_pieces, (batches.value, batches.advantage, record.valid))
+        by_priority = agent.sampling.prio_alpha > 0
+        drawn, weight = agent.draw_by_priority(advantage, self.step) if by_priority else (batches.next_shuffled(), 1.0)
+        batches.select(drawn, agent.minibatch_targets(value[drawn], advantage[drawn], valid[drawn], weight))
         for total in self._sums():
             total.zero_()
 
@@ -135,8 +143,8 @@ class OnPolicyLearner(AgentLearner):
             "descend": (self.descend, LIGHT),
         }
         work = {
-            name: Work(kernel, self._sequence.count(name) / self.agent.layout.span, repaid_after)
-            for name, (kernel, repaid_after) in kernels.items()
+            name: Work(kernel, self._sequence.count(name) / self.agent.layout.span, compile_threshold)
+            for name, (kernel, compile_threshold) in kernels.items()
             if name in self._sequence
         }
         if self.agent.layout.offload:
@@ -144,7 +152,7 @@ class OnPolicyLearner(AgentLearner):
         return work
 
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
-        always = ["offload"] * self.agent.layout.offload
+        always = ["offload"] if self.agent.layout.offload else []
         return (always, 0) if (iteration + 1) % self.agent.layout.span else (always + self._sequence, self._updates)
 
     def end_episodes(self) -> None:

@@ -6,26 +6,26 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.errors import RunError
-from noeira_cli.training.learners.base import Learner, Outcome, Work
-from noeira_cli.training.learners.on_policy import OnPolicyLearner
+from noeira_cli.training.learners.base import AgentLearner, Learner, Outcome, Work
 from noeira_cli.training.policies import TeamPolicy
 
 
 class TeamLearner(Learner):
     """A learner for each of the lineup's policies. Their kernels and metrics are named `tag/name`."""
 
-    def __init__(self, lineup: Lineup, members: list[OnPolicyLearner]) -> None:
+    def __init__(self, lineup: Lineup, members: list[AgentLearner]) -> None:
         super().__init__()
         self.lineup, self.policies = lineup, nn.ModuleList(members)
         self._members = dict(zip(lineup.tags, members, strict=True))
         self.ratio = "; ".join(f"{tag}: {member.ratio}" for tag, member in self._members.items())
+        self.unused_settings = members[0].unused_settings
         self.first_update = min(member.first_update for member in members)
 
-    def member(self, tag: str) -> OnPolicyLearner:
+    def member(self, tag: str) -> AgentLearner:
         """One policy's learner."""
         return self._members[tag]
 
-    def _numbered(self) -> Iterator[tuple[int, OnPolicyLearner]]:
+    def _numbered(self) -> Iterator[tuple[int, AgentLearner]]:
         return enumerate(self._members.values())
 
     def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
@@ -48,11 +48,14 @@ class TeamLearner(Learner):
         names = [f"{tag}/{name}" for tag, (own, _) in plans.items() for name in own]
         return names, sum(count for _, count in plans.values())
 
+    def agent_learners(self) -> list[AgentLearner]:
+        return list(self._members.values())
+
     def policy(self) -> TeamPolicy:
         return TeamPolicy(self.lineup, [member.policy() for member in self._members.values()])
 
-    def bulk(self) -> list[Tensor]:
-        return [tensor for member in self._members.values() for tensor in member.bulk()]
+    def replay_tensors(self) -> list[Tensor]:
+        return [tensor for member in self._members.values() for tensor in member.replay_tensors()]
 
     def clear(self) -> None:
         for member in self._members.values():

@@ -1,0 +1,1 @@
+"""Checked settings in, objects out: environments, learners, the engine, loggers and trained policies."""

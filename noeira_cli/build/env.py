@@ -1,0 +1,135 @@
+"""Builds environments, moves them to a device, and tries out users' tasks."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from noeira_cli.config import classes
+from noeira_cli.config.validate import Config, class_arguments, class_of
+from noeira_cli.envs.checks.audit import audit, untraceable
+from noeira_cli.envs.checks.finding import Finding
+from noeira_cli.envs.env import Env
+from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
+from noeira_cli.envs.physics import backends
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError
+from noeira_cli.hardware.devices import CPU
+from noeira_cli.kernels.trace import trace
+from noeira_cli.randomness import stream
+
+Warn = Callable[[str], None]
+
+
+def build_task(config: Config, num_envs: int) -> Task:
+    """The task, on the CPU. Whatever it draws while it is constructed follows from the run's seed."""
+    task_class = class_of("env", config)
+    with _users_code(task_class), stream(config["seed"], "task"):
+        return task_class(num_envs, **class_arguments("env", config))
+
+
+def reference_env(config: Config, num_envs: int) -> Env:
+    """The env on the CPU, with native physics: what policies are scored on."""
+    return wrap(build_task(config, num_envs), num_envs, config["env"]["max_episode_steps"])
+
+
+def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
+    """A task as an env on the CPU."""
+    with _users_code(type(task)):
+        task.place_on(CPU, backends.NATIVE)
+        if isinstance(task, MultiAgentTask):
+            return MultiAgentEnv(task, num_envs, max_episode_steps)
+        return Env(task, num_envs, max_episode_steps)
+
+
+def ready_made(env: Any) -> Env:
+    """An env that was given in Python, or a task given there, wrapped as one."""
+    if isinstance(env, Env):
+        return env
+    if not isinstance(env, Task):
+        raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
+    with _users_code(type(env)):
+        count, obs = getattr(env, "num_envs", None), env.observe()
+        while isinstance(obs, dict):
+            obs = next(iter(obs.values()))
+    return wrap(env, count or len(obs), None)
+
+
+@contextmanager
+def _users_code(task_class: type) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # a user's class may fail in any way
+        raise UsageError(f"{task_class.__name__} could not be built. {classes.user_error(error)}") from None
+
+
+def reference_copy(env: Env) -> Env:
+    """An env to evaluate on, for one that was given ready-made."""
+    try:
+        task = copy.deepcopy(env.task)
+    except Exception as error:
+        raise UsageError(f"Evaluation needs a copy of the env, which failed. {classes.user_error(error)}") from None
+    return wrap(task, env.num_envs, env.max_episode_steps)
+
+
+def place(env: Env, physics: str, device: torch.device, warn: Warn) -> Env:
+    """Move an env that is on the CPU to `device`, as far as it can run there. `auto` tries a GPU at any size."""
+    task, backend = env.task, backends.choose(physics, math.inf, device)
+    if task.physics_backend is None:
+        if physics != "auto":
+            name = type(task).__name__
+            raise UsageError(f"env.physics={physics} needs a MuJoCo task, and {name} is not one. Use auto.")
+        return env.to(device) if env.traceable else env
+    if backend != task.physics_backend:
+        try:
+            task.place_on(device, backend)
+        except UsageError as error:
+            if physics != "auto":
+                raise
+            warn(f"The physics runs in {task.physics_backend.title}. {error}")
+    return env.to(device if task.physics_backend.on_device else CPU)
+
+
+def stepping_device(env: Env, physics: str, num_envs: int, learner_device: torch.device) -> torch.device:
+    """Where a run steps `num_envs` of this task: beside the learner if that works and is faster, or on the CPU."""
+    simulates_there = env.task.physics_backend and backends.choose(physics, num_envs, learner_device).on_device
+    return learner_device if env.traceable or simulates_there else CPU
+
+
+def find_faults(spare: Env) -> list[Finding]:
+    """Every reason why a task cannot run inside a kernel on a GPU. It steps `spare`, so pass a copy."""
+    findings = audit(spare)
+    if spare.traceable and all(finding.gpu_only for finding in findings):
+        findings += untraceable(spare, trace)
+    return findings
+
+
+def check_task(env: Env, device: torch.device, warn: Warn) -> None:
+    """Try out a user's task that is to step on `device`. One that cannot join a kernel or a graph still trains."""
+    if type(env.task).__module__.startswith("noeira_cli."):
+        return
+    name, joins_kernels = type(env.task).__name__, env.traceable or device.type == "cuda"
+    how = "more slowly" if env.task.external else "eagerly, on the host"
+    try:
+        probe = reference_copy(env)
+    except UsageError:
+        if joins_kernels:
+            env.traceable, env.eager_because = False, f"{name} holds something that cannot be copied."
+            warn(f"{name} runs {how}: it holds something that cannot be copied.")
+        return
+    findings = find_faults(probe)
+    for finding in findings:
+        if finding.fatal:
+            raise UsageError(str(finding))
+    findings = [finding for finding in findings if device.type == "cuda" or not finding.gpu_only]
+    if findings and joins_kernels:
+        env.traceable, env.eager_because = False, str(findings[0])
+    unsaved = any(finding.unsaved for finding in findings)
+    if findings and (joins_kernels or unsaved):
+        caveat = ", and will not resume exactly" if unsaved else ""
+        warn(f"{name} runs {how}{caveat}. {findings[0]} For every cause, run noeira check-env.")

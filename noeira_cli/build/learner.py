@@ -1,0 +1,159 @@
+"""Builds agents, their replays and their learners from a validated config."""
+
+import functools
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import nn
+
+from noeira_cli.agents.base import Agent, Problem
+from noeira_cli.build.lineup import line_up
+from noeira_cli.config import classes, policies
+from noeira_cli.config.sources import Sources
+from noeira_cli.config.validate import Config, built_in_class, class_arguments, class_of, validate_section
+from noeira_cli.envs import spaces
+from noeira_cli.envs.env import Env
+from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import MultiAgentEnv
+from noeira_cli.errors import UsageError
+from noeira_cli.networks.factory import Network, Networks
+from noeira_cli.networks.world_model import WorldModel
+from noeira_cli.randomness import stream
+from noeira_cli.training.learners.base import AgentLearner, Learner
+from noeira_cli.training.learners.team import TeamLearner
+from noeira_cli.training.settings import Settings
+
+
+class Role(NamedTuple):
+    """What one agent is built for."""
+
+    spaces: tuple[Space, Space]
+    max_episode_steps: int
+    agents: int = 1
+    tag: str | None = None
+
+
+def roles_of(lineup: Lineup, max_episode_steps: int) -> list[Role]:
+    """One for each policy."""
+    return [Role(side.spaces, max_episode_steps, len(side.ids), tag) for tag, side in lineup.sides.items()]
+
+
+def fits(agent_class: type[Agent], env: Env) -> bool:
+    """Whether the agent can act in the env."""
+    if isinstance(env, MultiAgentEnv):
+        return agent_class.many_agents
+    return ("discrete" if env.discrete else "continuous") in agent_class.actions
+
+
+@functools.cache
+def built_in_agents() -> dict[str, Any]:
+    """Each `agent=` choice and its class."""
+    return {name: pkgutil.resolve_name(built_in_class("agent", name)) for name in Sources().files("agent")}
+
+
+def fitting_agents(env: Env) -> list[str]:
+    """The `agent=` choices for an env."""
+    return [name for name, agent_class in built_in_agents().items() if fits(agent_class, env)]
+
+
+def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
+    """The agent, with fresh weights that follow from the run's seed."""
+    agent_class, actions = class_of("agent", config), spaces.actions_for(role.spaces[1])
+    observations = role.spaces[0] if agent_class.privileged_critic else spaces.seen_by_actor(role.spaces[0])
+    problem = Problem(
+        observation_size=spaces.observation_size(observations),
+        action_size=actions.width,
+        choices=actions.choices,
+        max_episode_steps=role.max_episode_steps,
+        total_steps=config["total_steps"],
+        num_envs=config["env"]["num_envs"],
+        agents=role.agents,
+        processes=config["trainer"].get("processes", 1),
+        groups=spaces.groups_in(observations),
+    )
+    with _naming(role.tag), stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"):
+        if role.tag is not None:
+            config = policies.own_config(config, role.tag)
+            config |= {section: validate_section(section, config) for section in ("agent", "network")}
+        return agent_class(problem, _networks(config, network), **class_arguments("agent", config)).eval()
+
+
+@contextmanager
+def _naming(tag: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise error if tag is None else UsageError(f"For the policy {tag}: {error}") from None
+
+
+def _networks(config: Config, given: Network | None) -> Networks:
+    normalize_obs, actor_hidden = config["network"].get("normalize_obs", False), config["network"].get("actor_hidden")
+    if given is not None:
+        return Networks(_checked(given), _checked(given), normalize_obs)
+    critic = functools.partial(class_of("network", config), **class_arguments("network", config))
+    actor = critic if actor_hidden is None else functools.partial(critic, hidden=actor_hidden)
+    if config["network"]["_target_"].startswith("noeira_cli."):
+        return Networks(actor, critic, normalize_obs)
+    return Networks(_checked(actor), _checked(critic), normalize_obs)
+
+
+def _checked(network: Network) -> Network:
+    """A user's network, tried out as it is built."""
+
+    def build(inputs: int, outputs: int) -> nn.Module:
+        try:
+            module = network(inputs, outputs)
+            if isinstance(module, WorldModel) or torch.get_default_device().type == "meta":
+                return module
+            with torch.no_grad():
+                shape = list(module.eval()(torch.zeros(3, inputs)).shape)
+        except Exception as error:  # a user's class may fail in any way
+            if torch.get_default_device().type == "meta":
+                raise RuntimeError from error
+            raise UsageError(f"The network failed for {inputs} inputs. {classes.user_error(error)}") from None
+        if shape != [3, outputs] or not any(parameter.requires_grad for parameter in module.parameters()):
+            raise UsageError(
+                f"The network must have parameters, and map [B, inputs] to [B, outputs]. Built with ({inputs}, "
+                f"{outputs}), it maps [3, {inputs}] to {shape}."
+            )
+        return module
+
+    return build
+
+
+def refuse_misfit(config: Config, env: Env) -> None:
+    """Raise unless the agent can act in the env, naming those that can."""
+    if not fits(class_of("agent", config), env):
+        why = f"whose actions are {'discrete' if env.discrete else 'continuous'} ({env.action_space})"
+        raise UsageError(
+            f"agent={config['agent']['name']} does not fit env={config['env']['name']}, "
+            f"{'which has many agents' if isinstance(env, MultiAgentEnv) else why}. "
+            f"Use {' or '.join(f'agent={name}' for name in fitting_agents(env))}."
+        )
+
+
+def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
+    """Everything that acts and learns in `env`, or in a larger batch of it, on `device`."""
+
+    def build_one(role: Role, **options: bool) -> AgentLearner:
+        agent = build_agent(config, role, network)
+        with device:  # the replay is too large to make on the host first
+            replay = class_of("replay", config)(agent.layout, **class_arguments("replay", config))
+        learner_class = pkgutil.resolve_name(agent.learner_class)
+        return learner_class(agent, replay, role.spaces, Settings(**config["trainer"]), **options).to(device)
+
+    refuse_misfit(config, env)
+    if not isinstance(env, MultiAgentEnv):
+        if config.get("policies"):
+            name = config["env"]["name"]
+            raise UsageError(f"policies is for tasks with many agents, and env={name} has one. Drop it.")
+        return build_one(Role((env.observation_space, env.action_space), env.max_episode_steps))
+    lineup = line_up(config, env.groups)
+    if all(side.frozen for side in lineup.sides.values()):
+        raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
+    roles = zip(roles_of(lineup, env.max_episode_steps), lineup.sides.values(), strict=True)
+    return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)

@@ -1,0 +1,66 @@
+"""Estimates a run's memory, so that what cannot fit is refused before it is allocated."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from noeira_cli.build.env import stepping_device
+from noeira_cli.build.learner import build_learner
+from noeira_cli.config.validate import Config
+from noeira_cli.envs.env import Env
+from noeira_cli.errors import UsageError
+from noeira_cli.hardware.devices import CPU
+from noeira_cli.hardware.memory import available
+from noeira_cli.networks.factory import Network
+
+
+def refuse_if_too_large(
+    config: Config, sample: Env, network: Network | None, device: torch.device, cap: float = math.inf
+) -> None:
+    """`sample` is a small env of the same task, and `cap` a further limit in bytes. Nothing is allocated."""
+    try:
+        with torch.device("meta"):
+            learner = build_learner(config, sample, network, torch.device("meta"))
+    except (RuntimeError, NotImplementedError, TypeError) as error:
+        if "overflow" in str(error).lower():
+            message = "No machine has the memory for this run. Lower network.hidden or replay.capacity."
+            raise UsageError(message) from None
+        return  # a user's network that cannot be sized without being built
+
+    num_envs = config["env"]["num_envs"]
+    per_env = _bytes(sample.buffers()) // sample.num_envs + 64 * sample.observation_size + sample.task.bytes_per_env()
+    needs: Counter[str] = Counter()
+    host: Counter[str] = Counter() if device.type == "cuda" else needs
+    envs_on_host = stepping_device(sample, config["env"]["physics"], num_envs, device) == CPU
+    (host if envs_on_host else needs)["env.num_envs"] += num_envs * per_env
+    for part in learner.agent_learners():
+        agent, replay = part.agent, part.replay
+        units = sum(p.numel() // max(p.shape[-2], 1) for p in agent.parameters() if p.dim() > 1)
+        needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
+        host[replay.sized_by] += _bytes(replay.bulk()[:1]) if agent.layout.offload else 0
+        # Gradients, and a copy while saving, come on top of the weights and moments.
+        needs["network.hidden"] += 2 * _bytes(agent.state_dict().values())
+        needs["env.num_envs"] += 8 * units * agent.layout.copies
+        for key, rows in agent.workloads().items():
+            needs[key] += 4 * rows * (2 * units + 4 * agent.layout.observation_size)
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", config["trainer"]["processes"]))  # ranks share the host's memory
+    _refuse({key: local * size for key, size in host.items()}, CPU, cap)
+    _refuse(needs, device, cap)
+
+
+def _refuse(needs: dict[str, int], device: torch.device, cap: float) -> None:
+    total, free = sum(needs.values()), min(available(device), cap)
+    if total > free:
+        key = max(needs, key=lambda name: needs[name])
+        raise UsageError(
+            f"This run needs about {total / 1e9:,.1f} GB of memory on {device}, and {free / 1e9:,.1f} GB is free. "
+            f"Lower {key}, which accounts for {needs[key] / 1e9:,.1f} GB."
+        )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,3 +1,0 @@
-# @package _global_
-trainer:
-  learning_starts: 5_000

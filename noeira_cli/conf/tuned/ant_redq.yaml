@@ -1,3 +1,0 @@
-# @package _global_
-agent:
-  target_entropy: -4

@@ -1,3 +1,0 @@
-# @package _global_
-agent:
-  update_epochs: 4

@@ -1,4 +1,0 @@
-# @package _global_
-agent:
-  actor_lr: 1e-3
-  critic_lr: 1e-3

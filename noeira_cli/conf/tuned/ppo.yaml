@@ -1,0 +1,31 @@
+# PPO's settings by task.
+default:
+  total_steps: 2_000_000
+  trainer.learning_starts: 0
+  trainer.updates_per_step: null
+  trainer.log_every: 20_000
+  trainer.eval_every: 100_000
+pendulum: &small
+  total_steps: 300_000
+  trainer.log_every: 5_000
+  trainer.eval_every: 20_000
+  agent.learning_rate: 1e-3
+reacher: *small
+inverted_pendulum: *small
+inverted_double_pendulum: *small
+custom: *small
+gymnasium: *small
+cartpole:
+  <<: *small
+  agent.update_epochs: 4
+half_cheetah:  # with wider exploration and a longer horizon, most seeds settle in a poor gait below 2,000
+  agent.initial_log_std: -1.0
+  agent.gamma: 0.98
+  agent.gae_lambda: 0.92
+swimmer:
+  agent.gamma: 0.9999  # a stroke pays off too late for 0.99
+tag:
+  total_steps: 500_000
+  agent.learning_rate: 1e-3
+  agent.update_epochs: 4
+  agent.ent_coef: 0.003

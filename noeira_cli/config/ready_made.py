@@ -1,0 +1,31 @@
+"""Records in a config the env and the network that were given to `train` as Python objects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from noeira_cli.config.validate import Config, to_plain
+from noeira_cli.envs.env import Env
+from noeira_cli.errors import UsageError
+from noeira_cli.networks.factory import Network
+from noeira_cli.runs.trust import READY_MADE
+
+
+def with_ready_made_parts(given: Any, env: Env | None, network: Network | None) -> Config:
+    """The config as plain data, with its `env` and `network` sections replaced by what is known of these."""
+    if not isinstance(given, Mapping):
+        raise UsageError('train takes a config, such as load_config(["env=hopper"]).')
+    config = to_plain(given)
+    if env is not None:
+        # Settings such as trainer.updates_per_step follow the number of environments.
+        config = to_plain(OmegaConf.merge(given, {"env": {"num_envs": env.num_envs}}))  # type: ignore[arg-type]
+        config["env"] = dict(env.recipe or {"name": type(env.task).__name__, "task": READY_MADE})
+        config["env"] |= {"num_envs": env.num_envs, "max_episode_steps": env.max_episode_steps}
+    if network is not None:
+        if isinstance(network, nn.Module) or not callable(network):
+            raise UsageError("network must be a class or function that builds a module from (inputs, outputs).")
+        normalize_obs = config["network"].get("normalize_obs", False)
+        config["network"] = {"name": "custom", "_target_": READY_MADE, "normalize_obs": normalize_obs}
+    return config

@@ -1,0 +1,71 @@
+"""Where config files come from, and how Hydra reads them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import DictConfig, OmegaConf
+
+from noeira_cli.files import read_text
+from noeira_cli.paths import CONF
+from noeira_cli.runs.folder import is_run
+from noeira_cli.yaml_files import parse
+
+GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")
+PRIMARY = "train"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A user's config folder, which is searched before the built-in one, and the name of the main file."""
+
+    folder: Path | None = None
+    name: str | None = None
+
+    def primary(self) -> str:
+        """The main file. A run's folder stands for its config.yaml, so that pointing at one repeats the run."""
+        return self.name or ("config" if self.folder and is_run(self.folder) else PRIMARY)
+
+    def files(self, group: str) -> dict[str, Path]:
+        """The group's YAML files, by the name that `group=` takes, in alphabetical order."""
+        found = {file.stem: file for folder in (CONF, self.folder) if folder for file in folder.glob(f"{group}/*.yaml")}
+        return dict(sorted(found.items()))
+
+
+def with_group_choices(experiment: DictConfig) -> DictConfig:
+    """Hydra wants `defaults: [override /env: hopper]`. People also write `env: hopper`, there or at the top."""
+    plain: Any = OmegaConf.to_container(experiment)
+    defaults = plain.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        return experiment
+    defaults += [{group: plain.pop(group)} for group in GROUPS if isinstance(plain.get(group), str | list)]
+    choices = [entry for entry in defaults if isinstance(entry, dict) and len(entry) == 1 and set(entry) <= set(GROUPS)]
+    defaults = [entry for entry in defaults if entry not in choices]
+    defaults += [{f"override /{group}": name} for entry in choices for group, name in entry.items()]
+    return OmegaConf.create({"defaults": defaults} | plain) if choices else experiment
+
+
+class TolerantSource(FileConfigSource):
+    """Hydra's folder source, reading through this module. Hydra's own misses a header after a BOM."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "noeira"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path) / self._normalize_file_name(config_path)
+        if not path.is_file():
+            raise ConfigLoadError(f"Config not found : {path}")
+        text = read_text(path)
+        config = parse(text, path)
+        if OmegaConf.is_list(config.get("defaults")):  # a copy of an earlier release's agent file names its tuned file
+            listed: Any = OmegaConf.to_container(config.defaults)
+            config.defaults = [entry for entry in listed if not str(entry).startswith("/tuned/agent/")]
+        header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
+        if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
+            header["package"] = header["package"] or "_global_"
+            config = with_group_choices(config)
+        return ConfigResult(config=config, path=f"{self.scheme()}://{self.path}", provider=self.provider, header=header)

@@ -1,0 +1,51 @@
+"""Starts a run's ranks, or finds those that torchrun started, and joins them in a process group."""
+
+import contextlib
+import datetime
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from noeira_cli import processes
+from noeira_cli.distributed.ranks import Ranks, under_torchrun
+from noeira_cli.distributed.watchdog import START_TIMEOUT, Watchdog
+from noeira_cli.errors import UsageError
+
+# Followers wait this long for the leader to evaluate or save. The watchdog, not this limit, finds a lost rank.
+PATIENCE = datetime.timedelta(days=1)
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+@contextlib.contextmanager
+def joined(size: int, follower_module: str = "", threads: int = 1) -> Iterator[Ranks]:
+    """Join the ranks that torchrun started, or else lead `size − 1` local ones, which each run `follower_module`."""
+    if dist.is_initialized():
+        raise UsageError("This program has a process group of its own. Let noeira make one, or train in one process.")
+    with contextlib.ExitStack() as stack:
+        children: list[subprocess.Popen] = []
+        if under_torchrun():
+            store, rank, size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        else:
+            listener = socket.create_server(("127.0.0.1", 0))
+            rank, (address, port) = 0, listener.getsockname()
+            store = dist.TCPStore(address, port, size, True, START_TIMEOUT, False, master_listen_fd=listener.detach())
+            for name in _LOOPBACK.keys() - os.environ.keys():
+                os.environ[name] = _LOOPBACK[name]
+                stack.callback(os.environ.pop, name)
+            shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": size, "OMP_NUM_THREADS": threads}
+            for other in range(1, size):
+                own = {"RANK": other, "LOCAL_RANK": other, "TORCH_CPP_LOG_LEVEL": "ERROR"}
+                children.append(processes.start(follower_module, None, shared | own))
+                stack.callback(processes.end, children[-1], grace_seconds=5)
+        watchdog = Watchdog(rank, size, address, port, children)
+        stack.callback(watchdog.close)
+        group_store = dist.PrefixStore("group", store)
+        dist.init_process_group("gloo", store=group_store, rank=rank, world_size=size, timeout=PATIENCE)
+        stack.callback(dist.destroy_process_group)
+        ranks = Ranks(rank, size, watchdog)
+        with ranks.on_failure(lambda cause: None):
+            yield ranks

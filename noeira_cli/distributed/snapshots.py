@@ -1,0 +1,92 @@
+"""Moves a run's state between its ranks and the leader's checkpoint. Replays go a piece at a time."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from noeira_cli.distributed.ranks import Ranks
+from noeira_cli.errors import UsageError
+from noeira_cli.training.collector import Collector
+
+PIECE_BYTES = 8 << 20
+
+
+class ReplayBytes(NamedTuple):
+    """Every rank's replay tensors, as they go to the replay file."""
+
+    shapes: list[list[int]]
+    size: int
+    pieces: Iterator[Tensor]
+    """Their `size` bytes, on the CPU."""
+
+
+def on_cpu(value: Any) -> Any:
+    """Move the tensors in nested dicts to the CPU, so that they load on a machine with no GPU."""
+    if isinstance(value, dict):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def gather_states(collector: Collector, ranks: Ranks) -> list[dict[str, Any]]:
+    """Give the leader each follower's state, without the agents, which are the same on every rank."""
+    state, shared = ({}, {}) if ranks.leads else (collector.state_dict(), collector.agent_state())
+    return ranks.gather(on_cpu({name: value for name, value in state.items() if name not in shared}))[1:]
+
+
+def gather_replays(tensors: Sequence[Tensor], ranks: Ranks) -> ReplayBytes:
+    """Every rank's tensors in turn. Each rank must read `pieces` to its end, which is what sends a follower's."""
+    own = list(_pieces(tensors))
+    listed = ranks.gather(([list(tensor.shape) for tensor in tensors], [len(piece) for piece in own]))
+
+    def pieces() -> Iterator[Tensor]:
+        for piece in own:
+            if ranks.leads:
+                yield piece.cpu()
+            else:
+                ranks.send(piece.cpu(), 0)
+        for rank, (_, sizes) in enumerate(listed[1:], 1):
+            yield from (ranks.receive(size, rank) for size in sizes)
+
+    return ReplayBytes([shape for shapes, _ in listed for shape in shapes], sum(sum(s) for _, s in listed), pieces())
+
+
+def restore_states(collector: Collector, checkpoint: dict[str, Any] | None, ranks: Ranks) -> None:
+    """Load the leader's checkpoint on every rank. A follower that has no state in it keeps its fresh environments."""
+    states = None
+    if checkpoint is not None:
+        learned = {name: value for name, value in checkpoint["state"].items() if name.startswith("learner.")}
+        followers = checkpoint.get("ranks") or [{}] * (ranks.size - 1)
+        states = [checkpoint["state"], *(learned | own for own in followers)]
+    collector.load_state_dict(ranks.scatter(states), strict=ranks.leads)
+    collector.synchronise()
+
+
+def restore_replays(tensors: Sequence[Tensor], source: tuple[Path, int] | None, ranks: Ranks) -> None:
+    """Fill every rank's tensors. On the leader, `source` is the replay file and the bytes of data in it."""
+    own = list(_pieces(tensors))
+    listed = ranks.gather([len(piece) for piece in own])
+    if source is None:
+        for piece in own:
+            piece.copy_(ranks.receive(len(piece), 0))
+        return
+    path, stored_bytes = source
+    if stored_bytes != sum(map(sum, listed)):
+        raise UsageError(f"{path} does not fit this task. Use the files that the run was trained with.")
+    with path.open("rb") as file:
+        for rank, sizes in enumerate(listed):
+            for index, size in enumerate(sizes):
+                data = torch.empty(size, dtype=torch.uint8)
+                file.readinto(data.numpy().data)
+                if rank:
+                    ranks.send(data, rank)
+                else:
+                    own[index].copy_(data)
+
+
+def _pieces(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        if tensor.numel():
+            yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)

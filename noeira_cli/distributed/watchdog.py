@@ -1,0 +1,100 @@
+"""Notices a rank that has failed or vanished, and stops the others."""
+
+import contextlib
+import datetime
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch.distributed as dist
+
+from noeira_cli.errors import RunError, describe_error
+
+BEAT_SECONDS, SILENT_SECONDS, GRACE_SECONDS = 0.5, 30, 10
+START_TIMEOUT = datetime.timedelta(minutes=5)
+
+
+class Watchdog:
+    """Sends a heartbeat through the ranks' key-value store, and listens for the others' heartbeats and errors.
+
+    When a rank dies, gloo's calls fail but NCCL's hang, and when a machine vanishes both hang. So if this rank
+    has not ended by itself soon after a loss, the watchdog calls `on_failure` with the cause, and ends it.
+    """
+
+    def __init__(self, rank: int, size: int, address: str, port: int, children: Sequence[subprocess.Popen]) -> None:
+        self.rank, self.children = rank, children
+        self.cause: str | None = None
+        self.on_failure: Callable[[str], object] = lambda cause: None
+        self._explained: BaseException = RunError()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        client = dist.TCPStore(address, port, timeout=datetime.timedelta(seconds=SILENT_SECONDS))
+        self._store = dist.PrefixStore(f"noeira/{attempt}", client)
+        self._ended, self._found = threading.Event(), threading.Event()
+        # A call to the store blocks while its host is silent, so the deadline is kept by another thread.
+        self._heard = dict.fromkeys(range(size), (0, time.monotonic()))
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def explain(self, error: BaseException) -> BaseException:
+        """Return the error to raise: another rank's if that caused this one. Otherwise tell the others of this one."""
+        if error is not self._explained:
+            self._explained = self._explain(error)
+        return self._explained
+
+    def _explain(self, error: BaseException) -> BaseException:
+        echo = isinstance(error, RuntimeError) and not isinstance(error, RunError)
+        if echo and self._found.wait(6 * BEAT_SECONDS) and self.cause:
+            return RunError(self.cause)
+        lost = echo and ("gloo" in str(error).lower() or isinstance(error, dist.DistError))
+        if lost:
+            return RunError(f"Rank {self.rank} lost contact with another rank, which may have been killed.")
+        with contextlib.suppress(RuntimeError):
+            self._store.compare_set("error", "", f"Rank {self.rank} failed: {describe_error(error)}")
+            time.sleep(2 * BEAT_SECONDS if self.rank == 0 else 0)  # the store ends with the leader
+        return error
+
+    def close(self) -> None:
+        """Stop listening."""
+        self._ended.set()
+        for thread in self._threads:
+            thread.join(2 * BEAT_SECONDS)
+
+    def _listen(self) -> None:
+        try:
+            while not self._ended.wait(BEAT_SECONDS) and not self._store.check(["error"]):
+                for rank, (count, _) in self._heard.items():
+                    if (now := self._store.add(f"beats/{rank}", int(rank == self.rank))) != count:
+                        self._heard[rank] = now, time.monotonic()
+            if not self._ended.is_set():
+                self.cause = self._store.get("error").decode()
+        except RuntimeError:
+            self.cause = self.cause or f"Rank {self.rank} lost contact with rank 0, which may have been killed."
+
+    def _loss(self) -> str | None:
+        for rank, child in enumerate(self.children, 1):
+            if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # for its own error to be heard
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+                return f"Rank {rank} {how}."
+        for rank, (count, when) in list(self._heard.items()):
+            limit = SILENT_SECONDS if count else START_TIMEOUT.seconds
+            if rank != self.rank and time.monotonic() - when > limit:
+                return f"Rank {rank} has been silent for {limit} s, so it is taken to be lost."
+        return None
+
+    def _watch(self) -> None:
+        while self.cause is None and not self._ended.wait(BEAT_SECONDS):
+            if loss := self._loss():
+                self.cause = self.cause or loss
+        self._found.set()
+        if self.cause is not None and not self._ended.wait(GRACE_SECONDS):
+            with contextlib.suppress(Exception):
+                self.on_failure(self.cause)
+            print(f"error: {self.cause}", file=sys.stderr, flush=True)
+            for child in self.children:
+                child.kill()
+            os._exit(1)

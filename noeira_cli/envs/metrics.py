@@ -1,0 +1,85 @@
+"""A task's own metrics: where a step leaves them, and their sums on the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError
+
+
+class StepValues(nn.Module):
+    """Named [num_envs] values that `step` writes and `metrics` returns. Each step replaces them, so none is saved."""
+
+    values: Tensor
+
+    def __init__(self, names: Sequence[str], num_envs: int) -> None:
+        super().__init__()
+        self.names = names
+        self.register_buffer("values", torch.full((len(names), num_envs), torch.nan), persistent=False)
+
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        """Keep those of `values` that it was made for."""
+        self.values.copy_(torch.stack([values[name] for name in self.names]))
+
+    def read(self) -> dict[str, Tensor]:
+        """The values of the last step, or NaN before the first."""
+        return dict(zip(self.names, self.values, strict=True))
+
+
+class MetricSums(nn.Module):
+    """The sum and the count of each metric's finite values, since they were last taken.
+
+    They are saved by name and are optional in a checkpoint, so a task may gain or lose metrics between resumes.
+    """
+
+    sums: Tensor
+
+    def __init__(self, task: Task, num_envs: int) -> None:
+        super().__init__()
+        self.num_envs = num_envs
+        # A task may have an attribute of its own by this name.
+        self.names = list(self._checked(task)) if callable(task.metrics) else []
+        self.register_buffer("sums", torch.zeros(len(self.names), 2, dtype=torch.float64), persistent=False)
+
+    def _checked(self, task: Task) -> dict[str, Tensor]:
+        metrics = task.metrics()
+        if not isinstance(metrics, dict) or not all(isinstance(name, str) for name in metrics):
+            raise UsageError(f"{type(task).__name__}.metrics() must return a dict from names to tensors.")
+        for name, value in metrics.items():
+            if not isinstance(value, Tensor) or value.shape != (self.num_envs,):
+                found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not a tensor"
+                raise UsageError(f"{type(task).__name__}.metrics()[{name!r}] {found}. It must be [num_envs].")
+        return metrics
+
+    def read(self, task: Task) -> list[Tensor]:
+        """The task's metrics for the step just taken, in the order of `names`."""
+        metrics = self._checked(task) if callable(task.metrics) else {}
+        if metrics.keys() != set(self.names):
+            raise UsageError(
+                f"{type(task).__name__}.metrics() gave {self.names} before the first step, and now {list(metrics)}. "
+                "Return the same names every time, from buffers that __init__ registers."
+            )
+        return [metrics[name] for name in self.names]
+
+    def add(self, task: Task, diverged: Tensor) -> None:
+        """Count the step just taken, except where it diverged."""
+        if metrics := self.read(task):
+            values = torch.stack(metrics).double()
+            counted = values.isfinite() & ~diverged
+            self.sums += torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2)
+
+    def take(self) -> dict[str, list[float]]:
+        """Read each metric's [sum, count] from the device, and start them again."""
+        taken = dict(zip(self.names, self.sums.tolist() if self.names else (), strict=True))
+        self.sums.zero_()
+        return taken
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: row for name, row in zip(self.names, self.sums, strict=True)})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, row in zip(self.names, self.sums, strict=True):
+            row.copy_(state[prefix + name]) if prefix + name in state else row.zero_()

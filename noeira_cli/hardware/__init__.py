@@ -1,0 +1,1 @@
+"""The machine: devices, threads, memory and the NVIDIA driver."""

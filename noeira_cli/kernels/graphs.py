@@ -1,0 +1,79 @@
+"""Captures a kernel as a CUDA graph, so that the host launches it with one call."""
+
+import contextlib
+import gc
+
+import torch
+from torch import nn
+
+from noeira_cli.errors import first_line
+from noeira_cli.graph_breaks import Call, graph_break, handling_breaks
+from noeira_cli.kernels.runner import Kernel, warm_up
+
+
+class CaptureError(RuntimeError):
+    """A kernel failed while CUDA was recording it, rather than in its warm-up."""
+
+
+class Captured:
+    """A kernel as one CUDA graph or, if it has graph breaks, as one for each stretch between them."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel  # the graphs hold only the addresses of its constants and its compiled code
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._breaks: list[Call] = []
+
+    def record(self, stream: torch.cuda.Stream) -> None:
+        """Capture the kernel on `stream`. Nothing runs, not even the calls at its breaks."""
+
+        def begin_graph() -> None:
+            # One memory pool, since a tensor that one graph makes may be read by the next.
+            pool = self._graphs[0].pool() if self._graphs else None
+            self._graphs.append(torch.cuda.CUDAGraph())
+            recording.enter_context(torch.cuda.graph(self._graphs[-1], pool, stream, "thread_local"))
+
+        def break_graph(call: Call) -> None:
+            recording.close()
+            self._breaks.append(call)
+            begin_graph()
+
+        # The outermost block restores the current stream, which a failed capture does not.
+        with torch.cuda.stream(stream), contextlib.ExitStack() as recording, handling_breaks(break_graph):
+            begin_graph()
+            self._kernel()
+
+    def __call__(self) -> None:
+        self._graphs[0].replay()
+        for call, graph in zip(self._breaks, self._graphs[1:], strict=True):
+            graph_break(call)
+            graph.replay()
+
+    def release(self) -> None:
+        """Destroy the graphs now, even if a traceback still refers to them. It does not wait for the device."""
+        for graph in self._graphs:
+            graph.reset()
+
+
+def capture(owner: nn.Module, kernel: Kernel) -> Captured:
+    """Capture a kernel that never reads the device, and is not itself a graph. No state changes."""
+    device = next(owner.buffers()).device
+    side = torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    try:
+        with torch.cuda.stream(side):
+            warm_up(owner, kernel)
+    finally:
+        torch.cuda.current_stream(device).wait_stream(side)
+
+    captured, collecting = Captured(kernel), gc.isenabled()
+    gc.disable()  # a collection could free device memory in the middle of the capture
+    try:
+        captured.record(side)
+    except Exception as error:
+        captured.release()
+        # Ending a broken capture raises too, and says less than the error that broke it.
+        raise CaptureError(first_line(error.__context__ or error)) from error
+    finally:
+        if collecting:
+            gc.enable()
+    return captured

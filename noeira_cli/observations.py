@@ -1,0 +1,86 @@
+"""A batch of observations is one flat float32 tensor, or a dict of named groups with their own shapes and dtypes.
+
+The functions here take either form, so the code between a task and its networks is written once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class GroupSpec(NamedTuple):
+    """One group of an observation. `shape` is for a single environment."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    critic_only: bool = False
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return math.prod(self.shape)
+
+
+Groups = tuple[GroupSpec, ...]
+"""The actor's groups, and then those that only critics see. Empty for a flat observation."""
+
+
+class GroupBuffers(nn.Module):
+    """A dict of tensors held as buffers, so that kernels and checkpoints find them."""
+
+    def __init__(self, tensors: dict[str, Tensor], persistent: bool = True) -> None:
+        super().__init__()
+        self.names = list(tensors)
+        for name, tensor in tensors.items():
+            self.register_buffer(f"group_{name}", tensor, persistent)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(self, f"group_{name}")
+
+
+def register(module: nn.Module, name: str, obs: Any, persistent: bool = True) -> None:
+    """`register_buffer`, for observations in either form."""
+    if isinstance(obs, Tensor):
+        module.register_buffer(name, obs, persistent)
+    else:
+        module.add_module(name, GroupBuffers(obs, persistent))
+
+
+def each(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    """Apply `function` to flat observations, or group by group. The others may have more groups than the first."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    names = first.names if isinstance(first, GroupBuffers) else first
+    return {name: function(first[name], *(other[name] for other in others)) for name in names}
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copy `source` into `target`, in place."""
+    each(lambda old, new: old.copy_(new), target, source)
+
+
+def where(mask: Tensor, chosen: Any, otherwise: Any) -> Any:
+    """`torch.where`, with a mask over the leading axes."""
+    return each(lambda a, b: torch.where(leading(mask, a), a, b), chosen, otherwise)
+
+
+def leading(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` with trailing axes of size 1, so that it broadcasts over the leading axes of `like`."""
+    return tensor.view(*tensor.shape, *[1] * (like.dim() - tensor.dim()))
+
+
+def allocate(groups: Groups, *batch: int, make: Callable[..., Tensor] = torch.zeros) -> dict[str, Tensor]:
+    """A tensor for each group, with the axes `batch` in front."""
+    return {group.name: make(*batch, *group.shape, dtype=group.dtype) for group in groups}
+
+
+def as_vector(obs: Any, groups: Groups) -> Tensor:
+    """What networks take: the groups flattened and joined in order, as float32. Batch axes are kept."""
+    if isinstance(obs, Tensor):
+        return obs
+    batch = obs[groups[0].name].shape[: -len(groups[0].shape) or None]
+    return torch.cat([obs[group.name].reshape(*batch, group.size).float() for group in groups], dim=-1)

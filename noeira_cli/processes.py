@@ -1,0 +1,55 @@
+"""Child processes that run one of noeira's modules: a multirun's jobs, autotune's trials and data-parallel ranks."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+
+def start(module: str, request: Any, environment: Mapping[str, object], **streams: Any) -> "subprocess.Popen[str]":
+    """Run `module` in a new Python, which reads `request` with `receive`. `streams` are Popen's stdout and stderr.
+
+    The child imports from this process's `sys.path`. It has a session of its own, so Ctrl-C reaches only the parent.
+    """
+    variables = {name: str(value) for name, value in environment.items()}
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        env=os.environ | variables,
+        start_new_session=True,
+        errors="replace",
+        **streams,
+    )
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps(request), file=child.stdin, flush=True)
+    return child
+
+
+def receive() -> Any:
+    """In the child: return the request. From then on the child gets SIGTERM when its parent ends, however it ends."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    request = json.loads(sys.stdin.readline())
+    threading.Thread(target=watch, daemon=True).start()
+    return request
+
+
+def end(child: "subprocess.Popen[str]", grace_seconds: float = 0) -> None:
+    """Kill the child unless it ends within `grace_seconds`, and close its input."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(grace_seconds)
+    child.kill()
+    child.wait()
+    with contextlib.suppress(BrokenPipeError):
+        assert child.stdin is not None
+        child.stdin.close()

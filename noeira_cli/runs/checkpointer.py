@@ -1,0 +1,78 @@
+"""Saves and restores a training run for the loop, on every rank."""
+
+from dataclasses import asdict
+
+from noeira_cli.distributed import snapshots
+from noeira_cli.distributed.ranks import Ranks
+from noeira_cli.errors import RunError
+from noeira_cli.report.display import Display
+from noeira_cli.runs.checkpoint import Checkpoint
+from noeira_cli.runs.run import Run
+from noeira_cli.training.engine import Engine
+from noeira_cli.training.interfaces import Checkpoints, Progress
+
+
+class Checkpointer(Checkpoints):
+    """Only the leader has a `run`. The followers' state reaches its files through `ranks`."""
+
+    def __init__(self, run: Run | None, engine: Engine, ranks: Ranks, display: Display) -> None:
+        self.run, self.engine, self.ranks, self.display = run, engine, ranks, display
+        self.resumed = run.resumed if run else None
+
+    def saved_progress(self) -> Progress | None:
+        saved = self.ranks.share(self.resumed.checkpoint["progress"] if self.resumed else None)
+        return Progress(**saved) if saved else None
+
+    def restore(self, progress: Progress) -> None:
+        collector, learner, resumed = self.engine.collector, self.engine.learner, self.resumed
+        snapshots.restore_states(collector, resumed.checkpoint if resumed else None, self.ranks)
+        path = resumed.path if resumed else None
+        progress.best_return = self.run.store.best_return(self.run.config) if self.run else None
+        self.display.note(f"Resumed from {path} at step {progress.steps}.")
+        replay = (resumed.replay, resumed.checkpoint["replay"]["bytes"]) if resumed and resumed.replay else None
+        if self.ranks.share(replay is not None):
+            snapshots.restore_replays(learner.replay_tensors(), replay, self.ranks)
+        else:
+            learner.clear()
+            refill = min(learner.learning_starts, progress.steps)
+            progress.updates_from = max(progress.updates_from, progress.steps + refill)
+            self.display.warn(
+                f"{path} has no replay beside it, so this is not an exact continuation. "
+                f"The policy refills the replay, and updates go on from step {progress.updates_from}."
+            )
+        if not collector.env.task.restored:
+            self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
+            self.engine.reset()
+            learner.end_episodes()
+
+    def save(self, progress: Progress, final: bool) -> bool:
+        followers = snapshots.gather_states(self.engine.collector, self.ranks)
+        replay, error = snapshots.gather_replays(self.engine.learner.replay_tensors(), self.ranks), None
+        try:
+            if self.run is not None:
+                self.run.store.save(self._snapshot(self.run, progress) | {"ranks": followers}, replay)
+        except OSError as failure:
+            error = failure
+        for _ in replay.pieces:  # a follower's are sent here, and the leader takes what a failed save left
+            pass
+        saved = self.ranks.share(error is None)
+        if error is not None and self.run is not None:
+            message = f"The checkpoint at step {progress.steps} could not be saved ({error.strerror})."
+            if final:
+                raise RunError(f"{message} Free some space in {self.run.store.folder}.") from None
+            self.display.warn(f"{message} Training goes on, and earlier checkpoints are intact. Free some space.")
+        return saved
+
+    def save_best(self, progress: Progress) -> bool:
+        assert self.run is not None
+        try:
+            self.run.store.save_best(self._snapshot(self.run, progress))
+        except OSError as error:
+            self.display.warn(f"best.pt could not be saved ({error.strerror}).")
+            return False
+        return True
+
+    def _snapshot(self, run: Run, progress: Progress) -> Checkpoint:
+        collector = self.engine.collector
+        state = dict(collector.state_dict())
+        return {"config": run.config, "spaces": collector.env.describe(), "progress": asdict(progress), "state": state}

@@ -1,0 +1,118 @@
+"""Run folders: what is in one, and how they are found, named, locked and read. It needs no torch."""
+
+import errno
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from noeira_cli import yaml_files
+from noeira_cli.errors import UsageError, suggest
+
+OUTPUTS = Path("outputs")
+CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
+LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+
+
+def is_run(path: Path) -> bool:
+    """Whether `path` is a run's folder: a config, with metrics or checkpoints beside it."""
+    return (path / CONFIG).is_file() and ((path / METRICS).is_file() or (path / CHECKPOINTS).is_dir())
+
+
+def run_of(path: Path) -> Path | None:
+    """The run that `path` stands for, if it is a run's folder, its checkpoints folder or its last.pt."""
+    if path.name == LAST:
+        path = path.parent
+    if path.absolute().name == CHECKPOINTS and is_run(path.absolute().parent):
+        return path.absolute().parent
+    return path if is_run(path) else None
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The run at `path`, or every run below it."""
+    if not path.exists():
+        nearby = [str(other) for other in path.parent.glob("*") if other.is_dir()]
+        raise UsageError(f"{path} does not exist. {suggest(str(path), nearby) if nearby else 'Give a run folder.'}")
+    found = [path] if is_run(path) else sorted(f.parent for f in path.rglob(CONFIG) if is_run(f.parent))
+    if not found:
+        raise UsageError(f"There is no run in {path}. Give a folder that holds config.yaml and metrics.jsonl.")
+    return found
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read config.yaml, with nothing interpolated."""
+    return yaml_files.read_literal(folder / CONFIG)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Read summary.json. The result is empty for a run that is live or was killed."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
+
+
+def safe_name(text: str) -> str:
+    """`text` without the characters that shells and Hydra treat specially."""
+    return re.sub(r"[^\w.-]+", "-", text).strip("-.")[:100]
+
+
+def new_folder(label: str) -> Path:
+    """Make a folder under outputs/ that no other process has, even one started in the same second."""
+    stem = safe_name(f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
+    for attempt in itertools.count(1):
+        path = OUTPUTS / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            OUTPUTS.mkdir(exist_ok=True)
+            if not path.exists():
+                path.mkdir()
+                break
+        except OSError as error:
+            if not path.exists():
+                raise unwritable(path, error) from None
+    return path
+
+
+def refuse_if_used(path: Path) -> None:
+    """Raise if a new run in `path` would overwrite any file of an old one."""
+    found = [
+        name
+        for name in (CONFIG, METRICS, SUMMARY, CHECKPOINTS)
+        if (path / name).is_file() or any((path / name).glob("*"))
+    ]
+    if found:
+        raise UsageError(
+            f"{path} already holds a run's files ({', '.join(found)}). "
+            "Choose another run_dir, or continue that run with resume= in place of run_dir=."
+        )
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it. The system drops the lock if this one dies."""
+    # A soft lock is a marker file, which a killed run would leave in the way of its own resume.
+    lock = filelock.FileLock(path / ".lock", blocking=False, fallback_to_soft=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"Another process is using {path}. Wait for it to end, or stop it.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
+            raise unwritable(path, error) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def unwritable(path: Path, error: OSError) -> UsageError:
+    """The error for a run's folder that cannot be made or written."""
+    return UsageError(f"The run's folder {path} cannot be written ({error.strerror}). Choose another run_dir.")

@@ -1,0 +1,57 @@
+"""The folder of the run that this process is training, from locking it to writing its first files."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from noeira_cli import yaml_files
+from noeira_cli.files import write_text
+from noeira_cli.paths import user_path
+from noeira_cli.report.identity import Identity
+from noeira_cli.report.metrics_file import MetricsFile, read_rows
+from noeira_cli.runs import folder
+from noeira_cli.runs.resume import open_for_resume
+from noeira_cli.runs.store import Store
+
+
+def without_location(config: dict[str, Any]) -> dict[str, Any]:
+    """The config as it is stored. Where a run lives is not part of it, so the run can be moved or repeated."""
+    return config | {"run_dir": None, "resume": None, "trust": False}
+
+
+class Run:
+    """Writes nothing until `begin`, so a job that is refused leaves no trace. `locks` holds its folder's lock."""
+
+    def __init__(self, config: dict[str, Any], locks: ExitStack, warn: Callable[[str], None]) -> None:
+        self.config, self._locks = without_location(config), locks
+        source, self._asked = (user_path(config[key]) if config[key] else None for key in ("resume", "run_dir"))
+        origin = folder.run_of(source) if source else None
+        self._in_place = origin is not None and (self._asked or origin).resolve() == origin.resolve()
+        if origin is not None and self._in_place:
+            self.path = origin
+            locks.enter_context(folder.locked(origin))
+        elif self._asked is not None:
+            folder.refuse_if_used(self._asked)
+        self.resumed = open_for_resume(source, config, warn) if source else None
+        self.first_step = self.resumed.steps if self.resumed else 0
+
+    def begin(self) -> None:
+        """Make the folder if it is new, and write the config, the identity and the metrics up to the first step."""
+        config, resumed = self.config, self.resumed
+        if not self._in_place:
+            self.path = self._asked or folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
+            self._locks.enter_context(folder.locked(self.path))
+            folder.refuse_if_used(self.path)
+        parent = folder.run_of(resumed.path.parent) if resumed else None
+        history = read_rows(parent / folder.METRICS) if parent else ()
+        self.identity = Identity.of(self.path)
+        self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
+        try:
+            (self.path / folder.CHECKPOINTS).mkdir(exist_ok=True)
+            write_text(self.path / folder.CONFIG, yaml_files.dump(config))
+            (self.path / folder.SUMMARY).unlink(missing_ok=True)  # a live run has none
+            self.store = Store(self.path / folder.CHECKPOINTS, resumed)
+            self.identity.save(self.path)
+            self.metrics = MetricsFile(self.path / folder.METRICS, [r for r in history if r["step"] <= self.first_step])
+        except OSError as error:
+            raise folder.unwritable(self.path, error) from None

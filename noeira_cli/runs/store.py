@@ -1,0 +1,126 @@
+"""A run's checkpoints: which are kept, and which one to open."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from noeira_cli.distributed.snapshots import ReplayBytes
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.files import atomic
+from noeira_cli.runs import checkpoint as fmt
+from noeira_cli.runs.checkpoint import Checkpoint, DamagedError
+from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, PREVIOUS, run_of
+
+
+@dataclass
+class Opened:
+    """A checkpoint that has been read and checked."""
+
+    path: Path
+    checkpoint: Checkpoint
+    replay: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    """Why newer files were passed over."""
+
+    @property
+    def steps(self) -> int:
+        """The run's step count when it was saved."""
+        return self.checkpoint["progress"]["steps"]
+
+    def report_fallback(self, warn: Callable[[str], None]) -> None:
+        """Say why this file was opened, if it is not the newest."""
+        for note in self.notes:
+            warn(f"{note} Falling back to {self.path}.")
+
+
+def candidates(path: Path) -> list[Path]:
+    """The files that `path` may mean, newest first. Empty for a run that has not saved yet."""
+    if path.is_dir():
+        folder = path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
+        files = [folder / name for name in (LAST, PREVIOUS, BEST)]
+    else:
+        files = [path, path.with_name(PREVIOUS)] if path.name == LAST else [path]
+    found = [file for file in files if file.is_file()]
+    if found or (run_of(path) and files[0].parent.absolute().name == CHECKPOINTS and files[0].parent.is_dir()):
+        return found
+    if path.is_dir():
+        runs = sorted(str(run.parent) for run in path.glob("*/checkpoints"))
+        hint = f"It holds {len(runs)} run(s): name one, such as {runs[-1]}." if runs else ""
+        raise UsageError(f"There is no checkpoint in {path}. {hint or 'Give a run folder or a .pt file.'}")
+    nearby = [str(other) for other in path.parent.glob("*") if other.suffix == ".pt" or run_of(other)]
+    hint = suggest(str(path), nearby) if nearby else "Give a run folder, such as one under outputs/, or a .pt file."
+    raise UsageError(f"There is no checkpoint at {path}: it does not exist. {hint}")
+
+
+def open_checkpoint(path: Path, *, with_replay: bool = False) -> Opened:
+    """The newest undamaged checkpoint. With `with_replay`, one whose replay is whole comes first."""
+    files = candidates(path)
+    if not files:
+        raise UsageError(f"The run in {path} has no checkpoint yet. Let it train until its first save.")
+    notes: list[str] = []
+    incomplete = None
+    for file in files:
+        try:
+            opened = Opened(file, fmt.read(file), notes=list(notes))
+        except DamagedError as error:
+            notes.append(str(error))
+            continue
+        opened.replay = fmt.replay_path(file, opened.checkpoint) if with_replay else None
+        if opened.replay or not with_replay:
+            return opened
+        incomplete = incomplete or opened
+        notes.append(f"The replay of {file} is missing or damaged.")
+    if incomplete is None:
+        raise UsageError(" ".join([*notes, "Use another checkpoint, or restore this one from a copy."]))
+    return incomplete
+
+
+class Store:
+    """Writes the checkpoints folder. A whole checkpoint is on disk at every instant after the first."""
+
+    def __init__(self, folder: Path, resumed: Opened | None = None) -> None:
+        self.folder = folder
+        self._good_replay = resumed.replay.name if resumed and resumed.replay else None
+        self._last_is_good = resumed is not None and resumed.path.name == LAST
+        if resumed is not None and resumed.path.parent.resolve() != folder.resolve():
+            # A run that branches from another can be resumed by itself from its first instant.
+            for source, name in ((resumed.replay, self._good_replay), (resumed.path, LAST)):
+                if source and name:
+                    with source.open("rb") as original, atomic(folder / name) as copy:
+                        shutil.copyfileobj(original, copy)
+            self._last_is_good = True
+
+    def save(self, checkpoint: Checkpoint, replay: ReplayBytes) -> None:
+        """Write last.pt and its replay, keeping the good checkpoint before it as previous.pt."""
+        name = fmt.replay_name(checkpoint["progress"]["steps"])
+        entry = {"file": name, "bytes": replay.size, "shapes": replay.shapes}
+        # The small file goes first: if time runs out, the newest policy is what survives.
+        keep_as = self.folder / PREVIOUS if self._last_is_good else None
+        fmt.write(self.folder / LAST, checkpoint | {"replay": entry}, keep_as)
+        self._last_is_good = False
+        for stale in [*self.folder.glob("replay-*.bin"), *self.folder.glob(".*.partial")]:
+            if stale.name != self._good_replay:
+                stale.unlink()
+        fmt.write_replay(self.folder / name, replay.pieces)
+        self._last_is_good, self._good_replay = True, name
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        """Write best.pt, which has no replay."""
+        fmt.write(self.folder / BEST, checkpoint | {"replay": None})
+
+    def best_return(self, config: dict[str, Any]) -> float | None:
+        """The score of best.pt, which may be newer than the checkpoint that a run resumes from.
+
+        A score is over the policies that learn, so it is void once others are frozen.
+        """
+        try:
+            best = fmt.read(self.folder / BEST)
+        except UsageError:
+            return None
+        then, now = (
+            {tag for tag, own in (c.get("policies") or {}).items() if own.get("frozen")}
+            for c in (best["config"], config)
+        )
+        return best["progress"]["best_return"] if then == now else None

@@ -1,0 +1,110 @@
+"""What a run says as it begins and ends: its banner, summary.json, and the command to type next."""
+
+import contextlib
+import json
+import platform
+import shlex
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from noeira_cli import __version__
+from noeira_cli.files import write_text
+from noeira_cli.report.display import Display, Plan, number
+from noeira_cli.report.logger import RunInfo
+from noeira_cli.report.system import SystemGauge
+from noeira_cli.runs import trust
+from noeira_cli.runs.folder import SUMMARY
+from noeira_cli.runs.run import Run
+from noeira_cli.training import fallbacks
+from noeira_cli.training.loop import Loop
+from noeira_cli.yaml_files import flatten
+
+
+def announce(run: Run, loop: Loop) -> None:
+    """Start the loggers and the display."""
+    engine, display, config = loop.engine, loop.display, run.config
+    loop.logger.start(RunInfo(run.path, run.identity, flatten(config), run.first_step, display.warn, display.note))
+    envs = f"{engine.collector.env.num_envs} envs"
+    if loop.ranks.size > 1:
+        envs = f"{loop.ranks.size} ranks of {envs}"
+    gpu = f"GPU-{torch.cuda.get_device_properties(engine.device).uuid}" if engine.device.type == "cuda" else None
+    gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": loop.logger.status}
+    plan = Plan(
+        title=f"{config['agent']['name']} on {config['env']['name']}",
+        folder=str(run.path),
+        total_steps=loop.total_steps,
+        ratio=f"{envs}, {engine.learner.ratio}",
+        first_update=engine.learner.first_update,
+        devices=engine.placement(),
+        first_step=run.first_step,
+        earlier_rows=list(run.metrics.rows),
+        gauges=gauges,
+    )
+    display.begin(plan)
+
+
+def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
+    """Write summary.json and return it, say how the run ended, and close the loggers."""
+    summary = _summarise(loop, status, reason, run.path)
+    try:
+        write_text(run.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    except OSError as error:
+        loop.display.warn(f"{run.path / SUMMARY} could not be written ({error.strerror}).")
+    _say_what_is_next(summary, loop.saved_at, run.config, loop.display)
+    loop.logger.close(status, reason)
+    if summary["fallbacks"]:
+        loop.display.note(fallbacks.in_one_line(summary["fallbacks"]))
+    return summary
+
+
+def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, Any]:
+    progress = loop.progress
+    versions = {"noeira": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("mujoco", "mujoco-mjx", "jax", "gymnasium", "numpy", "hydra-core"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "status": status,
+        "reason": reason,
+        "signal": loop.signals.number,
+        "steps": progress.steps,
+        "updates": progress.updates,
+        "eval_return": progress.eval_return,
+        "best_eval_return": progress.best_return,
+        "steps_per_second": progress.learning_steps / progress.learning_seconds if progress.learning_steps else None,
+        "seconds": progress.seconds,
+        "compile_seconds": progress.compile_seconds,
+        "phase_seconds": {} if status == "failed" else loop.engine.timer.seconds(),
+        "diverged": progress.diverged,
+        "devices": loop.engine.placement(),
+        "kernels": loop.engine.execution_modes,
+        "fallbacks": loop.engine.preparer.fallbacks,
+        "run_dir": str(path),
+        "versions": versions,
+    }
+
+
+def _say_what_is_next(summary: dict[str, Any], saved_at: int | None, config: dict[str, Any], display: Display) -> None:
+    path, steps = summary["run_dir"], summary["steps"]
+
+    def command(words: str, key: str, sections: tuple[str, ...] = ("",)) -> str:
+        foreign = trust.foreign_code(config).items()
+        named = [shlex.quote(f"{name}={value}") for name, value in foreign if name.startswith(sections)]
+        return " ".join([words, f"{key}={shlex.quote(path)}", *named])
+
+    if summary["status"] == "done":
+        speed = summary["steps_per_second"]
+        rate = f", {speed:,.0f} steps/s while learning" if speed else ""
+        display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
+        if "stop_at_return" in summary["reason"]:
+            display.note("It reached trainer.stop_at_return. To go on, resume with that set to null.")
+        display.note(f"To score it: {command('noeira eval', 'checkpoint', ('env.', 'agent.', 'network.'))}")
+    elif summary["status"] == "stopped" or saved_at is not None:
+        why = f" ({summary['reason']})" if summary["status"] == "stopped" else ""
+        saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
+        display.note(f"The run {summary['status']} at step {steps:,}{why}. {saved}.")
+        display.note(f"To continue: {command('noeira train', 'resume')}")

@@ -1,0 +1,52 @@
+"""What the loop needs from the packages above it: checkpoints from `runs`, and agreement from `distributed`."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class Progress:
+    """The loop's counters. With the collector's tensors, they are all that a resume needs."""
+
+    steps: int = 0
+    updates: int = 0
+    updates_from: int = 0
+    logged_at: int = 0
+    diverged: int = 0
+    eval_return: float | None = None
+    best_return: float | None = None
+    seconds: float = 0.0
+    learning_steps: int = 0
+    learning_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+class Checkpoints(Protocol):
+    """Saves and restores the engine's state. Every rank calls each method, but only the leader `save_best`."""
+
+    def saved_progress(self) -> Progress | None:
+        """The counters in the checkpoint that the run resumes from, if it does."""
+
+    def restore(self, progress: Progress) -> None:
+        """Load that checkpoint into the engine, and adjust `progress` to what could be loaded."""
+
+    def save(self, progress: Progress, final: bool) -> bool:
+        """Save a checkpoint, and return whether that worked. A failure of the `final` one raises RunError."""
+
+    def save_best(self, progress: Progress) -> bool:
+        """Save the best policy so far, and return whether that worked."""
+
+
+class RankGroup(Protocol):
+    """The processes of a data-parallel run, which all run the loop. `distributed.ranks.Ranks` is the one there is."""
+
+    size: int
+    leads: bool
+
+    def share(self, value: T) -> T: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def highest(self, number: int) -> int: ...

@@ -1,0 +1,94 @@
+"""Reading YAML as people save it, and writing it so that it reads back the same."""
+
+import functools
+import io
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from noeira_cli.errors import UsageError
+from noeira_cli.files import read_text
+
+
+def parse(text: str, path: Path) -> DictConfig:
+    """The mapping in a YAML file. A fault is named with its line."""
+    return OmegaConf.create(_load(text, path))
+
+
+@functools.lru_cache(maxsize=256)  # composing one config reads each of its files several times
+def _load(text: str, path: Path) -> Any:
+    # Blanks at the end of a line mean nothing, but a tab among them would be an error.
+    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+    # Text pasted from a web page has no-break spaces in its indents and after its keys.
+    text = re.sub(r"^[ \xa0]*(\w+:\xa0)?", lambda start: start[0].replace("\xa0", " "), text, flags=re.MULTILINE)
+    try:
+        _refuse_repeats(yaml.compose(text, yaml.SafeLoader), path)
+        config = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if "\t" in "".join(text.split("\n")[line : line + 1]):
+            raise UsageError(f"{path}, line {line + 1}: YAML does not allow a tab here. Use spaces.") from None
+        raise UsageError(f"{path}, line {line + 1}: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UsageError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
+    if not isinstance(config, DictConfig):
+        raise UsageError(f"{path} must hold `key: value` lines, not a list.")
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in seen:
+            raise UsageError(f"{path}, line {line}: the key {name!r} is repeated from line {seen[name]}. Keep one.")
+        seen[name] = line
+        _refuse_repeats(value, path)
+
+
+def literal(value: Any) -> Any:
+    """Escape every `${`, so that OmegaConf takes strings as text and never as interpolations."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def read_literal(path: Path) -> dict[str, Any]:
+    """The inverse of `dump`. It resolves nothing, so the file may be a stranger's."""
+
+    def unescape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: unescape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [unescape(item) for item in value]
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+    return unescape(_load(read_text(path), path))
+
+
+def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that is not a mapping, with its dotted key."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys and their values."""
+    return dict(leaves(config))
+
+
+def dump(config: dict[str, Any]) -> str:
+    """A resolved config as YAML."""
+    return OmegaConf.to_yaml(OmegaConf.create(literal(config)))

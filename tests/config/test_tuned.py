@@ -1,0 +1,107 @@
+"""The tuned tables: who inherits an entry, what wins over it, and what a run says of it."""
+
+from pathlib import Path
+
+import pytest
+from support import AGENTS, TASKS, tiny
+
+from noeira_cli import UsageError, load_config
+from noeira_cli.config.compose import compose
+from noeira_cli.config.sources import Sources
+from noeira_cli.config.validate import to_plain
+from noeira_cli.yaml_files import flatten, read_literal
+
+
+def resolved(arguments, **files):
+    """`files` are written to a config folder: `agent__mine` is agent/mine.yaml."""
+    Path("conf").mkdir(exist_ok=True)
+    for name, text in files.items():
+        file = Path("conf", *name.split("__")).with_suffix(".yaml")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    return flatten(to_plain(compose(arguments.split(), Sources(Path("conf")))))
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_file_that_only_extends_an_agent_is_that_agent(agent):
+    env = "env=cartpole" if agent == "dqn" else "env=pendulum"
+    assert resolved(f"{env} agent=mine", agent__mine=f"defaults: [{agent}]") == resolved(f"{env} agent={agent}")
+
+
+def test_tuning_is_inherited_through_several_files_and_their_own_settings_win():
+    files = {
+        "agent__base": "defaults: [sac, _self_]\nname: base\nactor_lr: 3e-4",
+        "agent__mine": "defaults: [base, _self_]\nname: mine\n_target_: mine.py:Mine",
+        "env__heavy": "defaults: [pendulum, _self_]\nname: heavy\ntask: mine.py:Heavy",
+    }
+    config = resolved("env=heavy agent=mine agent.alpha_lr=0.5", **files)
+    assert (config["tuned"], config["total_steps"]) == ("sac/pendulum", 15_000)
+    assert [config[f"agent.{part}_lr"] for part in ("actor", "critic", "alpha")] == [3e-4, 1e-3, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "entry", "steps"),
+    [
+        (f"name: reach\ntask: {TASKS}:Match\nnum_envs: 16", "sac/custom", 100_000),
+        ("task: noeira_cli.envs.tasks.classic.Pendulum\nnum_envs: 8", "sac/pendulum", 15_000),
+        ("defaults: [hopper, _self_]\ntask: mine.py:Hopper", None, 600_000),
+    ],
+)
+def test_an_env_file_gets_the_entry_of_the_task_that_it_runs(text, entry, steps):
+    config = resolved("env=mine", env__mine=text)
+    assert (config["tuned"], config["total_steps"]) == (entry, steps)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("env=half_cheetah agent=ddpg", {"total_steps": 10**6, "trainer.learning_starts": 10_000}),
+        ("env=hopper agent=td3", {"tuned": "td3/default", "trainer.learning_starts": 25_000}),
+        ("env=ant agent=redq env.num_envs=3", {"agent.target_entropy": -4, "trainer.updates_per_step": 60}),
+        ("env=cartpole agent=dqn replay=prioritised", {"replay.n_step": 3, "trainer.updates_per_step": 4}),
+        ("env=cartpole agent=ppo", {"agent.update_epochs": 4, "agent.learning_rate": 1e-3, "total_steps": 300_000}),
+        ("env=pendulum experiment=smoke", {"total_steps": 2_048, "trainer.eval_every": 1_000}),
+        ("env=pendulum agent=crossq", {"network.hidden": [256, 256]}),
+        ("env=reacher agent=redq", {"network.hidden": [64, 64]}),
+        ("env=inverted_pendulum agent=tdmpc2", {"network.latent": 32, "network.critics": 2}),
+        ("env=hopper agent=crossq", {"network.hidden": [2048, 2048]}),
+        ("env=pendulum agent=crossq network=wide_critics", {"network.hidden": [2048, 2048]}),
+        ("env=pendulum agent=redq experiment=mine", {"network.hidden": [256, 256], "total_steps": 5_000}),
+        ("env=pendulum tuned=null", {"tuned": None, "total_steps": 600_000, "agent.actor_lr": 3e-4}),
+        ("env=pendulum agent=ppo tuned=null", {"tuned": "ppo/default", "total_steps": 2_000_000}),
+        ("env=pendulum experiment=plain", {"tuned": None, "total_steps": 600_000}),
+        ("env=hopper tuned=swimmer", {"tuned": "sac/swimmer", "agent.gamma": 0.9999}),
+    ],
+)
+def test_what_applies(arguments, expected):
+    config = resolved(arguments, experiment__mine="network: mlp", experiment__plain="tuned: null")
+    assert {key: config[key] for key in expected} == expected
+
+
+def test_an_unknown_entry_is_refused():
+    with pytest.raises(UsageError, match="Did you mean tuned=pendulum"):
+        load_config(["tuned=pendulm"])
+
+
+def test_config_folders_written_for_the_earlier_layout_keep_their_settings():
+    copied = "defaults:\n- _self_\n- /tuned/agent/td3\n- optional /tuned/off_policy: ${env}\n"
+    copied += "name: mine\n_target_: noeira_cli.agents.td3.TD3"
+    files = {"tuned__hopper_mine": "# @package _global_\nagent: {tau: 0.5}", "agent__mine": copied}
+    config = resolved("env=hopper agent=mine", **files)
+    assert (config["total_steps"], config["agent.tau"]) == (10**6, 0.5)
+    files = {"tuned__off_policy__hopper": "# @package _global_\ntotal_steps: 77"}
+    assert resolved("env=hopper", **files)["total_steps"] == 77
+
+
+@pytest.mark.parametrize("agent", Sources().files("tuned"))
+def test_a_table_names_only_real_tasks_and_real_settings(agent):
+    known = resolved(f"agent={agent}")
+    for task, entry in read_literal(Sources().files("tuned")[agent]).items():
+        assert task in {"default", *Sources().files("env")}
+        assert entry.keys() <= known.keys()
+
+
+def test_a_run_prints_its_entry_and_what_the_user_replaced(cli):
+    out = cli("train", *tiny("total_steps=4", "agent.actor_lr=0.1"))[1]
+    assert "tuned settings (sac/pendulum): agent.critic_lr=0.001 agent.alpha_lr=0.001; your own: total_steps" in out
+    assert "tuned settings: none for this agent and env" in cli("train", *tiny("env=hopper", "total_steps=4"))[1]
