@@ -3,7 +3,7 @@
   job      the default job as users get it: its steps a second, and whether every kernel ran as asked
   graphs   graphs against eager code: their speeds, and then the tests that compare their results
   sweep    native physics against MJX at several sizes, which decides the threshold of env.physics=auto
-  profile  the time by phase and by GPU kernel
+  profile  the time by phase and by GPU function
   nccl     a compiled update, captured with NCCL's calls in it, on one rank
 
 With no part named, it runs them all in this order. Each has its own time limit, and rewrites PART.json as

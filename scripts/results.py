@@ -15,7 +15,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "outputs" / "results"
 ONE, THREE = (0,), (0, 1, 2)
-SMALL_MODEL = "network=tdmpc2_1m network.hidden=[128,128] network.encoder_hidden=[64] network.latent=32"
 RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
 FAST = "experiment=half_cheetah_fast"
 CASES = {
@@ -32,12 +31,9 @@ CASES = {
     "sac_pendulum": ("env=pendulum agent=sac total_steps=15_000", THREE),
     "td3_pendulum": ("env=pendulum agent=td3 total_steps=20_000", THREE),
     "ddpg_pendulum": ("env=pendulum agent=ddpg total_steps=20_000", THREE),
-    "crossq_pendulum": ("env=pendulum agent=crossq total_steps=10_000 network.hidden=[256,256]", THREE),
-    "redq_pendulum": ("env=pendulum agent=redq total_steps=5_000 network.hidden=[64,64]", THREE),
-    "tdmpc2_pendulum": (
-        f"env=pendulum agent=tdmpc2 total_steps=10_000 {SMALL_MODEL} agent.num_samples=256 agent.iterations=4",
-        ONE,
-    ),
+    "crossq_pendulum": ("env=pendulum agent=crossq total_steps=10_000", THREE),
+    "redq_pendulum": ("env=pendulum agent=redq total_steps=5_000", THREE),
+    "tdmpc2_pendulum": ("env=pendulum agent=tdmpc2 total_steps=10_000 agent.num_samples=256 agent.iterations=4", ONE),
     "dqn_cartpole": ("env=cartpole agent=dqn total_steps=50_000", THREE),
     "ppo_cartpole": ("env=cartpole agent=ppo total_steps=300_000", THREE),
     "lstm_recall": (f"{RECALL} agent.use_rnn=true agent.bptt_horizon=16", THREE),

@@ -1,7 +1,7 @@
 """Wall-clock times from typing a command, so start-up, compiling and evaluation all count.
 
 start: to the default job's first update, with an empty cache and then with a warm one.
-fast:  to an evaluation of 5,000 with experiment=half_cheetah_fast, beside SBX's 100,000 steps of the default job.
+fast:  to an evaluation of 5,000 with experiment=half_cheetah_fast.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from noeira_cli.report.metrics_file import read_rows
 
-GOAL, PEER_STEPS = 5_000, 100_000
+GOAL = 5_000
 
 
 def wait_for(arguments: list[str], wanted: Callable[[dict], bool], cache: Path) -> tuple[float, dict | None]:
@@ -50,7 +50,7 @@ def start(cache: Path) -> None:
 
 
 def fast(cache: Path, seeds: list[int]) -> None:
-    """Time the recipe on each seed, and then the peer."""
+    """Time the recipe on each seed."""
     recipe, times = "experiment=half_cheetah_fast", []
     print(f"cold cache: first update within {wait_for([recipe], updated, cache)[0]:.1f} s", flush=True)
     for seed in seeds:
@@ -58,11 +58,7 @@ def fast(cache: Path, seeds: list[int]) -> None:
         times.append(seconds)
         outcome = f"{row['eval_return']:,.0f} at step {row['step']:,} after {seconds:.1f} s" if row else "never"
         print(f"seed {seed}: {outcome}", flush=True)
-    began = time.monotonic()
-    peer = f"import bench; bench.peer(bench.JOBS['sac'], 'sbx', 'auto').learn({PEER_STEPS})"
-    subprocess.run([sys.executable, "-c", peer], cwd=Path(__file__).parent, check=True, capture_output=True)
-    theirs, ours = time.monotonic() - began, statistics.median(times)
-    print(f"median {ours:.1f} s; SBX's {PEER_STEPS:,} steps {theirs:.0f} s; share {ours / theirs:.3f}")
+    print(f"median {statistics.median(times):.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    AGENTS,
     ROOT,
     VARIANTS,
     assert_same_run,
@@ -28,6 +30,7 @@ from support import (
 )
 
 from noeira_cli import RunError, evaluate, load_policy
+from noeira_cli.build.learner import built_in_agents
 from noeira_cli.runs import checkpoint
 from noeira_cli.runs.store import Store
 from noeira_cli.training import loop, settings
@@ -90,6 +93,14 @@ def test_a_setting_that_shapes_an_agent_cannot_change(cli, agent, change):
     status, _, err = cli("train", "resume=run", change)
     assert status == 2, err
     assert f"{change} cannot apply" in err
+
+
+def test_the_manual_lists_the_keys_that_cannot_change():
+    manual = (ROOT / "docs/runs.md").read_text()
+    table = [re.findall(r"`(\w+)`", part) for part in re.findall(r"\|([^|\n]*)", manual.split("That cannot change")[1])]
+    listed = {name: tuple(keys) for names, keys in itertools.pairwise(table) for name in names}
+    assert {name: listed[name] for name in AGENTS} == {name: agent.fixed for name, agent in built_in_agents().items()}
+    assert listed["trainer"] == ("learning_starts", "processes")
 
 
 @pytest.fixture

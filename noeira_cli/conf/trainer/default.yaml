@@ -10,7 +10,7 @@ compile_mode: default  # torch.compile's modes, such as max-autotune
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 overlap: auto  # run a step's updates beside its physics, without its transitions; auto: on NVIDIA GPUs
 precision: float32  # of matrix products; or tf32, on a GPU; or bfloat16, in updates and planning
-deterministic: false  # ask torch for repeatable GPU kernels; the CPU always repeats
+deterministic: false  # ask torch for repeatable GPU functions; the CPU always repeats
 processes: 1  # data-parallel ranks on this machine, each with env.num_envs environments and a replay
 threads: null  # each process's CPU threads; null: its share of the machine's cores, up to 8
 stop_at_return: null  # stop once an evaluation reaches this
