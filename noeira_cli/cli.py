@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from noeira_cli import __version__
-from noeira_cli.errors import RunError, UsageError, suggest
+from noeira_cli.errors import UsageError, exit_status, suggest
 
 COMMANDS = {
     "train": "train an agent, or resume a run",
@@ -38,17 +38,12 @@ usage: noeira COMMAND [key=value ...]
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 the run failed, 2 bad input, 128+N stopped by signal N."""
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        status = 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+        status = exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     try:
         sys.stdout.flush()
-    except OSError:  # the reader has gone, and Python would complain again as it exits
+    except OSError:  # the pipe is closed, and Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status
 

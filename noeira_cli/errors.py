@@ -2,7 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+import signal
+import sys
+from collections.abc import Callable, Iterable
 
 
 class UsageError(ValueError):
@@ -13,8 +15,19 @@ class RunError(RuntimeError):
     """A run that started and could not go on; the exit status is 1."""
 
 
+def exit_status(command: Callable[[], int]) -> int:
+    """Call `command` and return its exit status, or the status for the error or Ctrl-C that ended it."""
+    try:
+        return command()
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    """Return a sentence that suggests the nearest valid name, or lists them all if none is near."""
     choices = sorted(set(known))
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     nearest = nearest or [choice for choice in choices if name.lower() in re.split(r"[._]", choice)][:4]
@@ -24,7 +37,7 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """An error from another library, short enough to quote."""
+    """Return the error's type and first line, to quote another library's error briefly."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 

@@ -15,13 +15,9 @@ unless you add trainer.compile=true, which costs each of them half a minute.
 """
 
 import shlex
-from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import Parser, take_options, take_out
 from noeira_cli.report.display import command_line
-
-if TYPE_CHECKING:
-    from noeira_cli.tuning.probe import Reading
 
 _EFFECTS = {
     "env.num_envs": "changes the learning: episodes end later in the run, and PPO's batch grows with it",
@@ -41,7 +37,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config.load import resolve
     from noeira_cli.hardware import devices
     from noeira_cli.report.tables import print_table
-    from noeira_cli.tuning.autotune import Autotune, Options
+    from noeira_cli.tuning.autotune import Autotune, Options, cells
     from noeira_cli.tuning.experiment import write_experiment
 
     options, arguments = take_options(flags.arguments, Options, "autotune.")
@@ -50,11 +46,11 @@ def main(argv: list[str]) -> int:
     devices.choose(start["device"])
     refuse_misfit(start, reference_env(start, 1))
     out, named = place_out(), {overrides.split(argument)[0] for argument in arguments}
-    tuner = Autotune(start, Options(**options), named, lambda *trial: print(*_cells(*trial), sep="  ", flush=True))
+    tuner = Autotune(start, Options(**options), named, lambda *trial: print(*cells(*trial), sep="  ", flush=True))
     best, limits = tuner.run()
 
     print()
-    marked = [["*" if settings == best else "", *_cells(settings, reading)] for settings, reading in tuner.trials]
+    marked = [["*" if settings == best else "", *cells(settings, reading)] for settings, reading in tuner.trials]
     print_table(["", "settings", "speed", "memory"], marked)
     print(f"\nThe largest that fit, each alone and to within an eighth: {command_line(limits)}")
     print(f"The fastest (*) that leaves total_steps room to learn in, give or take 10%: {command_line(best)}")
@@ -65,9 +61,3 @@ def main(argv: list[str]) -> int:
     write_experiment(out, tuner.config(best), "The fastest settings that noeira autotune found on one machine.")
     print(f"To use them: noeira train experiment={shlex.quote(str(out))}")
     return 0
-
-
-def _cells(settings: dict[str, Any], reading: "Reading") -> list[str]:
-    if reading.failure is not None:
-        return [command_line(settings), reading.failure, ""]
-    return [command_line(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]

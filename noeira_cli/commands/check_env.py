@@ -11,11 +11,11 @@ It takes train's arguments.
 from noeira_cli.commands.flags import Parser
 
 NUM_ENVS = 7
-"""Unlike most tasks' other sizes, so that a wrong broadcast fails rather than passing by luck."""
+"""Differs from most tasks' other sizes, so that a wrong broadcast fails rather than passing by luck."""
 
 
 def main(argv: list[str]) -> int:
-    """Print every fault."""
+    """Check the task and print every fault found."""
     flags, sources = Parser().read(argv)
 
     from noeira_cli.build.env import find_faults, reference_env
@@ -39,9 +39,8 @@ def main(argv: list[str]) -> int:
             except UsageError as error:
                 lines.append(f"{name}: {error}")
     if on_host:
-        lines.append(
-            f"{name}: it steps outside torch, on the host. It trains, but to stay on the GPU write it as a Task."
-        )
+        advice = "It trains, but to stay on the GPU write it as a Task."
+        lines.append(f"{name}: it steps outside torch, on the host. {advice}")
 
     print(f"{name}: observations {env.observation_space}, actions {env.action_space}")
     if lines:

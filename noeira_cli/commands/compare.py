@@ -7,16 +7,10 @@ only in their seed form one row, with the mean and a 95% bootstrap interval over
 """
 
 import importlib.util
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
-
-if TYPE_CHECKING:
-    from noeira_cli.report.comparison import Run
 
 
 def main(argv: list[str]) -> int:
@@ -26,8 +20,8 @@ def main(argv: list[str]) -> int:
 
 
 def compare(paths: list[Path], out: Path | None = None) -> None:
-    """For the runs in and below `paths`."""
-    from noeira_cli.report.comparison import Run, group, plot
+    """Print a table that compares the runs in and below `paths`, and plot their curves to `out` if it is given."""
+    from noeira_cli.report.comparison import Run, cells, group, plot
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.report.tables import print_table
     from noeira_cli.runs.folder import METRICS, find_runs, read_config, read_summary
@@ -41,7 +35,7 @@ def compare(paths: list[Path], out: Path | None = None) -> None:
     groups = group(runs)
 
     heads = ["settings", "seeds", "final return", "best return", "steps", "time", "status"]
-    print_table(heads, [[label, *_cells(members)] for label, members in groups.items()])
+    print_table(heads, [[label, *cells(members)] for label, members in groups.items()])
     print("Returns are evaluations: the mean over seeds [95% bootstrap interval]. Steps and time are means.")
     if any(not run.evaluated and len(run.curve()) for run in runs):
         print("* includes training episodes, from a run with no evaluation yet.")
@@ -73,31 +67,3 @@ def _read(argv: list[str]) -> tuple[list[Path], Path | None]:
     if out is not None and importlib.util.find_spec("matplotlib") is None:
         raise UsageError("out= needs the `plot` extra. Run: pip install matplotlib")
     return paths, out
-
-
-def _cells(runs: "list[Run]") -> list[str]:
-    import numpy as np
-
-    from noeira_cli.report.comparison import bootstrap, by_seed
-    from noeira_cli.report.display import duration, number
-
-    scored = [run for run in runs if len(run.curve())]
-    evaluated = all(run.evaluated for run in scored)
-
-    def interval(score: Callable[[np.ndarray], float]) -> str:
-        values = [np.mean([score(run.curve()[:, 2]) for run in repeats]) for repeats in by_seed(scored)]
-        if not values:
-            return "-"
-        mean, low, high = map(number, bootstrap(np.array(values)))
-        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + ("" if evaluated else "*")
-
-    steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
-    seeds, statuses = len(by_seed(runs)), Counter(run.status for run in runs)
-    return [
-        str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)",
-        interval(lambda returns: returns[-1]),
-        interval(np.max),
-        f"{steps:,.0f}",
-        duration(seconds),
-        ", ".join(f"{count} {status}" if len(statuses) > 1 else status for status, count in statuses.items()),
-    ]

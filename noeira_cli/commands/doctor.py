@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
 
 def examine() -> dict[str, Any]:
-    """The findings, as plain data."""
+    """Run every check, and return the findings as JSON-compatible data."""
     import torch
 
     from noeira_cli.hardware import gpu_faults
@@ -62,7 +62,7 @@ def examine() -> dict[str, Any]:
     report = {
         "noeira": __version__,
         "python": platform.python_version(),
-        "device": names[:2][-1],
+        "device": names[1] if len(names) > 1 else "cpu",
         "driver": asdict(driver) if driver else None,
         "torch": {"version": str(torch.__version__), "cuda": torch.version.cuda},
         "jax": jax,
@@ -77,15 +77,14 @@ def examine() -> dict[str, Any]:
     if "error" in jax or not jax["computes"]:
         cause = f"JAX does not work, so MJX cannot run ({jax.get('error', 'its test computation was wrong')})"
         faults.append(Fault("jax_failed", cause, "Run: pip install --force-reinstall jax jaxlib"))
-    # With its plugin installed, JAX on the CPU has the same cause as torch's fault, if torch has one.
+    # If JAX has its CUDA plugin and torch cannot use the GPU either, torch's fault already explains both.
     elif driver and driver.gpus and jax["backend"] == "cpu" and (not jax["cuda_plugin"] or len(names) > 1):
         fix = "unset JAX_PLATFORMS" if os.environ.get("JAX_PLATFORMS") == "cpu" and jax["cuda_plugin"] else None
         cause = "JAX runs without CUDA, so the physics stays on the CPU"
         faults.append(Fault("jax_without_cuda", cause, "Run: " + (fix or f'pip install --upgrade "jax[cuda{major}]"')))
     if compiler is None:
-        faults.append(
-            Fault("no_compiler", "no C++ compiler works, so kernels run eagerly", "Run: sudo apt-get install g++")
-        )
+        cause = "no C++ compiler works, so kernels run eagerly"
+        faults.append(Fault("no_compiler", cause, "Run: sudo apt-get install g++"))
     if header is None:
         cause = "Python.h is missing, so Triton cannot compile kernels for a GPU"
         faults.append(Fault("no_python_header", cause, PYTHON_HEADER_FIX))
@@ -95,7 +94,7 @@ def examine() -> dict[str, Any]:
 
 
 def _jax() -> dict[str, Any]:
-    """In a child process: a JAX with the wrong CUDA libraries can crash."""
+    """Test JAX in a child process, because a JAX with the wrong CUDA libraries can crash."""
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-P", "-c", _JAX_PROBE]
     try:
@@ -108,7 +107,7 @@ def _jax() -> dict[str, Any]:
 
 
 def _compute(name: str, faults: "list[Fault]") -> dict[str, Any]:
-    """A matrix product on the device, against float64 on the host."""
+    """Check a matrix product on the device against float64 on the host, and add to `faults` if it fails."""
     import torch
 
     from noeira_cli.hardware.driver import NEWEST_TORCH
@@ -146,20 +145,23 @@ def _remote(faults: "list[Fault]") -> dict[str, Any] | None:
 def _text(report: dict[str, Any]) -> str:
     driver, torch, jax, remote = (report[key] for key in ("driver", "torch", "jax", "remote"))
     visible = report["cuda_visible_devices"]
+    driver_text, remote_text = "none", "off"
+    if driver:
+        gpus = ", ".join(driver["gpus"]) or "no GPU"
+        driver_text = driver["error"] or f"{driver['version']}, CUDA {driver['cuda']}: {gpus}"
+    if remote:
+        key = "set" if remote["key_is_set"] else "not set"
+        remote_text = f"{remote['url']}, from {remote['source']}; the key is {key}"
     lines = {
         "noeira": f"{report['noeira']}, Python {report['python']}",
-        "NVIDIA driver": "none"
-        if not driver
-        else driver["error"] or f"{driver['version']}, CUDA {driver['cuda']}: {', '.join(driver['gpus']) or 'no GPU'}",
+        "NVIDIA driver": driver_text,
         "torch": f"{torch['version']}, " + (f"built for CUDA {torch['cuda']}" if torch["cuda"] else "a CPU-only build"),
         "JAX": jax.get("error") or f"{jax['version']}, back end {jax['backend']}",
         "CUDA_VISIBLE_DEVICES": "not set" if visible is None else repr(visible),
         "C++ compiler": report["compiler"] or "none",
         "Python.h": report["python_header"] or "none",
         "OpenGL": report["opengl"] or "none",
-        "remote metrics": "off"
-        if not remote
-        else f"{remote['url']}, from {remote['source']}; the key is {'set' if remote['key_is_set'] else 'not set'}",
+        "remote metrics": remote_text,
     }
     for name, device in report["devices"].items():
         lines[name] = f"{device['name']}; a matrix product {'is right' if device['computes'] else 'FAILED'}"

@@ -17,7 +17,7 @@ import json
 import sys
 from dataclasses import dataclass
 
-from noeira_cli.commands.flags import read_options, warn
+from noeira_cli.commands.flags import partition, read_options, warn
 from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Seed
@@ -39,10 +39,9 @@ class Options:
 
 def main(argv: list[str]) -> int:
     """Score the checkpoint. The scores are printed even if filming fails."""
-    changes = [argument for argument in argv if argument.lstrip("+").startswith(("env.", "network.", "agent."))]
+    changes, rest = partition(argv, "env.", "network.", "agent.")
     # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
-    rest = [argument for argument in argv if argument not in changes and argument != "env=custom"]
-    options = Options(**read_options(rest, Options))
+    options = Options(**read_options([argument for argument in rest if argument != "env=custom"], Options))
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
 

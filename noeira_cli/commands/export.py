@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 from noeira_cli import __version__
-from noeira_cli.commands.flags import read_options, warn
+from noeira_cli.commands.flags import partition, read_options, warn
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.paths import user_path, writable
 
@@ -37,12 +37,12 @@ class Options:
 
 
 def main(argv: list[str]) -> int:
-    """Export one policy, or each."""
-    named = [argument for argument in argv if argument.lstrip("+").startswith(("network._target_=", "agent._target_="))]
-    options = Options(**read_options([argument for argument in argv if argument not in named], Options))
+    """Export the policy that `policy=` names, or else every policy in the checkpoint."""
+    named, rest = partition(argv, "network._target_=", "agent._target_=")
+    options = Options(**read_options(rest, Options))
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
-    kind, out = _target(options)
+    kind, out = _format_and_path(options)
 
     from noeira_cli.build.policy import LoadedCheckpoint
     from noeira_cli.export.formats import export
@@ -50,8 +50,8 @@ def main(argv: list[str]) -> int:
     from noeira_cli.training.policies import TeamPolicy
 
     trained = LoadedCheckpoint(options.checkpoint, named, options.trust, warn)
-    whole = trained.policy()
-    policies = {tag: whole[tag] for tag in whole.lineup.tags} if isinstance(whole, TeamPolicy) else {"": whole}
+    loaded = trained.policy()
+    policies = {tag: loaded[tag] for tag in loaded.lineup.tags} if isinstance(loaded, TeamPolicy) else {"": loaded}
     if options.policy:
         if options.policy not in policies:
             hint = "It has only one: drop policy=." if "" in policies else suggest(options.policy, policies)
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
 
     for tag, policy in policies.items():
         target = writable("out", out.with_stem(f"{out.stem}-{tag}") if len(policies) > 1 else out)
-        _refuse_to_destroy(target, trained.path, kind)
+        _check_overwrite(target, trained.path, kind)
         portable = Portable(policy)
         about = describe(portable, policy, trained.checkpoint["spaces"], origin | {"tag": tag or None})
         files, difference = export(portable, about, kind, target)
@@ -73,8 +73,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _refuse_to_destroy(target: Path, checkpoint: Path, kind: str) -> None:
-    """An earlier export may be replaced, and nothing else."""
+def _check_overwrite(target: Path, checkpoint: Path, kind: str) -> None:
+    """Raise if the export would overwrite a checkpoint or an unrelated JSON file. It may replace an earlier export."""
     if target.resolve().parent.name == "checkpoints" or (target.exists() and target.samefile(checkpoint)):
         raise UsageError(f"out={target} is the checkpoint itself, or among a run's. Choose another place.")
     layout = target.with_suffix(".json")
@@ -84,7 +84,7 @@ def _refuse_to_destroy(target: Path, checkpoint: Path, kind: str) -> None:
         )
 
 
-def _target(options: Options) -> tuple[str, Path]:
+def _format_and_path(options: Options) -> tuple[str, Path]:
     ending = Path(options.out or "").suffix.lower()
     implied = {value: key for key, value in _ENDINGS.items()}.get(ending, "torch" if ending == ".pt" else None)
     kind = options.format or implied or "onnx"

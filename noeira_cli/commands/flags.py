@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Parser(argparse.ArgumentParser):
-    """`key=value` arguments, among Hydra's flags for where configs are.
+    """Parses `key=value` arguments, mixed with Hydra's --config-dir and --config-name flags.
 
     Hydra's own parser is not used, because Python 3.14 rejects it.
     """
@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
     def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, "Sources"]:
-        """The flags, and the config sources that they name."""
+        """Parse `argv`, and return the flags and the config sources that they name."""
         flags, unknown = self.parse_known_intermixed_args(argv)
         if unknown:
             name, _, value = unknown[0].partition("=")
@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _as_run_dir(argument: str) -> str:
-    """Hydra's two keys for where output goes."""
+    """Rewrite `hydra.run.dir=` or `hydra.sweep.dir=` as `run_dir=`, and return any other argument unchanged."""
     key, _, value = argument.lstrip("+").partition("=")
     if key not in ("hydra.run.dir", "hydra.sweep.dir"):
         return argument
@@ -62,7 +62,7 @@ def _as_run_dir(argument: str) -> str:
 
 
 def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = "") -> dict[str, Any]:
-    """`key=value` arguments, checked against the annotations of `spec`. Text stays as it was typed."""
+    """Parse `key=value` arguments and check them against the annotations of `spec`. Strings stay as typed."""
     from noeira_cli.config import overrides
     from noeira_cli.config.arguments import check_arguments
 
@@ -79,10 +79,16 @@ def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = ""
     return check_arguments(prefix.rstrip("."), given, spec)
 
 
+def partition(argv: Sequence[str], *prefixes: str) -> tuple[list[str], list[str]]:
+    """Split the arguments into those that start with one of `prefixes`, ignoring Hydra's `+`, and the rest."""
+    matching = [argument for argument in argv if argument.lstrip("+").startswith(prefixes)]
+    return matching, [argument for argument in argv if argument not in matching]
+
+
 def take_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
-    """The options whose keys start with `prefix`, and the other arguments."""
-    own = [argument for argument in argv if argument.lstrip("+").startswith(prefix)]
-    return read_options(own, spec, prefix), [argument for argument in argv if argument not in own]
+    """Return the parsed options whose keys start with `prefix`, and the remaining arguments."""
+    own, rest = partition(argv, prefix)
+    return read_options(own, spec, prefix), rest
 
 
 @dataclass
@@ -91,13 +97,13 @@ class _Jobs:
 
 
 def take_jobs(argv: Sequence[str]) -> tuple[int | None, list[str]]:
-    """`jobs=N` if it is there, and the other arguments."""
-    own = [argument for argument in argv if argument.lstrip("+").startswith("jobs=")]
-    return read_options(own, _Jobs).get("jobs"), [argument for argument in argv if argument not in own]
+    """Return the N of `jobs=N`, or None if it is absent, and the remaining arguments."""
+    own, rest = partition(argv, "jobs=")
+    return read_options(own, _Jobs).get("jobs"), rest
 
 
 def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], Path], list[str]]:
-    """A function that makes room for a command's one file, and the other arguments.
+    """Return a function that prepares and returns the command's output path, and the remaining arguments.
 
     The file is `out=`, or else `name` in `run_dir=` or in a new folder under outputs/.
     """
@@ -117,5 +123,5 @@ def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], P
 
 
 def warn(text: str) -> None:
-    """A warning, kept off standard output, which may be JSON."""
+    """Print a warning to standard error, because standard output may be JSON."""
     print(f"warning: {text}", file=sys.stderr)

@@ -25,13 +25,9 @@ def main(argv: list[str]) -> int:
     from noeira_cli.report.tables import print_table
 
     def about(group: str, name: str) -> str:
-        """A config's first comment."""
+        """Return the comment at the top of a config file, which describes it."""
         lines = read_text(sources.files(group)[name]).splitlines()
         return next((line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), "")
-
-    def show(heads: list[str], rows: list[list[str]]) -> None:
-        print_table(heads, rows)
-        print()
 
     rows = []
     for name in sources.files("env"):
@@ -43,11 +39,12 @@ def main(argv: list[str]) -> int:
             continue
         env = reference_env(config, 1)
         size = env.observation_size if env.observation_groups else env.obs.shape[-1]
-        actions = (
-            f"{math.prod(env.sampler.choices)} choices" if env.discrete else f"{env.random_action().shape[-1]} reals"
-        )
+        count = math.prod(env.sampler.choices) if env.discrete else env.random_action().shape[-1]
+        actions = f"{count} choices" if env.discrete else f"{count} reals"
         rows.append([name, str(size), actions, " ".join(fitting_agents(env)), about("env", name)])
-    show(["env=", "obs", "actions", "agents", ""], rows)
+    print_table(["env=", "obs", "actions", "agents", ""], rows)
+    print()
     for group in GROUPS[1:]:
-        show([f"{group}=", ""], [[name, about(group, name)] for name in sources.files(group)])
+        print_table([f"{group}=", ""], [[name, about(group, name)] for name in sources.files(group)])
+        print()
     return 0

@@ -4,12 +4,11 @@ Sends a run's metrics to NOEIRA_CLOUD_URL: those the server has not acknowledged
 of them for a run made offline. A sweep's folder stands for every run below it.
 """
 
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import read_options
 from noeira_cli.errors import RunError, UsageError
@@ -44,7 +43,7 @@ def main(argv: list[str]) -> int:
     failures: list[UsageError | RunError] = []
     for folder in folders:
         try:
-            with locked(folder):  # a live run sends for itself, and both would send some rows twice
+            with locked(folder):  # a live run sends its own rows, so syncing it too would duplicate some
                 _sync(folder, server)
         except (UsageError, RunError) as error:
             failures.append(error)
@@ -61,10 +60,10 @@ def _sync(folder: Path, server: "Server") -> None:
     from noeira_cli.runs.folder import METRICS, read_config, read_summary
     from noeira_cli.yaml_files import flatten
 
-    def insist(request: Callable[[], None]) -> None:
+    def retry(request: Callable[..., None], *arguments: Any) -> None:
         for attempt in range(ATTEMPTS):
             try:
-                return request()
+                return request(*arguments)
             except Unavailable as error:
                 if attempt == ATTEMPTS - 1 or error.wait(attempt) > LONGEST_WAIT:
                     raise
@@ -76,16 +75,16 @@ def _sync(folder: Path, server: "Server") -> None:
     ending = summary.get("status", "stopped"), summary.get("reason", "killed"), int(rows[-1]["step"]) if rows else 0
     rejected = None
     try:
-        insist(functools.partial(client.register, flatten(read_config(folder))))
+        retry(client.register, flatten(read_config(folder)))
         for batch in batches(row for row in rows if row["step"] not in client.acknowledged):
             try:
-                insist(functools.partial(client.ingest, batch))
+                retry(client.ingest, batch)
                 sent += sum(len(measurements(row)) for row in batch)
             except Refused as error:
                 if error.lasting:
                     raise
                 rejected = error
-        insist(functools.partial(client.finish, *ending))
+        retry(client.finish, *ending)
         if rejected is not None:
             raise rejected
     except (Refused, Unavailable) as error:

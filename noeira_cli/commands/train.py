@@ -29,7 +29,7 @@ import argparse
 import contextlib
 from typing import TYPE_CHECKING
 
-from noeira_cli.commands.flags import Parser, take_jobs
+from noeira_cli.commands.flags import Parser, partition, take_jobs
 from noeira_cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,28 +60,25 @@ def main(argv: list[str]) -> int:
     from noeira_cli.distributed.ranks import is_follower
     from noeira_cli.train import train
 
-    # A follower is sent its config, so a run to resume need only be on the leader's disk.
+    # Other ranks get their config from rank 0, so a run to resume need only be on rank 0's disk.
     signal = train({} if is_follower() else assemble(arguments, sources))["signal"]
     return 128 + signal if signal else 0
 
 
 def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> int:
-    """Every job is validated before the first starts. One that fails is reported, and the rest go on."""
+    """Validate every job, then run them all. A job that fails is reported, and the rest continue."""
     from noeira_cli.commands.compare import compare
     from noeira_cli.distributed.ranks import under_torchrun
     from noeira_cli.jobs import cluster, multirun
 
     if under_torchrun():
         raise UsageError("torchrun starts the ranks of one job, so it cannot take -m. Use trainer.processes=N with -m.")
-    own = [argument for argument in arguments if argument.lstrip("+").startswith(("hydra/launcher", "hydra.launcher"))]
-    name = cluster.chosen(own)
-    own = own if name else []
+    launcher_arguments, job_arguments = partition(arguments, "hydra/launcher", "hydra.launcher")
+    name = cluster.chosen(launcher_arguments)
     if name and at_once:
         raise UsageError("jobs= is for this machine. On Slurm, use hydra.launcher.array_parallelism=N.")
-    launcher = cluster.Launcher(name, own, sources) if name else None
-    planned, root = multirun.plan(
-        [argument for argument in arguments if argument not in own], sources, here=not launcher
-    )
+    launcher = cluster.Launcher(name, launcher_arguments, sources) if name else None
+    planned, root = multirun.plan(job_arguments if launcher else arguments, sources, here=not launcher)
     tally = multirun.Tally(planned)
     signal = launcher.run(tally, root) if launcher else multirun.run_here(tally, at_once or 1)
     if runs := tally.runs():
@@ -102,7 +99,7 @@ def _show(flags: argparse.Namespace, sources: "Sources") -> None:
 
     if flags.cfg == "job" and not flags.package:
         config = assemble(flags.arguments, sources)
-        with contextlib.suppress(MissingError):  # printing it is how one learns what is missing
+        with contextlib.suppress(MissingError):  # print an incomplete config too, so the user sees what is missing
             config = load(flags.arguments, sources)
         print(OmegaConf.to_yaml(config, resolve=flags.resolve), end="")
         return

@@ -22,7 +22,7 @@ _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.SiLU: "silu", nn.Mish: "mis
 
 
 class Flat:
-    """`steps` run in order. Each names its tensors by their place in `weights`, which are in PufferLib's order."""
+    """A policy as a list of `steps`, which refer to tensors by their offset in `weights` (in PufferLib's order)."""
 
     def __init__(self, portable: Portable) -> None:
         self.tensors: list[dict[str, Any]] = []
@@ -32,17 +32,17 @@ class Flat:
         self.steps = [step for part in parts for step in self._steps(part, "policy")]
         self.weights = np.concatenate([part.numpy() for part in self._parts]).astype("<f4")
 
-    def _keep(self, name: str, tensor: Tensor) -> dict[str, Any]:
+    def _add_tensor(self, name: str, tensor: Tensor) -> dict[str, Any]:
         place = {"offset": sum(map(len, self._parts)), "shape": list(tensor.shape)}
         self.tensors.append({"name": name} | place)
         self._parts.append(tensor.detach().flatten())
         return place
 
     def _step(self, op: str, name: str, **tensors: Tensor) -> Step:
-        return {"op": op} | {key: self._keep(f"{name}.{key}", tensor) for key, tensor in tensors.items()}
+        return {"op": op} | {key: self._add_tensor(f"{name}.{key}", tensor) for key, tensor in tensors.items()}
 
     def _steps(self, module: nn.Module, name: str) -> list[Step]:
-        # By exact class: a user's subclass may do anything in its `forward`.
+        # Match the exact class, because a user's subclass may do anything in its `forward`.
         kind = nn.Sequential if type(module).forward is nn.Sequential.forward else type(module)
         if kind in _ACTIVATIONS:
             return [{"op": _ACTIVATIONS[kind]}]
@@ -68,11 +68,8 @@ class Flat:
             case SimNorm():
                 return [{"op": "softmax", "group": SIMPLEX}]
             case SquashedGaussian():
-                return [
-                    *self._steps(module.body, name),
-                    {"op": "slice", "start": 0, "stop": self._action_size},
-                    {"op": "tanh"},
-                ]
+                take_mean = {"op": "slice", "start": 0, "stop": self._action_size}
+                return [*self._steps(module.body, name), take_mean, {"op": "tanh"}]
             case Dueling():  # the state's value does not change which action is best
                 return [{"op": "slice", "start": 1, "stop": None}]
             case Argmax():
@@ -84,9 +81,8 @@ class Flat:
                 return [{"op": "rescale", **bounds, "round": module.whole, "shape": list(module.shape)}]
             case ChoiceActions():
                 return [{"op": "offset", "start": module.start.tolist(), "shape": list(module.shape)}]
-        raise UsageError(
-            f"format=bin has no step for the layer {type(module).__name__}. Use format=onnx or format=torch."
-        )
+        layer = type(module).__name__
+        raise UsageError(f"format=bin has no step for the layer {layer}. Use format=onnx or format=torch.")
 
     def _mlp(self, mlp: MLP, name: str) -> list[Step]:
         steps = []
@@ -99,10 +95,10 @@ class Flat:
         return steps
 
     def _actor_critic(self, policy: PPOPolicy) -> list[Step]:
-        """No step uses the log deviation or the value head. They are kept so that the order is PufferLib's."""
+        """Return a PPO policy's steps. The unused log std and value head are stored too, to keep PufferLib's order."""
         network, distribution = policy.network, policy.distribution
         if not isinstance(distribution, Categorical):
-            self._keep("log_std", distribution.log_std)
+            self._add_tensor("log_std", distribution.log_std)
         encoder, actor = self._steps(network.encoder, "encoder"), self._steps(network.actor, "actor")
         self._steps(network.critic, "value")
         if (lstm := network.lstm) is not None:

@@ -22,9 +22,9 @@ from noeira_cli.files import atomic
 from noeira_cli.networks.norms import Normaliser
 
 Runner = Callable[..., Any]
-"""From numpy inputs to the outputs, through a file that was written."""
+"""Runs an exported file on numpy inputs, and returns its outputs."""
 TOLERANCE = 1e-4
-"""As a share of an action's half-range. float32 sums differ by about a hundredth of this."""
+"""The largest error allowed, as a share of an action's half-range. float32 sums differ by about a hundredth of this."""
 
 
 def _onnx(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
@@ -62,11 +62,11 @@ _WRITERS = {"onnx": _onnx, "torch": _torch, "bin": _bin}
 
 @torch.no_grad()
 def export(portable: Portable, about: dict[str, Any], kind: str, out: Path) -> tuple[list[Path], float]:
-    """Returns the files, and the largest difference from the policy. Nothing is written unless that is small."""
+    """Export to `out`, only if it matches the policy. Returns the files written and the largest difference."""
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch) / out.name
         try:
-            with _hushed():
+            with _silenced():
                 difference = largest_difference(portable, _WRITERS[kind](portable, about, draft))
         except UsageError:
             raise
@@ -87,7 +87,7 @@ def export(portable: Portable, about: dict[str, Any], kind: str, out: Path) -> t
 
 
 def largest_difference(portable: Portable, runner: Runner) -> float:
-    """Over batches of 1 and 64 observations like those of training, each for 4 steps so that an LSTM's state counts."""
+    """Compare `runner` with the policy on training-like batches of 1 and 64, for 4 steps so that LSTM state counts."""
     generator, differences = torch.Generator().manual_seed(0), []
     radius: Any = 1
     if isinstance(box := portable.actions, BoxActions):  # far from zero, float32's own spacing sets a floor
@@ -99,20 +99,20 @@ def largest_difference(portable: Portable, runner: Runner) -> float:
             if isinstance(normaliser := portable.normaliser, Normaliser):
                 obs = (normaliser.mean[: obs.shape[1]] + obs * normaliser.variance[: obs.shape[1]].sqrt()).float()
             inputs = (obs, state)[: len(portable.inputs)]
-            ours, theirs = _listed(portable(*inputs)), _listed(runner(*(part.numpy() for part in inputs)))
+            ours, theirs = _as_arrays(portable(*inputs)), _as_arrays(runner(*(part.numpy() for part in inputs)))
             for expected, got, unit in zip(ours, theirs, (radius, 1), strict=False):
                 differences.append(np.abs((expected - got) / unit).max() if expected.shape == got.shape else np.inf)
             state = torch.from_numpy(ours[-1])
     return float(np.max(differences))
 
 
-def _listed(outputs: Any) -> list[np.ndarray]:
+def _as_arrays(outputs: Any) -> list[np.ndarray]:
     return [np.asarray(part) for part in (outputs if isinstance(outputs, tuple | list) else [outputs])]
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporters talk about their own internals."""
+def _silenced() -> Iterator[None]:
+    """Silence the exporters' logs, warnings and prints, which concern only their own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

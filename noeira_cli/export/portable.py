@@ -24,28 +24,28 @@ class Portable(nn.Module):
             self.greedy = nn.Sequential(self.greedy.model.encoder, SquashedGaussian(self.greedy.model.prior))
         self.observation_size = policy.observation_size
         self.state_size = self.greedy.memory_size if isinstance(self.greedy, Recurrent) else 0
-        self.inputs = ["obs", "state"][: 1 + bool(self.state_size)]
-        self.outputs = ["action", "next_state"][: len(self.inputs)]
+        self.inputs = ["obs", "state"] if self.state_size else ["obs"]
+        self.outputs = ["action", "next_state"] if self.state_size else ["action"]
         self.eval()
 
     def forward(self, obs: Tensor, state: Tensor | None = None) -> Any:
-        seen = self.normaliser(obs)
+        normalised = self.normaliser(obs)
         if not isinstance(self.greedy, Recurrent):
-            return self.actions(self.greedy(seen))
-        action, state = self.greedy(seen, state)
+            return self.actions(self.greedy(normalised))
+        action, state = self.greedy(normalised, state)
         return (self.actions(action), state) if self.state_size else self.actions(action)
 
     def traced(self) -> torch.export.ExportedProgram:
-        """For any size of batch."""
+        """Trace the policy with torch.export, with a dynamic batch size."""
         example = torch.zeros(3, self.observation_size), torch.zeros(3, self.state_size)
         batch = {0: torch.export.Dim("batch")}
         return torch.export.export(self, example[: len(self.inputs)], dynamic_shapes=[batch] * len(self.inputs))
 
 
 def describe(portable: Portable, policy: Policy, task: dict[str, Any], origin: dict[str, Any]) -> dict[str, Any]:
-    """`task` is a checkpoint's `spaces`."""
+    """Return the metadata that is stored with an export. `task` is a checkpoint's `spaces` entry."""
     action = to_plain(policy.action_space)
-    for side in {"low", "high"} & action.keys():  # JSON has no infinity, and these are what the policy is scaled to
+    for side in {"low", "high"} & action.keys():  # JSON has no infinity, so use the bounds the policy scales to
         action[side] = getattr(portable.actions, side).view(policy.action_space.shape).tolist()
     return origin | {
         "policy": "TD-MPC2's policy prior, without planning" if portable.is_prior else "deterministic",

@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class BinPolicy:
-    """`policy(obs)` gives actions for raw observations, [B, O]. With an LSTM, `policy(obs, state)` gives both."""
+    """`policy(obs)` returns actions for raw observations [B, O]. With an LSTM, `policy(obs, state)` adds the state."""
 
     def __init__(self, path: str | Path) -> None:
         self.layout = json.loads(Path(path).with_suffix(".json").read_text(encoding="utf-8"))
@@ -50,9 +50,9 @@ class BinPolicy:
 def _lstm(step: dict[str, Any], x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     hidden, cell = np.split(state, 2, axis=1)
     gates = x @ step["weight_ih"].T + step["bias_ih"] + hidden @ step["weight_hh"].T + step["bias_hh"]
-    admit, keep, new, show = np.split(gates, 4, axis=1)
-    cell = _sigmoid(keep) * cell + _sigmoid(admit) * np.tanh(new)
-    hidden = _sigmoid(show) * np.tanh(cell)
+    input_gate, forget_gate, candidate, output_gate = np.split(gates, 4, axis=1)
+    cell = _sigmoid(forget_gate) * cell + _sigmoid(input_gate) * np.tanh(candidate)
+    hidden = _sigmoid(output_gate) * np.tanh(cell)
     return hidden, np.hstack([hidden, cell])
 
 
@@ -65,9 +65,8 @@ def _apply(step: dict[str, Any], x: np.ndarray) -> np.ndarray:
         case "affine":
             return x * step["scale"] + step["shift"]
         case "layer_norm":
-            return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * step["scale"] + step[
-                "shift"
-            ]
+            standardised = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+            return standardised * step["scale"] + step["shift"]
         case "softmax":
             groups = x.reshape(len(x), -1, step["group"])
             powers = np.exp(groups - groups.max(2, keepdims=True))

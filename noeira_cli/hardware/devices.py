@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def choose(setting: str, local_rank: int = 0) -> tuple[torch.device, str, list[Fault]]:
-    """The device, why it was taken, and the faults if a GPU is present but had to be passed over.
+    """Return the device, the reason for choosing it, and the faults if a GPU is present but unusable.
 
     A machine's ranks take one GPU each, counting up from the one that the setting names.
     """

@@ -20,7 +20,7 @@ class Driver:
 
     @property
     def cuda_major(self) -> int:
-        """The newest CUDA that it runs. Unknown counts as the newest that torch is built for."""
+        """The newest major CUDA version that the driver runs. If unknown, the newest that torch is built for."""
         return int(self.cuda.partition(".")[0] or 13)
 
 
@@ -33,12 +33,12 @@ class TorchBuild:
 
     @property
     def requirement(self) -> str:
-        """For pip. The suffix makes it replace another build of the same version."""
+        """The pip requirement. Its +cu suffix makes pip replace another build of the same version."""
         return f"torch=={self.version}+{self._tag}"
 
     @property
     def index(self) -> str:
-        """Where pip finds it."""
+        """The URL of the pip index that has this build."""
         return f"https://download.pytorch.org/whl/{self._tag}"
 
     @property
@@ -67,13 +67,12 @@ def nvidia_driver() -> Driver | None:
         pynvml.nvmlInit()
         gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        capabilities = map(pynvml.nvmlDeviceGetCudaComputeCapability, gpus)
         return Driver(
             gpus=[pynvml.nvmlDeviceGetName(gpu) for gpu in gpus],
             version=pynvml.nvmlSystemGetDriverVersion(),
             cuda=f"{cuda // 1000}.{cuda % 1000 // 10}",
-            capabilities=tuple(
-                major + minor / 10 for major, minor in map(pynvml.nvmlDeviceGetCudaComputeCapability, gpus)
-            ),
+            capabilities=tuple(major + minor / 10 for major, minor in capabilities),
         )
     except pynvml.NVMLError as error:
         return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else Driver([], error=str(error))

@@ -14,7 +14,7 @@ _PCI = Path("/sys/bus/pci/devices")
 
 @dataclass(frozen=True)
 class Fault:
-    """`kind` is for scripts, and the rest for people."""
+    """A problem with the machine's setup. `kind` is an identifier for scripts; `cause` and `fix` are for people."""
 
     kind: str
     cause: str
@@ -22,9 +22,8 @@ class Fault:
 
 
 def torch_faults() -> list[Fault]:
-    """Why torch cannot use a GPU: empty if it can. There may be several reasons at once."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    """Return the reasons why torch cannot use a GPU, of which there may be several. Empty if it can."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return []
     driver, built_for = nvidia_driver(), torch.version.cuda
@@ -32,7 +31,7 @@ def torch_faults() -> list[Fault]:
         return [_without_driver(driver)]
 
     gpu, faults = driver.gpus[0], []
-    build = fitting_torch(driver) or DEFAULT_BUILD  # with none, the advice is to upgrade the driver too
+    build = fitting_torch(driver) or DEFAULT_BUILD  # if no build fits, the advice includes upgrading the driver
     install = f"pip install --force-reinstall {build.requirement} --index-url {build.index}"
     if built_for is None:
         cause = f"torch {torch.__version__} is a CPU-only build, though this machine has a GPU ({gpu})"
@@ -46,8 +45,9 @@ def torch_faults() -> list[Fault]:
     if first not in map(str, range(len(driver.gpus))) and not (first.startswith(("GPU-", "MIG-")) and faults):
         cause = f"the GPU ({gpu}) is hidden by CUDA_VISIBLE_DEVICES={visible!r}"
         faults.append(Fault("hidden_gpu", cause, "Run: unset CUDA_VISIBLE_DEVICES"))
-    said = str(caught[0].message).partition("\n")[0] if caught else "it gave no reason"
-    return faults or [Fault("cuda_failed", f"torch cannot start CUDA on {gpu} ({said})", f"Reboot, or run: {install}")]
+    reason = str(caught[0].message).partition("\n")[0] if caught else "it gave no reason"
+    cause = f"torch cannot start CUDA on {gpu} ({reason})"
+    return faults or [Fault("cuda_failed", cause, f"Reboot, or run: {install}")]
 
 
 def _without_driver(driver: Driver | None) -> Fault:

@@ -11,7 +11,7 @@ MAX_DEFAULT_THREADS = 8
 
 
 def share(processes: int) -> int:
-    """The threads for each of that many processes on this machine."""
+    """Return how many threads each process gets when `processes` of them share this machine."""
     threads = max(1, torch.get_num_threads() // processes)
     return threads if "OMP_NUM_THREADS" in os.environ else min(threads, MAX_DEFAULT_THREADS)
 

@@ -18,7 +18,7 @@ class Upload:
     """Several tensors that go to the GPU in one copy. Kernels may read `on_device`, but never write it."""
 
     def __init__(self, like: Mapping[str, Any], device: torch.device) -> None:
-        """`like` gives each one's name, shape and dtype. An entry may be a dict of observation groups."""
+        """`like` gives each tensor's name, shape and dtype. An entry may be a dict of observation groups."""
         tensors, structure = tree_flatten(dict(like))
         *starts, size = accumulate((-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors), initial=0)
         self._source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
@@ -31,7 +31,7 @@ class Upload:
         self._on_host, self.on_device = views(self._source), views(self._target)
 
     def send(self, values: Mapping[str, Any]) -> None:
-        """Queue the copy. Between two sends, wait for a `Download`: that shows that the earlier one has been read."""
+        """Queue the copy. Wait for a `Download` between two sends, so that the first has left the pinned buffer."""
         for name, value in values.items():
             assign(self._on_host[name], value)
         self._target.copy_(self._source, non_blocking=True)
@@ -50,6 +50,6 @@ class Download:
         self._arrived.record()
 
     def wait(self) -> Tensor:
-        """The values as they were at `start`. The next download overwrites them."""
+        """Wait for the copy, and return the values as they were at `start`. The next download overwrites them."""
         self._arrived.synchronize()
         return self._target

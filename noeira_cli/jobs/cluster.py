@@ -23,12 +23,12 @@ _CLUSTERS = {"submitit_slurm": "slurm", "submitit_local": "local"}
 _COMMON = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes", "name"}
 _COMMON |= {"stderr_to_stdout"}
 TIMEOUTS = 20
-"""How often a job may outlast `timeout_min`, unless the user says. The launcher's own default is never."""
+"""The default for how often a job that reaches `timeout_min` is requeued. Hydra's own default is never."""
 TERM_TO_WARNING_SECONDS = 60
 
 
 class Requeueable:
-    """What runs on the node. Each time it is started, it goes on from its folder's checkpoint."""
+    """The callable that submitit runs on the node. After a requeue, it resumes from its folder's checkpoint."""
 
     def __call__(self, config: dict[str, Any]) -> str | None:
         """Returns why the run did not reach its end, or None."""
@@ -38,7 +38,7 @@ class Requeueable:
             number = worker.start_or_continue(config)["signal"]
         except (UsageError, RunError) as error:
             return str(error)
-        # The run is saved, and submitit's handlers are back. The one for its warning requeues, and exits at once.
+        # The run is saved and submitit's signal handlers are restored. Its warning signal requeues the job and exits.
         if number in REQUEUE:
             signal.raise_signal(submitit.JobEnvironment._usr_sig())
         if number == signal.SIGTERM and submitit.JobEnvironment().cluster == "slurm":
@@ -46,7 +46,7 @@ class Requeueable:
         return f"It was stopped by {signal.Signals(number).name}." if number else None
 
     def checkpoint(self, config: dict[str, Any]) -> Any:
-        """What submitit runs after a requeue."""
+        """Tell submitit what to run after a requeue."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self, config)
@@ -74,7 +74,7 @@ class Launcher:
             )
 
     def executor(self, root: Path) -> Any:
-        """Its logs go below `root`."""
+        """Build the submitit executor, with its logs below `root`."""
         import submitit
 
         self.hydra.sweep.dir = yaml_files.literal(str(root.absolute()))
@@ -90,7 +90,7 @@ class Launcher:
         return executor
 
     def run(self, tally: Tally, root: Path) -> int | None:
-        """Submit the jobs and wait for them. Ctrl-C ends only the waiting, and is then returned."""
+        """Submit the jobs and wait for them. Ctrl-C stops only the waiting, and makes this return SIGINT."""
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         try:
@@ -122,6 +122,6 @@ class Launcher:
 
 
 def chosen(arguments: list[str]) -> str | None:
-    """The launcher's name, unless it is the default."""
+    """Return the name given as `hydra/launcher=`, or None for the default launcher."""
     name = dict(map(overrides.split, arguments)).get("hydra/launcher", "basic")
     return None if name == "basic" else name

@@ -26,12 +26,12 @@ class Planned(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        """Where it will write."""
+        """The job's run folder."""
         return Path(self.config["run_dir"])
 
 
 def plan(arguments: list[str], sources: Sources, here: bool) -> tuple[list[Planned], Path]:
-    """Every combination, validated, and the folder that holds them. A resumed run keeps its own folder.
+    """Return a validated job for each combination, and their parent folder. A resumed run keeps its own folder.
 
     Devices are checked only for jobs that run `here`.
     """
@@ -64,16 +64,16 @@ class Tally:
         self.failed: list[str] = []
 
     def fail(self, index: int, cause: str) -> None:
-        """The job at `index` did not run to its end."""
+        """Record and report that the job at `index` failed."""
         self.failed.append(self.jobs[index].label)
         write_line(sys.stderr, f"Job {index + 1} ({self.jobs[index].label}) failed: {cause}")
 
     def runs(self) -> list[Path]:
-        """The folders of the jobs that got as far as having one."""
+        """Return the folders of the jobs that got far enough to create a run."""
         return [job.folder for job in self.jobs if is_run(job.folder)]
 
     def raise_if_any_failed(self) -> None:
-        """So that the command's status is 1."""
+        """Raise a RunError that lists the failed jobs, if there are any, so that the exit status is 1."""
         if self.failed:
             raise RunError(f"{len(self.failed)} of {len(self.jobs)} jobs failed: {'; '.join(self.failed)}")
 

@@ -1,4 +1,4 @@
-"""A few jobs at a time, each in a child process with its own GPU and share of the threads."""
+"""Runs a few jobs at a time, each in a child process with its own GPU and share of the threads."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ POLL_SECONDS = 0.05
 
 
 class Child:
-    """A running job. Its lines are passed on behind `prefix`; with none, it keeps a terminal to itself."""
+    """A running job. Its output is relayed with `prefix` on each line; with no prefix, it draws on the terminal."""
 
     def __init__(self, config: dict[str, Any], environment: dict[str, str], prefix: str, quiet: bool) -> None:
         self.config, self._last_error = config, ""
@@ -42,7 +42,7 @@ class Child:
                     self._last_error = line.strip().removeprefix("error: ")
 
     def ended(self) -> bool:
-        """Whether it has, with all of its output passed on."""
+        """Return whether the process has exited. If it has, first finish relaying its output."""
         if self.process.poll() is None:
             return False
         for relay in self._relays:
@@ -52,7 +52,7 @@ class Child:
 
     @property
     def failure(self) -> str | None:
-        """Why it did not run to its end, once it has ended."""
+        """Why the job failed, or None if it succeeded. Read it only after `ended` returns True."""
         status = self.process.returncode
         if status < 0:
             hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
@@ -63,32 +63,32 @@ class Child:
 
 
 class Pool:
-    """While it is entered, stop signals go on to the children, which save and end. `signal` is the first."""
+    """A context manager that forwards stop signals to its jobs, which save and exit. `signal` is the first received."""
 
     def __init__(self, size: int) -> None:
         self.signal: int | None = None
         self._slots: list[Child | None] = [None] * size
 
     def __enter__(self) -> "Pool":
-        self._previous = {number: signal.signal(number, self._pass_on) for number in stop_signals()}
+        self._previous = {number: signal.signal(number, self._forward_signal) for number in stop_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.running and self.signal is None:  # an error here must not leave them training
-            self._pass_on(signal.SIGTERM, None)
+        if self.running and self.signal is None:  # an exception in the parent must not leave the children training
+            self._forward_signal(signal.SIGTERM, None)
         while self.running:
             self.wait()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def _pass_on(self, number: int, _: FrameType | None) -> None:
+    def _forward_signal(self, number: int, _: FrameType | None) -> None:
         self.signal = self.signal or number
         for child in self.running:
             child.process.send_signal(number)
 
     @property
     def running(self) -> list[Child]:
-        """Those that `wait` has not yet returned."""
+        """The children that `wait` has not yet returned."""
         return [child for child in self._slots if child is not None]
 
     @property
@@ -97,16 +97,16 @@ class Pool:
         return self.signal is None and None in self._slots
 
     def start(self, config: dict[str, Any], label: str, quiet: bool = False) -> Child:
-        """`config` is plain and resolved. A `quiet` job shows only its warnings and errors."""
+        """Start a job from a plain, resolved config. A `quiet` job shows only its warnings and errors."""
         slot, size = self._slots.index(None), len(self._slots)
         environment = {} if size == 1 else {"OMP_NUM_THREADS": str(threads.share(size))} | gpus_for(slot, config)
         child = self._slots[slot] = Child(config, environment, f"[{label}] " if quiet or size > 1 else "", quiet)
-        if self.signal is not None:  # it came while the child was being started
+        if self.signal is not None:  # the signal arrived while the child was being started
             child.process.send_signal(self.signal)
         return child
 
     def wait(self, watch: Callable[[Child], None] = lambda child: None) -> Child:
-        """The next child to end. Meanwhile `watch` is called on each, often."""
+        """Wait for the next child to exit, and return it. Each poll calls `watch` on every running child."""
         while True:
             for child in self.running:
                 if child.ended():
@@ -117,7 +117,7 @@ class Pool:
 
 
 def gpus_for(slot: int, config: dict[str, Any]) -> dict[str, str]:
-    """The slots take the visible GPUs in turn, and share them if there are too few. A named GPU is left alone."""
+    """Return a slot's CUDA_VISIBLE_DEVICES. GPUs are shared round-robin, and a job that names one is left alone."""
     count, wanted = torch.cuda.device_count(), config["trainer"]["processes"]
     if config["device"] not in ("auto", "cuda") or count <= wanted:
         return {}

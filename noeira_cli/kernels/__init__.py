@@ -1,1 +1,1 @@
-"""The kernel runner: one piece of eager PyTorch, run as it is, traced, compiled or captured."""
+"""Runs a kernel, a no-argument method in plain PyTorch, eagerly, traced, compiled or as a CUDA graph."""

@@ -14,13 +14,13 @@ from noeira_cli.paths import cache_dir
 
 
 def library(source: str, build: Callable[[Path], Path]) -> Path:
-    """The library for `source`. On a miss, `build` makes it in the scratch folder it is given."""
+    """Return the path of the cached library for `source`. On a miss, `build` makes it in a scratch folder."""
     key = hashlib.sha256(f"{_machine()}\n{source}".encode()).hexdigest()[:32]
     folder = cache_dir("kernels")
     path = folder / f"{key}.so"
     digest = path.with_suffix(".sha256")
     # Loading a damaged library would crash the process, so it is checked first.
-    if path.exists() and digest.exists() and digest.read_bytes() == _digest(path):
+    if path.exists() and digest.exists() and digest.read_bytes() == hashlib.sha256(path.read_bytes()).digest():
         return path
     with tempfile.TemporaryDirectory() as scratch:
         content = build(Path(scratch)).read_bytes()
@@ -32,13 +32,9 @@ def library(source: str, build: Callable[[Path], Path]) -> Path:
     return path
 
 
-def _digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
-
-
 @functools.cache
 def _machine() -> str:
-    """Code is built for the processor at hand, and a cluster's nodes may share one cache."""
+    """Describe the CPU and torch for the cache key: code is CPU-specific, and cluster nodes may share a cache."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())

@@ -31,7 +31,7 @@ PYTHON_HEADER_FIX = f"Run: sudo apt-get install python{sysconfig.get_python_vers
 
 
 @functools.cache
-def _find(name: str) -> str | None:
+def _working_compiler(name: str) -> str | None:
     path = shutil.which(name)
     if path is None:
         return None
@@ -44,7 +44,7 @@ def _find(name: str) -> str | None:
 
 def find_compiler() -> str | None:
     """The C++ compiler that Inductor would use, if it works."""
-    return _find(os.environ.get("CXX") or "g++")
+    return _working_compiler(os.environ.get("CXX") or "g++")
 
 
 def find_python_header() -> Path | None:
@@ -55,7 +55,7 @@ def find_python_header() -> Path | None:
 
 
 def missing_tool(device: torch.device) -> str | None:
-    """What keeps this machine from compiling for the device, and the fix. None if nothing does."""
+    """Return a message that names the missing compiler or header and its fix, or None if the device can compile."""
     if find_compiler() is None:
         return "No C++ compiler was found, so the kernels are not compiled, and run about half as fast. Install g++."
     if device.type == "cuda" and find_python_header() is None:
@@ -64,41 +64,37 @@ def missing_tool(device: torch.device) -> str | None:
 
 
 def _options(mode: str) -> dict[str, Any]:
-    """`torch.compile`'s modes, less their CUDA graphs: the runner captures the whole kernel itself."""
+    """Return Inductor's options for a `torch.compile` mode, without CUDA graphs: noeira captures kernels itself."""
     from torch._inductor import list_mode_options
 
-    if mode == "profiled":  # each loop and product then reports itself to torch's profiler
+    if mode == "profiled":  # each generated loop and matrix product then shows up in torch's profiler
         return _OPTIONS | {"cpp.enable_kernel_profile": True}
     return _OPTIONS | {key: value for key, value in list_mode_options(mode).items() if "cudagraphs" not in key}
 
 
 def compile_program(program: Program, mode: str = "default") -> Callable[[], Any]:
-    """Native code for `program`, from the cache if it is there. The program's graph is used up."""
+    """Compile `program`, or load it from the cache. Its graph may be modified, so do not use it again."""
     return _for_cpu(program, mode) if program.tensors[0].is_cpu else for_gpu(program, mode)
 
 
 def for_gpu(program: Program, mode: str = "default") -> Callable[[], Any]:
-    """Kernels called from Python: that needs no CUDA toolkit, and a CUDA graph removes the overhead.
+    """Compile to GPU functions launched from Python. That needs no CUDA toolkit, and a CUDA graph removes the overhead.
 
     Nothing here is particular to CUDA, so the tests also run it on CPU tensors.
     """
     from torch._inductor import standalone_compile
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("inductor"))
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about torch's own internals, and its advice to turn TF32 on
+    inputs: list[Any] = list(program.tensors)
+    options = {"config_patches": _options(mode) | _GPU_OPTIONS}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its internals, and advises TF32
         # Unlike `torch._inductor.compile`, this goes through Inductor's cache of whole graphs.
-        compiled = standalone_compile(
-            program.graph,
-            list(program.tensors),
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": _options(mode) | _GPU_OPTIONS},
-        )
+        compiled = standalone_compile(program.graph, inputs, dynamic_shapes="from_example_inputs", options=options)
     return torch.no_grad()(functools.partial(compiled, *program.tensors))
 
 
 def _for_cpu(program: Program, mode: str) -> Callable[[], Any]:
-    """One shared library for the whole program: no guards, and no Python between its operations."""
+    """Compile the whole program to one shared library, with no guards and no Python between its operations."""
     from noeira_cli.kernels import dense
 
     # Small loops stay on one thread. A thread that was woken spins for a while, on a core that the physics needs.
@@ -112,20 +108,18 @@ def _for_cpu(program: Program, mode: str) -> Callable[[], Any]:
         from torch._inductor import aot_compile
 
         library = folder / "kernel.so"
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about torch's own internals
-            aot_compile(
-                program.graph, tuple(program.tensors), options=options | {"aot_inductor.output_path": str(library)}
-            )
+        output = {"aot_inductor.output_path": str(library)}
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its own internals
+            aot_compile(program.graph, tuple(program.tensors), options=options | output)
         return library
 
-    path = cache.library(_describe(program, options), build)
+    path = cache.library(_cache_key(program, options), build)
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
     return functools.partial(runner.run, program.tensors)
 
 
-def _describe(program: Program, options: dict[str, Any]) -> str:
-    """All that the generated code depends on."""
+def _cache_key(program: Program, options: dict[str, Any]) -> str:
+    """Return the cache key's text: everything that the generated code depends on."""
     layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in program.tensors]
     attributes = [getattr(program.graph, str(node.target)) for node in program.graph.graph.find_nodes(op="get_attr")]
     constants = [(value.dtype, value.tolist()) if isinstance(value, Tensor) else value for value in attributes]

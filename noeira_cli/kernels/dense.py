@@ -30,7 +30,7 @@ _DECLARATION = (
 
 @torch.library.custom_op("noeira::noeira_dense", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def dense(a: Tensor, b: Tensor, bias: Tensor | None, gate: Tensor | None, relu: bool) -> Tensor:
-    """What dense.cpp computes."""
+    """Compute `a @ b + bias`, optionally with a ReLU, and zeroed where `gate <= 0`, as dense.cpp does."""
     out = a @ b if bias is None else a @ b + bias
     out = out.relu() if relu else out
     return out if gate is None else out.masked_fill(gate <= 0, 0)
@@ -52,16 +52,8 @@ def load(compiler: str) -> bool:
     def build(folder: Path) -> Path:
         library = folder / "dense.so"
         command = [compiler, "-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *flags]
-        command += [
-            "-mprfchw",
-            f"-I{root / 'include'}",
-            str(SOURCE),
-            f"-L{root / 'lib'}",
-            "-ltorch_cpu",
-            "-o",
-            str(library),
-        ]
-        subprocess.run(command, check=True, capture_output=True)
+        command += ["-mprfchw", f"-I{root / 'include'}", str(SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu"]
+        subprocess.run([*command, "-o", str(library)], check=True, capture_output=True)
         return library
 
     try:
@@ -72,12 +64,12 @@ def load(compiler: str) -> bool:
 
 
 def inductor_options() -> dict[str, Any]:
-    """Tells Inductor to call the C function directly."""
+    """Return the options that make Inductor call the C function directly."""
     return {"aot_inductor.custom_ops_to_c_shims": {torch.ops.noeira.noeira_dense.default: [_DECLARATION]}}
 
 
 def fuse(program: fx.GraphModule) -> None:
-    """Rewrite the program in place."""
+    """Replace, in place, each small matrix product and the bias, ReLU or ReLU gradient after it with `dense`."""
     graph = program.graph
     for product in list(graph.nodes):
         if product.target not in (aten.mm.default, aten.bmm.default) or not _fits(product):

@@ -14,13 +14,13 @@ _MISH_IS_LINEAR = 20.0
 
 
 def tanh(x: Tensor) -> Tensor:
-    """Near zero the quotient loses digits, so a Taylor series takes over."""
+    """Compute tanh with one exp. Near zero that quotient loses digits, so a Taylor series takes over."""
     if x.dtype != torch.float32:
         return NotImplemented
-    square, fall = x * x, torch.exp(-2 * x.abs())
+    square, decay = x * x, torch.exp(-2 * x.abs())
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    far = (1 - fall) / (1 + fall)
-    return torch.where(square < 0.03, series, torch.where(x < 0, -far, far))
+    quotient = (1 - decay) / (1 + decay)
+    return torch.where(square < 0.03, series, torch.where(x < 0, -quotient, quotient))
 
 
 def mish(x: Tensor) -> Tensor:
@@ -33,14 +33,14 @@ def mish(x: Tensor) -> Tensor:
 
 
 def mish_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    """The derivative of that."""
+    """Return `gradient` times the derivative of `mish` at `x`."""
     if x.dtype != torch.float32:
         return NotImplemented
     x = x.clamp(max=_MISH_IS_LINEAR)
     e = x.exp()
     n = e * (e + 2)
-    share = 1 / (n + 2)
-    return gradient * share * (n + 4 * x * (e * (e + 1) * share))
+    reciprocal = 1 / (n + 2)
+    return gradient * reciprocal * (n + 4 * x * (e * (e + 1) * reciprocal))
 
 
 aten = torch.ops.aten

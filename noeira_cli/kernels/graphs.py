@@ -55,7 +55,7 @@ class Captured:
 
 
 def capture(owner: nn.Module, kernel: Kernel) -> Captured:
-    """Capture a kernel that never reads the device, and is not itself a graph. No state changes."""
+    """Capture a kernel, leaving its state unchanged. It must make no host reads, and not already be a CUDA graph."""
     device = next(owner.buffers()).device
     side = torch.cuda.Stream(device)
     side.wait_stream(torch.cuda.current_stream(device))

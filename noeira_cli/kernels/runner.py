@@ -1,4 +1,4 @@
-"""Prepares a kernel in one of its ways. The code inside never knows which."""
+"""Prepares a kernel for an execution mode. The kernel's own code is the same in every mode."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +15,14 @@ Kernel = Callable[[], Any]
 
 
 def prepare(owner: nn.Module, function: Kernel, *, compiled: bool = False, mode: str = "default") -> Kernel:
-    """`function`, traced and perhaps compiled. No state changes."""
+    """Trace `function`, and compile it if `compiled`. The state of `owner` is left unchanged."""
     on_cpu = all(tensor.is_cpu for tensor in owner.buffers())
     program = trace(owner, function, FOR_CPU if compiled and on_cpu else None)
     return compile_program(program, mode) if compiled else program
 
 
 def in_turn(kernels: Sequence[Kernel]) -> Kernel:
-    """One kernel that calls each of these."""
+    """Return one kernel that calls each of these in order."""
 
     def run() -> None:
         for kernel in kernels:

@@ -43,7 +43,7 @@ def trace(owner: nn.Module, function: Callable[[], None], formulas: dict[Any, An
 
     It is recorded on fake tensors, so it raises where the function reads a value, makes a shape
     that depends on data, or uses a tensor that is not a parameter or buffer of `owner`.
-    `formulas` are recorded in place of the operators that they stand under.
+    `formulas` maps operators to the decompositions that are recorded in their place.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -1,1 +1,1 @@
-"""What a run tells people and other programs."""
+"""A run's output: displays, metric loggers, comparisons and videos."""

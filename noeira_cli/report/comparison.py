@@ -1,13 +1,14 @@
 """Groups runs by their settings, and sums up each group's seeds."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from noeira_cli.report.display import typed
+from noeira_cli.report.display import duration, number, typed
 from noeira_cli.report.logger import Row
 
 RESAMPLES = 10_000
@@ -17,7 +18,7 @@ _INCIDENTAL = ("seed", "run_dir", "resume", "trust", "tuned", "trainer.log_every
 
 @dataclass(frozen=True)
 class Run:
-    """`config` is flat. `status` is a summary's, or `unfinished` for a run that is live or was killed."""
+    """One run. `config` is flat. `status` comes from its summary, or is `unfinished` if it is live or was killed."""
 
     folder: Path
     config: dict[str, Any]
@@ -25,7 +26,7 @@ class Run:
     status: str
 
     def curve(self) -> np.ndarray:
-        """[points, 3] of step, time and return: evaluations, or training episodes until there is one."""
+        """Return [points, 3] rows of step, time and return: from evaluations, or training if there are none yet."""
         name = "eval_return" if self.evaluated else "episode_return"
         return np.array([(row["step"], row["time"], row[name]) for row in self.rows if name in row]).reshape(-1, 3)
 
@@ -35,16 +36,13 @@ class Run:
         return any("eval_return" in row for row in self.rows)
 
 
+def _is_incidental(key: str) -> bool:
+    return key in _INCIDENTAL or key.startswith("logger.")
+
+
 def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Runs that differ only in their seed, under a label of the settings that tell the groups apart."""
-    settings = [
-        {
-            key: typed(value)
-            for key, value in run.config.items()
-            if key not in _INCIDENTAL and not key.startswith("logger.")
-        }
-        for run in runs
-    ]
+    """Group runs that differ only in their seed. Each group's label lists the settings that tell it from the rest."""
+    settings = [{key: typed(value) for key, value in run.config.items() if not _is_incidental(key)} for run in runs]
     # A key is shown only if it varies among runs of one env and agent. Otherwise their names account for it.
     families: dict[tuple[Any, ...], list[dict[str, str]]] = {}
     for one in settings:
@@ -62,7 +60,7 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def by_seed(runs: Sequence[Run]) -> list[list[Run]]:
-    """Repeats of one seed are not independent, so they are averaged before anything else."""
+    """Group runs by seed. Repeats of one seed are not independent, so callers average them first."""
     seeds = dict.fromkeys(typed(run.config.get("seed")) for run in runs)
     return [[run for run in runs if typed(run.config.get("seed")) == seed] for seed in seeds]
 
@@ -74,8 +72,27 @@ def bootstrap(values: np.ndarray) -> np.ndarray:
     return np.stack([values.mean(0), *np.percentile(weights @ values, [2.5, 97.5], axis=0)])
 
 
+def cells(runs: Sequence[Run]) -> list[str]:
+    """Format one group as table cells: seeds, final return, best return, steps, time and status."""
+    scored = [run for run in runs if len(run.curve())]
+    evaluated = all(run.evaluated for run in scored)
+
+    def interval(score: Callable[[np.ndarray], float]) -> str:
+        values = [np.mean([score(run.curve()[:, 2]) for run in repeats]) for repeats in by_seed(scored)]
+        if not values:
+            return "-"
+        mean, low, high = map(number, bootstrap(np.array(values)))
+        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + ("" if evaluated else "*")
+
+    steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
+    seeds, statuses = len(by_seed(runs)), Counter(run.status for run in runs)
+    count = str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)"
+    status = ", ".join(f"{total} {name}" if len(statuses) > 1 else name for name, total in statuses.items())
+    return [count, interval(lambda returns: returns[-1]), interval(np.max), f"{steps:,.0f}", duration(seconds), status]
+
+
 def plot(groups: dict[str, list[Run]], out: Path) -> None:
-    """Mean return against steps and against time, with the interval as a band, as far as all seeds go."""
+    """Plot mean return against steps and against time, with a 95% band, over the range that all seeds cover."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -93,7 +110,7 @@ def plot(groups: dict[str, list[Run]], out: Path) -> None:
                 x = x if len(x) <= 400 else np.linspace(x[0], x[-1], 400)
                 returns = [np.mean([np.interp(x, c[:, column], c[:, 2]) for c in repeats], 0) for repeats in seeds]
                 mean, low, high = bootstrap(np.stack(returns))
-                name = f"{label} ({len(seeds)} seed{'s' * (len(seeds) > 1)})" if axes is by_step else None
+                name = f"{label} ({len(seeds)} {'seeds' if len(seeds) > 1 else 'seed'})" if axes is by_step else None
                 axes.plot(x / unit, mean, color=f"C{index}", marker="." if len(x) <= 20 else "", label=name)
                 axes.fill_between(x / unit, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
         by_step.set(xlabel="environment steps", ylabel="return")

@@ -24,7 +24,7 @@ def chart(series: Sequence[tuple[Points, str]], width: int, height: int) -> Text
     for points, style in lines:
         x = points[:, 0] / end * (2 * columns - 1)
         y = (high - points[:, 1]) / (high - low or 1) * (4 * height - 1)
-        # Four samples to a dot keep steep stretches joined.
+        # Four samples per dot leave no gaps where the line is steep.
         across = np.linspace(x[0], x[-1], int(4 * (x[-1] - x[0])) + 1)
         dot_x, dot_y = across.round().astype(int), np.interp(across, x, y).round().astype(int)
         np.bitwise_or.at(cells, (dot_y // 4, dot_x // 2), _BITS[dot_y % 4, dot_x % 2])

@@ -21,21 +21,21 @@ from noeira_cli.report.display import Display, Plan, agent_metrics, duration, nu
 from noeira_cli.report.logger import Row
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
-_OF_A_POLICY = "/episode_return"
+_POLICY_RETURN = "/episode_return"
 _POLICY_STYLES = ("red", "cyan", "yellow", "green", "magenta", "blue")
 _RATE_SECONDS = 10
 _FIXED_LINES = 13
 
 
 def choose_display() -> Display:
-    """The dashboard on a terminal that can redraw, and plain lines anywhere else."""
+    """Return the dashboard on a terminal that can redraw, and the plain display anywhere else."""
     console = Console()
     live = sys.stdout.isatty() and not console.is_dumb_terminal and console.encoding.startswith("utf")
     return Dashboard(console) if live else Display()
 
 
 class Dashboard(Display):
-    """Rich redraws it from a thread of its own, which only reads the plain values kept here."""
+    """The live display. Rich redraws it from its own thread, which only reads the plain values kept here."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -69,7 +69,7 @@ class Dashboard(Display):
         self.plan, self._steps = plan, plan.first_step
         for row in plan.earlier_rows:
             self.log(row, {})
-        self._zero = time.monotonic() - self._latest.get("time", 0)
+        self._began = time.monotonic() - self._latest.get("time", 0)
         self._live.start(refresh=True)
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class Dashboard(Display):
             self._activity = None
 
     def prepared(self, ways: dict[str, str]) -> None:
-        self._kernels = ", ".join(f"{name} {way}" for name, way in ways.items())
+        self._kernels = ", ".join(f"{name} {mode}" for name, mode in ways.items())
 
     def advance(self, steps: int, updates: int) -> None:
         self._steps, now, marks = steps, time.monotonic(), self._marks
@@ -93,14 +93,13 @@ class Dashboard(Display):
         while len(marks) > 2 and now - marks[0][0] > _RATE_SECONDS:
             marks.popleft()
         then, steps_then, updates_then = marks[0]
-        self._rates = (
-            ((steps - steps_then) / (now - then), (updates - updates_then) / (now - then)) if now > then else None
-        )
+        elapsed = now - then
+        self._rates = ((steps - steps_then) / elapsed, (updates - updates_then) / elapsed) if elapsed > 0 else None
 
     def log(self, row: Row, phases: dict[str, float]) -> None:
         self._latest, self._phases = self._latest | row, phases
         for name in row:
-            if name in _CURVES or name.endswith(_OF_A_POLICY):
+            if name in _CURVES or name.endswith(_POLICY_RETURN):
                 self._curves.setdefault(name, []).append((row["step"], row[name]))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -108,9 +107,9 @@ class Dashboard(Display):
         facts = Table.grid(padding=(0, 1), expand=True)
         facts.add_column(style="dim", width=7)
         facts.add_column(ratio=1)
-        learned = self._learned(options.max_width - 12)
+        metrics = self._metric_lines(options.max_width - 12)
         for label, text in (
-            *learned,
+            *metrics,
             ("time", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
             ("where", plan.placement),
             ("ratio", plan.ratio),
@@ -119,16 +118,16 @@ class Dashboard(Display):
         ):
             if text is not None:
                 facts.add_row(_line(label), _line(text))
-        height = max(2, min(12, console.height - _FIXED_LINES - len(learned)))
+        height = max(2, min(12, console.height - _FIXED_LINES - len(metrics)))
         body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
         yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")
 
-    def _learned(self, width: int) -> list[tuple[str, str]]:
-        """Labelled lines of the agent's metrics, or of each policy's."""
+    def _metric_lines(self, width: int) -> list[tuple[str, str]]:
+        """Return (label, line) pairs that show the agent's metrics, or each policy's."""
         words: dict[str, list[str]] = {}
         for key, value in agent_metrics(self._latest).items():
             tag, _, name = key.rpartition("/")
-            if not key.endswith(_OF_A_POLICY):
+            if not key.endswith(_POLICY_RETURN):
                 words.setdefault(tag or "learner", []).append(f"{name}\xa0{number(value)}")
         lines = [
             ("" if index else label, line)
@@ -148,10 +147,10 @@ class Dashboard(Display):
     def _speed(self) -> Spinner | Text:
         now = time.monotonic()
         if activity := self._activity:
-            note = " (cached for next time)" * activity[0].startswith("compiling")
+            note = " (cached for next time)" if activity[0].startswith("compiling") else ""
             self._spinner.update(text=_line(f"{activity[0]}: {now - activity[1]:.0f} s{note}"))
             return self._spinner
-        text = f"{duration(now - self._zero)} elapsed"
+        text = f"{duration(now - self._began)} elapsed"
         if rates := self._rates:
             if rates[1]:
                 text += f"  {duration(max(self.plan.total_steps - self._steps, 0) / rates[0])} left"
@@ -159,13 +158,13 @@ class Dashboard(Display):
         return _line(text)
 
     def _returns(self, width: int, height: int) -> tuple[Text, Text]:
-        """Returns once episodes have ended. Until then the reward per step shows whether it learns."""
+        """Build the legend and the chart: episode returns, or the reward per step until an episode has ended."""
         styles = {"episode_return": "cyan", "eval_return": "green"}
         drawn = styles if self._curves["episode_return"] else {"mean_reward": "magenta"}
         labels = dict(zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True))
-        if policies := [name for name in list(self._curves) if name.endswith(_OF_A_POLICY)]:
+        if policies := [name for name in list(self._curves) if name.endswith(_POLICY_RETURN)]:
             drawn = dict(zip(policies, itertools.cycle(_POLICY_STYLES), strict=False))
-            labels = {name: name.replace(_OF_A_POLICY, " return") for name in policies}
+            labels = {name: name.replace(_POLICY_RETURN, " return") for name in policies}
         legend = _line("")
         for name, label in labels.items():
             value = number(self._latest[name]) if name in self._latest else "-"

@@ -13,7 +13,7 @@ from noeira_cli.report.logger import Row
 
 HEARTBEAT_SECONDS = 10
 _SHOWN = ("mean_reward", "episode_return", "eval_return")
-_UNSHOWN = {"step", "time", "updates", "steps_per_second", "episode_length", "eval_std", *_SHOWN}
+_NOT_AGENT_METRICS = {"step", "time", "updates", "steps_per_second", "episode_length", "eval_std", *_SHOWN}
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Plan:
     folder: str
     total_steps: int
     ratio: str
-    """How much learning each sample gets."""
+    """The update-to-data ratio, in words."""
     first_update: int
     devices: dict[str, str]
     first_step: int
@@ -34,17 +34,17 @@ class Plan:
 
     @property
     def placement(self) -> str:
-        """Where each part runs."""
+        """The device of each part, as one line of text."""
         return ", ".join(f"{part} {place}" for part, place in self.devices.items())
 
 
 def number(value: float) -> str:
-    """Short, and with no exponent in the range where returns lie."""
+    """Format a number briefly, with no exponent in the usual range of returns."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:
-    """H:MM:SS."""
+    """Format seconds as H:MM:SS."""
     whole = int(seconds)
     return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
 
@@ -55,17 +55,17 @@ def typed(value: Any) -> str:
 
 
 def command_line(settings: Mapping[str, Any]) -> str:
-    """`key=value` for each."""
+    """Format settings as `key=value` arguments, separated by spaces."""
     return " ".join(f"{key}={typed(value)}" for key, value in settings.items())
 
 
 def agent_metrics(row: Row) -> Row:
-    """The losses and the like, whatever the agent calls them."""
-    return {name: value for name, value in row.items() if name not in _UNSHOWN}
+    """Return the agent's own metrics in a row, such as its losses."""
+    return {name: value for name, value in row.items() if name not in _NOT_AGENT_METRICS}
 
 
 class Display:
-    """Flushed lines with no escape codes."""
+    """Prints a run's progress as flushed lines with no escape codes."""
 
     def __enter__(self) -> "Display":
         return self
@@ -74,15 +74,15 @@ class Display:
         pass
 
     def note(self, text: str) -> None:
-        """Say something."""
+        """Print a message."""
         write_line(sys.stdout, text)
 
     def warn(self, text: str) -> None:
-        """Say that something is wrong."""
+        """Print a warning."""
         write_line(sys.stderr, f"warning: {text}")
 
     def begin(self, plan: Plan) -> None:
-        """The run is built."""
+        """Show the plan. Called once the run is built, before its first step."""
         self.plan = plan
         self.note(f"{plan.title}: {plan.total_steps:,} steps, {plan.ratio}\n{plan.placement}\nfolder: {plan.folder}")
 
@@ -103,14 +103,14 @@ class Display:
             finished.set()
 
     def prepared(self, ways: dict[str, str]) -> None:
-        """The kernels are ready."""
-        self.note("kernels: " + ", ".join(f"{name} {way}" for name, way in ways.items()))
+        """Show each kernel's execution mode, once they are all prepared."""
+        self.note("kernels: " + ", ".join(f"{name} {mode}" for name, mode in ways.items()))
 
     def advance(self, steps: int, updates: int) -> None:
-        """Called at every step."""
+        """Receive the step and update counts. Called at every step."""
 
     def log(self, row: Row, phases: dict[str, float]) -> None:
-        """A new row, and the seconds spent in each phase so far."""
+        """Show a new row of metrics. `phases` has the seconds spent in each phase so far."""
         shown = {name: row[name] for name in _SHOWN if name in row} | agent_metrics(row)
         parts = [f"step {row['step']:,}/{self.plan.total_steps:,}", duration(row["time"])]
         parts += [f"{row['steps_per_second']:,.0f} steps/s", *(f"{k} {number(v)}" for k, v in shown.items())]
@@ -118,7 +118,7 @@ class Display:
 
 
 class Silent(Display):
-    """For a process that another speaks for."""
+    """A display that prints nothing, for a process whose progress another one reports."""
 
     def note(self, text: str) -> None:
         pass
@@ -131,7 +131,7 @@ class Silent(Display):
 
 
 def write_line(stream: TextIO, text: str) -> None:
-    """In one piece, so that threads' lines do not mix. A closed pipe or a full log file must not end a run."""
+    """Write a line in one call, so that threads do not interleave. A closed pipe or a full disk must not end a run."""
     with contextlib.suppress(OSError, ValueError):
         encoding = stream.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding) + "\n", end="", file=stream, flush=True)

@@ -1,4 +1,4 @@
-"""run.json: who a run is to the outside world. It stays the same across resumes."""
+"""run.json: the id, name and clock under which trackers and servers know a run. They last across resumes."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from noeira_cli.report.logger import Row
 
 @dataclass
 class Identity:
-    """`clock` has a [step, origin] pair for each start: a later row's Unix time is origin + its `time`."""
+    """A run's id and name. `clock` has a [step, origin] per start: a later row's Unix time is origin + its `time`."""
 
     id: str
     name: str
@@ -21,7 +21,7 @@ class Identity:
 
     @classmethod
     def of(cls, folder: Path) -> "Identity":
-        """The folder's identity. One that has none gets a new one, which `save` makes last."""
+        """Read the folder's identity. If it has none, return a new one, which is not stored until `save`."""
         try:
             identity = cls(**json.loads((folder / "run.json").read_bytes()))
             if re.fullmatch(r"[\w-]+", identity.id) and identity.clock:
@@ -31,7 +31,7 @@ class Identity:
         return cls(uuid.uuid4().hex[:16], folder.resolve().name, [[0, time.time()]])
 
     def restart(self, step: int, seconds: float) -> None:
-        """The run goes on now from `step`, with `seconds` on its own clock."""
+        """Record that the run resumes now from `step`, with `seconds` of run time already elapsed."""
         self.clock = [*(entry for entry in self.clock if entry[0] < step), [step, time.time() - seconds]]
 
     def save(self, folder: Path) -> None:
@@ -39,6 +39,6 @@ class Identity:
         write_text(folder / "run.json", json.dumps(asdict(self)) + "\n")
 
     def unix_time(self, row: Row) -> float:
-        """When a row was logged."""
+        """Return the Unix time at which a row was logged."""
         origin = next((origin for step, origin in reversed(self.clock) if step < row["step"]), self.clock[0][1])
         return origin + row.get("time", 0)

@@ -1,4 +1,4 @@
-"""Where metrics go."""
+"""The logger interface, through which a run's metrics reach files and trackers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,21 +12,18 @@ if TYPE_CHECKING:
     from noeira_cli.report.identity import Identity
 
 Row = dict[str, float]
-"""Plain numbers, always with `step` and `time`."""
+"""One row of metrics by name, always with `step` and `time`."""
 
 
 def measurements(row: Row) -> Row:
-    """A row's finite values, without its two coordinates."""
-    return {
-        name: value
-        for name, value in row.items()
-        if name not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value)
-    }
+    """Return a row's finite values, without `step` and `time`."""
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return {name: value for name, value in numbers.items() if name not in ("step", "time") and math.isfinite(value)}
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What a logger learns before step 0, or before the first step of a resume."""
+    """The details that `Logger.start` receives, before step 0 or before the first step of a resume."""
 
     folder: Path
     identity: "Identity"
@@ -38,27 +35,27 @@ class RunInfo:
 
 
 class Logger:
-    """Takes rows. Only `log` is needed: any object that has it will do."""
+    """Receives rows of metrics. Only `log` is required: any object that has it will do."""
 
     def start(self, run: RunInfo) -> None:
-        """The run begins."""
+        """Called when the run starts or resumes."""
 
     def log(self, row: Row) -> None:
-        """One row. The loop waits for this, so it must be quick."""
+        """Record one row. The training loop waits for this, so it must be quick."""
 
     def flush(self) -> None:
-        """A checkpoint is about to be saved."""
+        """Called just before a checkpoint is saved."""
 
     def status(self) -> str | None:
-        """A line for the dashboard, which asks from its own thread."""
+        """Return a status line for the dashboard, which calls this from its own thread."""
         return None
 
     def close(self, status: str, outcome: str) -> None:
-        """The run ended as `done`, `stopped` or `failed`."""
+        """Called when the run ends. `status` is `done`, `stopped` or `failed`."""
 
 
 class Loggers(Logger):
-    """Several at once. One that fails is reported and dropped: it never stops training."""
+    """Forwards each call to several loggers. One that fails is reported and dropped: it never stops training."""
 
     def __init__(self, members: Sequence[Any]) -> None:
         self.members = list(members)

@@ -11,7 +11,7 @@ from noeira_cli.report.logger import Logger, Row, RunInfo
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The whole rows. A line torn by a crash, or still being written, is skipped."""
+    """Yield the file's complete rows. A line cut short by a crash, or still being written, is skipped."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -25,7 +25,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 class MetricsFile(Logger):
-    """Appends rows. While the disk is full they wait in memory, and no torn line is left."""
+    """Appends rows to the file. While the disk is full they wait in memory, and no partial line is left."""
 
     def __init__(self, path: Path, earlier: list[Row]) -> None:
         self.path, self.rows = path, earlier

@@ -43,11 +43,11 @@ def aim(camera: mujoco.MjvCamera, model: mujoco.MjModel) -> None:
 
 
 def draw(model: mujoco.MjModel, poses: np.ndarray, width: int, height: int) -> Iterator[np.ndarray]:
-    """One image for each pose."""
+    """Render one image for each pose."""
     model.vis.global_.offwidth, model.vis.global_.offheight = width, height
     if os.environ.get("MUJOCO_GL") == "osmesa":  # these cost software rendering most of its time
         model.vis.quality.offsamples, model.vis.quality.shadowsize = 0, 1024
-    # Planes collide everywhere but are drawn to their size, and a good gait outruns that.
+    # A plane collides everywhere but is drawn at a finite size, so large ones are moved along with the robot.
     planes = np.flatnonzero((model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (model.geom_size[:, 0] >= 10))
     data, camera = mujoco.MjData(model), mujoco.MjvCamera()
     aim(camera, model)
@@ -58,9 +58,8 @@ def draw(model: mujoco.MjModel, poses: np.ndarray, width: int, height: int) -> I
             mujoco.mj_forward(model, data)
             for plane in planes:
                 span = model.geom_size[plane, :2] / 1.5
-                data.geom_xpos[plane, :2] += span * np.round(
-                    (data.subtree_com[0, :2] - data.geom_xpos[plane, :2]) / span
-                )
+                offset = data.subtree_com[0, :2] - data.geom_xpos[plane, :2]
+                data.geom_xpos[plane, :2] += span * np.round(offset / span)
             renderer.update_scene(data, camera)
             yield renderer.render()
 
@@ -73,17 +72,16 @@ def write(folder: Path, out: Path) -> None:
     stride = int(np.ceil(1 / (episode["seconds"] * MAX_FPS[suffix]) - 1e-6))
     seconds = float(episode["seconds"]) * stride
     if "poses" in episode:
-        frames = draw(
-            mujoco.MjModel.from_binary_path(str(folder / "model.mjb")), episode["poses"][::stride], *SIZES[suffix]
-        )
+        model = mujoco.MjModel.from_binary_path(str(folder / "model.mjb"))
+        frames = draw(model, episode["poses"][::stride], *SIZES[suffix])
     else:
         frames = iter(episode["frames"][::stride])
-    # Under a plain name first: ffmpeg and imageio both read meaning into odd characters.
+    # Write to a plain file name first, because ffmpeg and imageio both interpret special characters.
     plain = folder / f"video{suffix}"
-    options: dict[str, Any] = (
-        {"duration": 1000 * seconds, "loop": 0} if suffix == ".gif" else {"fps": 1 / seconds, "macro_block_size": 2}
-    )
-    writer: Any = imageio.get_writer(plain, **options)
+    if suffix == ".gif":
+        writer: Any = imageio.get_writer(plain, duration=1000 * seconds, loop=0)
+    else:
+        writer = imageio.get_writer(plain, fps=1 / seconds, macro_block_size=2)
     with writer:
         for frame in frames:
             writer.append_data(frame)

@@ -10,7 +10,7 @@ import pynvml
 
 
 class SystemGauge:
-    """This process's CPU use and memory, and its GPU's through NVML, which makes no CUDA call."""
+    """Reports this process's CPU and memory use, and its GPU's through NVML, which makes no CUDA call."""
 
     def __init__(self, gpu_uuid: str | None = None) -> None:
         self._then, self._text = (time.monotonic(), time.process_time()), ""

@@ -9,7 +9,7 @@ from rich.text import Text
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are text, never markup. They fold on a terminal, and stay on one line in a pipe."""
+    """Print a table of literal text, never Rich markup. Cells wrap on a terminal, and stay on one line in a pipe."""
     table = Table(*heads, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"

@@ -17,7 +17,7 @@ RETRY_SECONDS, CLOSE_SECONDS = 30.0, 30.0
 
 
 class Tracker(Logger):
-    """A slow or failing tracker costs the loop nothing. A resumed run continues the same tracker run."""
+    """Logs from a thread, so a slow or failing tracker never delays training. A resume continues its tracker run."""
 
     package: ClassVar[str]
     module: ClassVar[str]
@@ -35,7 +35,7 @@ class Tracker(Logger):
         raise NotImplementedError
 
     def write(self, rows: list[Row]) -> None:
-        """Hand over some rows."""
+        """Send a batch of rows to the tracker."""
         raise NotImplementedError
 
     def finish(self, status: str) -> None:
@@ -44,7 +44,7 @@ class Tracker(Logger):
 
     def start(self, run: RunInfo) -> None:
         self.run = run
-        self.library: Any = importlib.import_module(self.module)  # here, since imports can race between threads
+        self.library: Any = importlib.import_module(self.module)  # not in the thread, where imports can race
         self._thread.start()
 
     def log(self, row: Row) -> None:
@@ -81,13 +81,13 @@ class Tracker(Logger):
 
 
 class TensorBoard(Tracker):
-    """Event files in the run's tensorboard/ folder."""
+    """Writes event files to the run's tensorboard/ folder."""
 
     package, module = "tensorboard", "torch.utils.tensorboard"
 
     def open(self) -> None:
         run = self.run
-        # On a resume, TensorBoard forgets what the run logged after its checkpoint.
+        # On a resume, `purge_step` makes TensorBoard drop what the run logged after its checkpoint.
         self._writer = self.library.SummaryWriter(run.folder.absolute() / "tensorboard", purge_step=run.step + 1)
         lines = (f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in run.config.items())
         self._writer.add_text("config", "\n".join(lines), run.step)
@@ -103,7 +103,7 @@ class TensorBoard(Tracker):
 
 
 class WeightsAndBiases(Tracker):
-    """Its local files go in the run's wandb/ folder."""
+    """Logs to Weights & Biases, with its local files in the run's wandb/ folder."""
 
     package = module = "wandb"
 
@@ -115,11 +115,8 @@ class WeightsAndBiases(Tracker):
         mode: Literal["online", "offline"] | None = None,
     ) -> None:
         super().__init__()
-        self._names = {
-            "project": project or os.environ.get("WANDB_PROJECT", "noeira"),
-            "entity": entity,
-            "group": group,
-        }
+        project = project or os.environ.get("WANDB_PROJECT", "noeira")
+        self._names = {"project": project, "entity": entity, "group": group}
         self._mode = mode or os.environ.get("WANDB_MODE", "online")
 
     def open(self) -> None:
@@ -165,7 +162,7 @@ class MLflow(Tracker):
                 "logger.mlflow.tracking_uri is saved with the run, so put one with a password in MLFLOW_TRACKING_URI."
             )
         self._uri, self._experiment = tracking_uri, experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "noeira")
-        # By default it retries one request for minutes. The thread retries anyway.
+        # By default MLflow retries one request for minutes. The tracker's thread does its own retrying.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
@@ -183,10 +180,9 @@ class MLflow(Tracker):
         self._logged = max((metric.step for metric in client.get_metric_history(self._id, "updates")), default=-1)
         # A parameter can be set only once, so what a resume changes becomes a tag.
         config, entities = {key: str(value) for key, value in self.run.config.items()}, self.library.entities
-        params = [entities.Param(key, value) for key, value in config.items() if key not in run.data.params]
-        changed = [
-            entities.RunTag(key, value) for key, value in config.items() if run.data.params.get(key, value) != value
-        ]
+        stored = run.data.params
+        params = [entities.Param(key, value) for key, value in config.items() if key not in stored]
+        changed = [entities.RunTag(key, value) for key, value in config.items() if stored.get(key, value) != value]
         client.log_batch(self._id, params=params, tags=changed)
 
     def write(self, rows: list[Row]) -> None:

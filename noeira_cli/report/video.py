@@ -33,7 +33,7 @@ def check_target(path: Path) -> Path:
 
 
 def find_opengl() -> str | None:
-    """The first of MuJoCo's back ends that draws here with no display."""
+    """Return the first of MuJoCo's OpenGL back ends that renders here with no display, or None."""
     native = ["cgl"] if sys.platform == "darwin" else ["egl", "osmesa"]
     chosen = os.environ.get("MUJOCO_GL")
     return next((gl for gl in dict.fromkeys([chosen, *native]) if gl and not _play(["probe"], gl).returncode), None)
@@ -41,14 +41,14 @@ def find_opengl() -> str | None:
 
 def _play(arguments: list[str], gl: str) -> subprocess.CompletedProcess[str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENGL_PLATFORM"}
-    # In a scratch folder, where MuJoCo's log file does no harm. -P keeps this package off its path.
+    # Run in a scratch folder, where MuJoCo's log file does no harm. -P keeps this package off the child's path.
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-P", str(_PLAYER), *arguments]
         return subprocess.run(command, env=environment | {"MUJOCO_GL": gl}, cwd=scratch, capture_output=True, text=True)
 
 
 class Film:
-    """The first environment's poses or, for a task that draws itself, its frames."""
+    """Records the first environment's poses or, for a task that draws itself, its frames."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -59,7 +59,7 @@ class Film:
             raise UsageError(f"{type(task).__name__} cannot be drawn. Give it a render() method that returns an image.")
 
     def capture(self) -> None:
-        """Record the present moment."""
+        """Record the current pose or frame."""
         if (scene := self.task.scene()) is not None:
             self.scenes.append(scene)
         elif self.failure is None:
@@ -96,14 +96,13 @@ class Film:
                 np.savez(f"{scratch}/episode.npz", frames=np.stack(self.frames), seconds=1 / self.task.render_fps)
             result = _play([mode, scratch, *more], gl)
         if result.returncode:
-            said = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
+            cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
             raise RenderError(
-                f"The renderer failed ({said}). It needs OpenGL: libosmesa6 for video, libgl1 for a window."
+                f"The renderer failed ({cause}). It needs OpenGL: libosmesa6 for video, libgl1 for a window."
             )
 
 
 def _require_opengl() -> str:
-    gl = find_opengl()
-    if gl is None:
+    if (gl := find_opengl()) is None:
         raise RenderError(NO_OPENGL)
     return gl

@@ -11,6 +11,7 @@ from noeira_cli.envs.physics import backends
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.hardware import devices, memory, threads
 from noeira_cli.ranges import Count, Positive
+from noeira_cli.report.display import command_line
 from noeira_cli.tuning.probe import Reading, probe
 from noeira_cli.tuning.variation import varied
 
@@ -44,8 +45,15 @@ def largest(fits: Callable[[int], bool], start: int, most: int) -> int:
     return low
 
 
+def cells(settings: Settings, reading: Reading) -> list[str]:
+    """Format one trial as table cells: its settings, speed and memory."""
+    if reading.failure is not None:
+        return [command_line(settings), reading.failure, ""]
+    return [command_line(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]
+
+
 class Autotune:
-    """Tries places, then thread counts, then sizes. A key in `named` was set by the user, and is not varied."""
+    """Tunes the device and physics back end, then threads, then sizes. Keys the user set, in `named`, stay fixed."""
 
     def __init__(
         self, start: Config, options: Options, named: set[str], show: Callable[[Settings, Reading], None]
@@ -54,11 +62,11 @@ class Autotune:
         self.trials: list[tuple[Settings, Reading]] = []
 
     def config(self, settings: Settings) -> Config:
-        """The start with these settings."""
+        """Return the starting config with these settings applied."""
         return varied(self.start, settings)
 
     def measure(self, settings: Settings) -> Reading:
-        """Each combination is run once."""
+        """Run a trial with these settings, or return the earlier reading if the same config has been tried."""
         for earlier, reading in self.trials:
             if self.config(earlier) == self.config(settings):
                 return reading
@@ -75,12 +83,12 @@ class Autotune:
         return reading
 
     def fastest(self, candidates: list[Settings]) -> Settings:
-        """The first candidate that is as fast as any, give or take the noise."""
+        """Return the first candidate whose speed is within `NOISE` of the fastest."""
         speeds = [self.measure(settings).steps_per_second for settings in candidates]
         return next(one for one, speed in zip(candidates, speeds, strict=True) if speed * (1 + NOISE) >= max(speeds))
 
     def run(self) -> tuple[Settings, Settings]:
-        """The recommended settings, and the largest sizes that fit with them."""
+        """Run the search. Returns the recommended settings, and the largest sizes that fit with them."""
         count, places = self.start["env"]["num_envs"], self._places()
         best = self.fastest(places)
         if "trainer.threads" not in self.named:
@@ -90,12 +98,9 @@ class Autotune:
 
         # Physics on a GPU may lose with few environments and win with many, so it is always tried at every size.
         on_device = [name for name, backend in backends.BACKENDS.items() if backend.on_device]
-        scanned = [
-            best,
-            *(p for p in places if p.get("env.physics") in on_device and p["device"] != "cpu" and p != best),
-        ]
+        gpu_physics = [p for p in places if p.get("env.physics") in on_device and p["device"] != "cpu" and p != best]
         limits, candidates = [], []
-        for place in scanned:
+        for place in [best, *gpu_physics]:
             seen = len(self.trials)
             limits.append(self._largest(place, "env.num_envs", count, self.options.max_envs))
             candidates += [place, *sorted((s for s, _ in self.trials[seen:]), key=lambda s: s["env.num_envs"])]
@@ -110,7 +115,7 @@ class Autotune:
         return best, {"env.num_envs": max(limits), key: batch}
 
     def _leaves_time_to_learn(self, settings: Settings) -> bool:
-        """More environments than at the start must still each finish a few episodes, and PPO many batches."""
+        """Whether `total_steps` still gives each env a few episodes, and PPO many batches, if `num_envs` was raised."""
         count, agent = settings.get("env.num_envs", 0), self.start["agent"]
         horizon = agent.get("bptt_horizon") if agent.get("batch_size") == "auto" else 1
         each = max(LEAST_BATCHES * horizon, LEAST_EPISODES * (self.start["env"]["max_episode_steps"] or 1000))
@@ -123,7 +128,7 @@ class Autotune:
         return unit * largest(fits, start // unit, max(1, most // unit))
 
     def _places(self) -> list[Settings]:
-        """Each device with each physics back end, starting with what `auto` would take."""
+        """List every pairing of device and physics back end, starting with the one that `auto` would choose."""
         device, physics = self.start["device"], self.start["env"]["physics"]
         found = [device] if device != "auto" else list(dict.fromkeys([devices.choose("auto")[0].type, "cpu"]))
         if class_of("env", self.start).physics_backend is None:

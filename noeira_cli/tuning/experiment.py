@@ -14,10 +14,10 @@ _LEFT_OUT = ("run_dir", "resume", "trust", "logger", "seed", "policies", "tuned"
 
 
 def write_experiment(path: Path, config: Config, about: str) -> None:
-    """The groups' choices, and each setting that differs from theirs."""
+    """Write `config` as its choice for each config group, plus every setting that differs from their defaults."""
     choices = {section: name for section in PARTS if (name := _choice(section, config))}
     chosen = [f"{section}={name}" for section, name in choices.items()]
-    # Some defaults follow these two, and should go on doing so.
+    # Some defaults are interpolated from these two, and must still follow them in the experiment.
     leading = {"env.num_envs": config["env"]["num_envs"], "total_steps": config["total_steps"]}
     plain = to_plain(compose([*chosen, *(f"{key}={value}" for key, value in leading.items())], Sources()))
     changes = _differences({key: value for key, value in config.items() if key not in _LEFT_OUT}, plain)
@@ -30,7 +30,7 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
 
 
 def _choice(section: str, config: Config) -> str | None:
-    """The built-in choice of that name, or else one that builds the same class, or else a blank one if there is one."""
+    """Return a built-in choice with this section's class, preferably of the same name, or else `custom` or None."""
     key, name, names = PARTS[section][0], config[section]["name"], Sources().files(section)
     for candidate in sorted(names, key=lambda other: other != name):
         if classes.split(built_in_class(section, candidate)) == classes.split(config[section][key]):

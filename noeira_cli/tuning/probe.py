@@ -18,16 +18,16 @@ _SECONDS_PER_KERNEL, _MOST_CALLS = 0.25, 200
 
 
 class Reading(NamedTuple):
-    """`failure` is None for a config that ran."""
+    """The result of one trial. `failure` is None if the config ran."""
 
     failure: str | None
     steps_per_second: float = 0.0
     memory: float = 0.0
-    """Bytes on the learner's device at the peak, with the replay counted as full."""
+    """Peak bytes on the learner's device, with the replay buffer counted as full."""
 
 
 def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
-    """The child is killed when it passes either limit. `memory_cap` holds for the host and for a GPU alike."""
+    """Measure `config` in a child that is killed at either limit. `memory_cap` applies to host and GPU memory alike."""
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+") as log:
         answer = Path(scratch) / "answer.json"
         request = {"config": config, "memory_cap": memory_cap, "answer": str(answer)}
@@ -54,7 +54,7 @@ def probe(config: dict[str, Any], seconds: float, memory_cap: float) -> Reading:
 
 
 def _measure(config: dict[str, Any], memory_cap: float) -> tuple[float, int, bool]:
-    """Returns the steps a second, the memory that the parent cannot see in use, and whether that is a GPU's.
+    """Returns steps per second, the bytes that the parent's RSS reading misses, and whether those are GPU memory.
 
     Each kernel is timed alone, and counted as often as it runs, because a whole iteration could take minutes.
     """
@@ -93,15 +93,15 @@ def _measure(config: dict[str, Any], memory_cap: float) -> tuple[float, int, boo
 
 
 def _main(config: dict[str, Any], memory_cap: float, answer: str) -> None:
-    with contextlib.suppress(OSError):  # if the system must kill something, let it be this
+    with contextlib.suppress(OSError):  # make this process the OOM killer's first choice
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         result: list[Any] = [None, *_measure(config, memory_cap)]
-    except Exception as error:  # a refusal, or whatever a library raises when it cannot allocate
+    except Exception as error:  # a UsageError, or whatever a library raises when it cannot allocate
         text = describe_error(error)
         result = [OUT_OF_MEMORY if "memory" in text.lower() or "RESOURCE_EXHAUSTED" in text else text, 0, 0, False]
     Path(answer).write_text(json.dumps(result))
-    os._exit(0)  # without the seconds that tearing torch down can take
+    os._exit(0)  # skips torch's teardown, which can take seconds
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A few steady iterations under torch's profiler."""
+"""Runs a few steady-state training iterations under torch's profiler."""
 
 import dataclasses
 import time
@@ -19,20 +19,20 @@ _PHASE = "phase: "
 
 
 class Profile(NamedTuple):
-    """Seconds are totals. An operator's leave out those of the operators that it calls."""
+    """The profiler's results. Seconds are totals, and an operator's exclude the operators that it calls."""
 
     steps: int
     updates: int
     seconds: float
     phases: dict[str, float]
     operators: list[tuple[str, int, float]]
-    """Name, calls and seconds, with the dearest first."""
+    """Name, calls and seconds, with the most time-consuming first."""
     on_gpu: bool
     fallbacks: list[Fallback]
 
 
-class _Steady:
-    """Runs the loop's iterations from the first at which the agent acts and learns."""
+class _SteadyStateLoop:
+    """Fills the replay up to `learning_starts`, so that every iteration it then runs is past the warm-up."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.updates = engine, 0
@@ -41,7 +41,7 @@ class _Steady:
             engine.collect(iteration)
 
     def run(self, rounds: int) -> None:
-        """A round ends with the iteration at which it learns: for PPO, that is a whole batch."""
+        """Iterate until `rounds` iterations have made updates. For PPO, each round collects a whole batch."""
         while rounds:
             count = self.engine.iterate(self.iteration, self.updates, 0)
             self.iteration, self.updates, rounds = self.iteration + 1, self.updates + count, rounds - (count > 0)
@@ -50,7 +50,7 @@ class _Steady:
 
 
 def profile(config: Config, rounds: int, trace: Path, display: Display) -> Profile:
-    """The kernels are prepared as they would be for the whole run, in one process."""
+    """Profile `rounds` rounds in one process and write the trace. Kernels get the execution modes of a full run."""
     builder = EngineBuilder(config | {"trainer": config["trainer"] | {"processes": 1}}, display)
     on_gpu = builder.device.type == "cuda"
     with builder.process_settings():
@@ -60,11 +60,12 @@ def profile(config: Config, rounds: int, trace: Path, display: Display) -> Profi
         engine.prepare(config["total_steps"], display)
         display.prepared(engine.execution_modes)
         engine.reset()
-        steady = _Steady(engine)
+        steady = _SteadyStateLoop(engine)
         steady.run(1)
         iteration, updates = steady.iteration, steady.updates
         engine.timer = PhaseTimer(engine.device, mark=lambda name: torch.profiler.record_function(_PHASE + name))
-        with torch.profiler.profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as recorded:
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=activities) as recorded:
             began = time.perf_counter()
             steady.run(rounds)
             seconds = time.perf_counter() - began

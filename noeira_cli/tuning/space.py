@@ -15,7 +15,7 @@ _PUFFERLIB = {"int_uniform": "integer", "uniform_pow2": "pow2", "log_normal": "l
 
 
 class Dimension(NamedTuple):
-    """One setting's range. `logit` is even in log(x / (1 − x)), so it resolves values near 0 and near 1."""
+    """One setting's range. `logit` is uniform in log(x / (1 − x)), so it resolves values near 0 and near 1."""
 
     distribution: Literal["uniform", "integer", "pow2", "log", "logit", "choice"]
     min: float | None = None
@@ -23,11 +23,11 @@ class Dimension(NamedTuple):
     values: list[Any] | None = None
 
     def extremes(self) -> list[Any]:
-        """Values that stand for the whole range when it is checked."""
+        """Return the values to validate for this range: every choice, or else the two bounds."""
         return list(self.values or [self.min, self.max])
 
     def suggest(self, trial: Any, key: str) -> Any:
-        """A value, drawn by an Optuna trial."""
+        """Draw a value with an Optuna trial."""
         if self.values is not None:
             return json.loads(trial.suggest_categorical(key, [json.dumps(value) for value in self.values]))
         assert self.min is not None and self.max is not None
@@ -48,15 +48,15 @@ def _rounded(value: float) -> float:
 
 
 def find(name: str, sources: Sources) -> Path:
-    """A YAML file, by its path or by its name in a `search` folder."""
-    known = sources.files("search")
-    if user_path(name).is_file() or name in known:
-        return user_path(name) if user_path(name).is_file() else known[name]
+    """Find a search space's YAML file, by its path or by its name in a `search` folder."""
+    known, path = sources.files("search"), user_path(name)
+    if path.is_file() or name in known:
+        return path if path.is_file() else known[name]
     raise UsageError(f"There is no search space {name!r}. Give a YAML file as sweep.space=FILE. {suggest(name, known)}")
 
 
 def read(file: Path) -> dict[str, Dimension]:
-    """The space in a file. Its keys may be dotted or nested."""
+    """Read the search space in a file. Its keys may be dotted or nested."""
     try:
         space = parse(yaml_files.read_literal(file))
     except UsageError as error:
@@ -69,7 +69,7 @@ def read(file: Path) -> dict[str, Dimension]:
 
 
 def parse(tree: dict[str, Any], prefix: str = "") -> dict[str, Dimension]:
-    """Checked dimensions, by dotted key. A bare list is a choice."""
+    """Validate a search space, and return its dimensions by dotted key. A bare list is a choice."""
     space: dict[str, Dimension] = {}
     for name, entry in tree.items():
         key = f"{prefix}{name}"

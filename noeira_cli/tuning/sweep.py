@@ -31,16 +31,17 @@ Curve = list[tuple[float, float]]
 
 
 def hopeless(curve: Curve, peers: list[Curve]) -> bool:
-    """Whether its best return so far is below the median of the finished trials' by the same point.
+    """Whether to prune a trial: its best return so far is below the finished trials' median at the same point.
 
     Returns often dip before they climb, so a trial gets half of its time, and is spared while it rises.
     """
     if len(curve) < 2 or curve[-1][1] > curve[-2][1] or len(peers) < PEERS_TO_PRUNE:
         return False
     now = curve[-1][0]
-    theirs = [max(seen) for peer in peers if (seen := [score for x, score in peer if x <= now])]
+    peer_bests = [max(seen) for peer in peers if (seen := [score for x, score in peer if x <= now])]
     early = now < SHARE_BEFORE_PRUNING * statistics.median(peer[-1][0] for peer in peers)
-    return not early and len(theirs) >= PEERS_TO_PRUNE and max(score for _, score in curve) < statistics.median(theirs)
+    best = max(score for _, score in curve)
+    return not early and len(peer_bests) >= PEERS_TO_PRUNE and best < statistics.median(peer_bests)
 
 
 @dataclass
@@ -52,21 +53,18 @@ class _Running:
 
 
 class Sweep:
-    """A trial's `label` names its folder, and lasts through interruptions. Optuna's own number does not."""
+    """Runs a plan's trials. A trial's `label` names its folder and, unlike Optuna's number, survives a resume."""
 
     def __init__(self, plan: SweepPlan, folder: Path) -> None:
         self.plan, self.folder, self.pareto = plan, folder, plan.options.method == "pareto"
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         url = URL.create("sqlite", database=(folder / "study.db").absolute().as_uri(), query={"uri": "true"})
-        directions: Any = ["maximize", "minimize"][: 1 + self.pareto]
         storage = url.render_as_string()
-        self.study = optuna.create_study(
-            storage=storage, study_name="sweep", directions=directions, load_if_exists=True
-        )
-        # A sweep that goes on must not draw its first trials again.
+        goals: Any = ["maximize", "minimize"] if self.pareto else ["maximize"]
+        self.study = optuna.create_study(storage=storage, study_name="sweep", directions=goals, load_if_exists=True)
+        # The seed depends on the trial count, so that a resumed sweep does not repeat its first draws.
         seed = derive_seed(plan.start["seed"], f"sweep from trial {len(self.study.trials)}") % 2**32
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             tpe = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed, multivariate=True, group=True)
         self.study.sampler = optuna.samplers.RandomSampler(seed) if plan.options.method == "random" else tpe
         self._running: dict[Child, _Running] = {}
@@ -88,14 +86,14 @@ class Sweep:
                 if waiting and pool.has_room:
                     self._start(pool, waiting.pop(0))
                 else:
-                    child = pool.wait(self._watch)
+                    child = pool.wait(self._prune_if_hopeless)
                     self._finish(self._running.pop(child), child.failure, interrupted=pool.signal is not None)
         return pool.signal
 
     def _start(self, pool: Pool, label: int) -> None:
         folder = self.folder / f"trial-{label:03}"
         earlier = [trial for trial in self.study.get_trials(False) if trial.user_attrs.get("label") == label]
-        if earlier:  # it was interrupted, so it goes on with the same settings from its own checkpoint
+        if earlier:  # an interrupted trial resumes from its own checkpoint, with the same settings
             self.study.enqueue_trial(earlier[-1].params)
             _wait_until_free(folder)
         trial = self.study.ask()
@@ -104,18 +102,18 @@ class Sweep:
         trial.set_user_attr("label", label)
         try:
             config = self.plan.config(settings) | {"run_dir": str(folder)}
-        except UsageError as error:  # settings that each fit, but not together
+        except UsageError as error:  # settings that are valid one by one, but not together
             self._finish(_Running(trial, folder), str(error), interrupted=False)
         else:
             self._running[pool.start(config, f"trial {label}", quiet=True)] = _Running(trial, folder)
 
     def _curve(self, folder: Path) -> Curve:
-        """Returns against steps or, when cost matters, against the seconds since the first row."""
+        """Read a trial's evaluation returns against steps or, in a Pareto sweep, seconds since its first row."""
         rows = list(read_rows(folder / METRICS))
         points = [(row["time"] - rows[0]["time"] if self.pareto else row["step"], row) for row in rows]
         return [(x, row["eval_return"]) for x, row in points if "eval_return" in row]
 
-    def _watch(self, child: Child) -> None:
+    def _prune_if_hopeless(self, child: Child) -> None:
         running = self._running[child]
         if not self.plan.options.prune or running.pruned or not (running.folder / METRICS).is_file():
             return
@@ -135,7 +133,7 @@ class Sweep:
             score, seconds = summary["eval_return"], summary["seconds"] - summary["compile_seconds"]
             trial.set_user_attr("seconds", seconds)
             outcome = f"return {number(score)} in {seconds:,.1f} s"
-            self.study.tell(trial, [score, seconds][: 1 + self.pareto])
+            self.study.tell(trial, [score, seconds] if self.pareto else [score])
         else:
             # TPE ignores a failed trial, but steers away from a pruned one.
             for step, score in curve if running.pruned and not self.pareto else ():
@@ -143,10 +141,9 @@ class Sweep:
             outcome = f"pruned at a return of {number(curve[-1][1])}" if running.pruned else f"failed: {failure}"
             trial.set_user_attr("failed", not running.pruned)
             self.study.tell(trial, state=TrialState.PRUNED)
-        label, settings = trial.user_attrs["label"], _typed(trial.user_attrs["settings"])
-        write_line(
-            sys.stdout, f"trial {label} ({len(self._ended())} of {self.plan.options.trials}): {outcome}  {settings}"
-        )
+        label, settings = trial.user_attrs["label"], _settings_text(trial.user_attrs["settings"])
+        progress = f"{len(self._ended())} of {self.plan.options.trials}"
+        write_line(sys.stdout, f"trial {label} ({progress}): {outcome}  {settings}")
         self._write_best()
 
     def _write_best(self) -> None:
@@ -161,8 +158,8 @@ class Sweep:
 
     def _best(self) -> list[FrozenTrial]:
         """The Pareto front, or else the five best, with the highest return first."""
-        trials = self.study.best_trials if self.pareto else self._complete()
-        return sorted(trials, key=lambda trial: -trial.values[0])[: None if self.pareto else 5]
+        trials = sorted(self.study.best_trials if self.pareto else self._complete(), key=lambda trial: -trial.values[0])
+        return trials if self.pareto else trials[:5]
 
     def conclude(self, stopped: bool) -> None:
         """Show the best trials, and what to type next."""
@@ -186,15 +183,15 @@ class Sweep:
 
 def _cells(trial: FrozenTrial) -> list[str]:
     about = trial.user_attrs
-    return [str(about["label"]), number(trial.values[0]), f"{about['seconds']:,.1f}", _typed(about["settings"])]
+    return [str(about["label"]), number(trial.values[0]), f"{about['seconds']:,.1f}", _settings_text(about["settings"])]
 
 
-def _typed(settings: dict[str, Any]) -> str:
+def _settings_text(settings: dict[str, Any]) -> str:
     return command_line(settings) or "(the starting settings)"
 
 
 def _wait_until_free(folder: Path, seconds: float = 60) -> None:
-    """A trial whose sweep was killed takes a moment to save and end."""
+    """Wait for the folder's lock: a trial whose sweep was killed takes a moment to save and exit."""
     deadline = time.monotonic() + seconds
     while is_run(folder) and time.monotonic() < deadline:
         with contextlib.suppress(UsageError), locked(folder):

@@ -1,6 +1,6 @@
-"""What a sweep searches, and from where. It is kept in the sweep's folder, so that the sweep can go on."""
+"""A sweep's options, search space and starting config, saved in its folder so that it can be resumed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,9 @@ from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, validate
 from noeira_cli.errors import UsageError
 from noeira_cli.files import write_text
+from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count
+from noeira_cli.runs.folder import refuse_if_used
 from noeira_cli.runs.trust import foreign_code
 from noeira_cli.tuning import space as spaces
 from noeira_cli.tuning.space import Dimension
@@ -21,7 +23,7 @@ from noeira_cli.tuning.variation import varied
 
 FILE = "sweep.yaml"
 EVALUATIONS = 10
-"""In a trial, at least, so that there is a curve to prune by."""
+"""The minimum number of evaluations in a trial, so that pruning has a curve to judge."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class SweepPlan:
     space: dict[str, Dimension]
 
     def config(self, settings: dict[str, Any]) -> Config:
-        """The start with these settings, validated."""
+        """Return the starting config with these settings applied, validated."""
         return validate(varied(self.start, settings))
 
     def save(self, folder: Path) -> None:
@@ -52,8 +54,35 @@ class SweepPlan:
         write_text(folder / FILE, yaml_files.dump({"sweep": asdict(self.options), "space": space, "start": self.start}))
 
 
+def choose_plan(options: dict[str, Any], arguments: list[str], sources: Sources) -> tuple[SweepPlan, Path | None]:
+    """Return the plan saved in `resume=` or `run_dir=`, or else a new one, and that folder if one was named."""
+    named = {key: overrides.unquote(value) for key, value in map(overrides.split, arguments)}
+    if named.get("resume") == "":
+        raise UsageError("resume= needs a sweep's folder.")
+    rest = [argument for argument in arguments if overrides.split(argument)[0] not in ("resume", "run_dir", "trust")]
+    folder = user_path(place) if (place := named.get("resume") or named.get("run_dir")) else None
+    if folder is None or not ("resume" in named or (folder / FILE).exists()):
+        if folder is not None:
+            refuse_if_used(folder)
+        return new_plan(Options(**options), rest, sources), folder
+
+    # A user who repeats the original arguments has named the code that the sweep runs, so it is trusted.
+    again = new_plan(Options(**options), rest, sources) if rest or "resume" not in named else None
+    saved = saved_plan(folder, trust=again is not None or named.get("trust") == "true")
+    changed = replace(saved.options, **options)
+    differs = changed.space != saved.options.space
+    if again is not None:  # an older sweep.yaml may have no `tuned` entry
+        differs = (again.start, again.space) != ({"tuned": again.start["tuned"]} | saved.start, saved.space)
+    if differs or changed.method != saved.options.method:
+        raise UsageError(
+            f"{folder} holds a sweep with other settings. To go on with it, give only resume= and, if you like, "
+            "sweep.trials=, sweep.prune= and jobs=. Or choose another run_dir."
+        )
+    return replace(saved, options=changed), folder
+
+
 def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepPlan:
-    """A key among the arguments is held fixed in an agent's own space, and is the start in the user's."""
+    """Plan a sweep. A key in `arguments` is fixed in the agent's own space, but is only the start in a user's."""
     start = resolve(arguments, sources)
     refuse_misfit(start, reference_env(start, 1))
     named = {overrides.split(argument)[0] for argument in arguments}
@@ -67,8 +96,8 @@ def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepP
         if not space:
             raise UsageError("Every setting in the agent's search space is fixed. Drop some, or give sweep.space=FILE.")
     if options.prune and "trainer.eval_every" not in named:
-        often = max(1, start["total_steps"] // EVALUATIONS)
-        start["trainer"]["eval_every"] = min(start["trainer"]["eval_every"] or often, often)
+        interval = max(1, start["total_steps"] // EVALUATIONS)
+        start["trainer"]["eval_every"] = min(start["trainer"]["eval_every"] or interval, interval)
     plan = SweepPlan(options, start | {"run_dir": None}, space)
     for key, dimension in space.items():
         if "." not in key and key not in ("total_steps", "seed"):
@@ -82,7 +111,7 @@ def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepP
 
 
 def saved_plan(folder: Path, trust: bool) -> SweepPlan:
-    """The plan in a sweep's folder. Like a checkpoint, it runs no code of its own unless it is trusted."""
+    """Load the plan in a sweep's folder. As with a checkpoint, one that names outside code needs `trust`."""
     if not (folder / FILE).is_file():
         raise UsageError(f"There is no sweep in {folder}. Give the folder that holds {FILE}.")
     saved = yaml_files.read_literal(folder / FILE)

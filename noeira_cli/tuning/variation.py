@@ -1,4 +1,4 @@
-"""One trial's config, from the start of a search and the settings to try."""
+"""Builds one trial's config from a search's starting config and the settings to try."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ from noeira_cli.config.validate import Config
 
 
 def varied(start: Config, settings: dict[str, Any]) -> Config:
-    """A copy with these dotted keys set. The updates for each transition stay as they were."""
+    """Return a copy with these dotted keys set. Changing `env.num_envs` keeps the update-to-data ratio."""
     config, updates = copy.deepcopy(start), start["trainer"]["updates_per_step"]
     if updates and isinstance(count := settings.get("env.num_envs"), int | float):
         config["trainer"]["updates_per_step"] = max(1, round(updates / start["env"]["num_envs"] * count))

@@ -1,1 +1,1 @@
-"""Metrics for the server at NOEIRA_CLOUD_URL: live, or afterwards."""
+"""Sends metrics to the server at NOEIRA_CLOUD_URL, during a run or afterwards."""

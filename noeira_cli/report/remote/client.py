@@ -44,7 +44,7 @@ class Refused(Exception):
 
 
 def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Whole rows, as many as fit in a request."""
+    """Split rows into batches of at most `MAX_POINTS` points. A row is never split between batches."""
     batch: list[Row] = []
     size = 0
     for row in rows:
@@ -59,7 +59,7 @@ def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 class Client:
-    """Speaks for one run to one server. Each acknowledgement is appended to the run's remote.jsonl."""
+    """Sends one run's requests to one server. Each acknowledgement is appended to the run's remote.jsonl."""
 
     def __init__(self, server: Server, folder: Path, identity: Identity) -> None:
         self.server, self.identity = server, identity
@@ -90,27 +90,21 @@ class Client:
         self._record()
 
     def ingest(self, rows: Sequence[Row]) -> None:
-        """Send one of `batches`."""
-        points = [
-            {
-                "step": row["step"],
-                "wall_time_ms": round(1000 * self.identity.unix_time(row)),
-                "name": name,
-                "value": value,
-            }
-            for row in rows
-            for name, value in measurements(row).items()
-        ]
+        """Send one batch of rows, as made by `batches`."""
+        points = []
+        for row in rows:
+            when = {"step": row["step"], "wall_time_ms": round(1000 * self.identity.unix_time(row))}
+            points += [when | {"name": name, "value": value} for name, value in measurements(row).items()]
         for first in range(0, len(points), MAX_POINTS):
             self._post("/ingest", {"metrics": points[first : first + MAX_POINTS]})
         self._record(steps=[row["step"] for row in rows])
 
     def ping(self) -> None:
-        """Say that the run is alive."""
+        """Tell the server that the run is alive."""
         self._post(f"/runs/{self.identity.id}/ping", {})
 
     def finish(self, status: str, outcome: str, step: int) -> None:
-        """Say that the run has ended, with a summary's status."""
+        """Tell the server that the run has ended. `status` is the one in the run's summary."""
         if self.finished != [status, step]:
             body = {"status": "done" if status == "done" else "killed", "outcome": outcome}
             self._post(f"/runs/{self.identity.id}/finish", body)
@@ -119,16 +113,16 @@ class Client:
     def _record(self, **entry: Any) -> None:
         # If this is lost, `sync` only sends those rows twice. The newline comes first, to end a torn line.
         with contextlib.suppress(OSError), self._ledger.open("a") as file:
-            file.write("\n" * bool(file.tell()) + json.dumps({"server": self._tag} | entry))
+            file.write(("\n" if file.tell() else "") + json.dumps({"server": self._tag} | entry))
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        # As `auth`, not as a header, which ~/.netrc would replace.
+        # The key is passed through `auth=`, because ~/.netrc would override a plain header.
         if self.server.key:
             request.headers["Authorization"] = f"Bearer {self.server.key}"
         return request
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
-        """Messages quote neither the library nor the server, since either might repeat the key."""
+        """Send one request. Errors quote neither the library nor the server, since either might repeat the key."""
         url, body = self.server.url + path, {"run_id": self.identity.id} | body
         for _ in range(4):
             try:

@@ -14,12 +14,12 @@ from noeira_cli.report.remote.settings import find_server
 QUEUE_ROWS = 1_000
 PING_SECONDS = 60.0
 LINGER_SECONDS = 1.0
-"""How long rows may wait for company, so that a fast run sends few requests."""
+"""How long rows wait to be batched with later ones, so that a fast run sends few requests."""
 CLOSE_SECONDS, FINISH_SECONDS = 4.5, 1.0
 
 
 class _OutOfTime(Exception):
-    pass
+    """The logger is closing, and its deadline leaves no time for another attempt."""
 
 
 class RemoteLogger(Logger):
@@ -28,8 +28,8 @@ class RemoteLogger(Logger):
     def __init__(self) -> None:
         self.server = find_server()
         self.offered = self.sent = 0
-        """Points. Only the loop adds to the first, and only the thread to the second."""
-        self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)  # full, it sheds its oldest row
+        """Counts of points. Only the training loop adds to `offered`, and only the sending thread to `sent`."""
+        self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)  # when full, it drops its oldest row
         self._sending: list[Row] = []
         self._closing = threading.Event()
         self._not_before, self._deadline = 0.0, float("inf")
@@ -72,12 +72,12 @@ class RemoteLogger(Logger):
 
     def _work(self) -> None:
         try:
-            self._insist(lambda: self._client.register(self.run.config))
+            self._retry(lambda: self._client.register(self.run.config))
             try:
                 self._stream()
             except _OutOfTime:
                 self._sending = []
-            self._insist(lambda: self._client.finish(*self._ending))
+            self._retry(lambda: self._client.finish(*self._ending))
             self._finished = True
         except _OutOfTime:
             pass
@@ -88,27 +88,27 @@ class RemoteLogger(Logger):
         self._queue.clear()
 
     def _stream(self) -> None:
-        """Returns once the logger is closing and nothing waits."""
-        heard = time.monotonic()
+        """Send queued rows, and pings while there are none, until the logger is closing and the queue is empty."""
+        last_contact = time.monotonic()
         while True:
             closing = self._closing.wait(min(LINGER_SECONDS, PING_SECONDS))
-            if not self._queue and not closing and time.monotonic() - heard >= PING_SECONDS:
+            if not self._queue and not closing and time.monotonic() - last_contact >= PING_SECONDS:
                 self._try(self._client.ping)
-                heard = time.monotonic()
+                last_contact = time.monotonic()
             while self._queue:
                 # The loop appends while this runs, and only whole deque operations are safe from that.
                 count = len(next(batches(self._queue.copy())))
                 self._sending = [self._queue.popleft() for _ in range(count)]
                 if self._try(lambda: self._client.ingest(self._sending)):
                     self.sent += sum(len(measurements(row)) for row in self._sending)
-                self._sending, heard = [], time.monotonic()
+                self._sending, last_contact = [], time.monotonic()
             if closing:
                 return
 
     def _try(self, request: Callable[[], None]) -> bool:
-        """False if the server refused this request alone, so that later ones may still pass."""
+        """Send a request with retries. Returns False if the server refused only this one, so later ones may succeed."""
         try:
-            self._insist(request, reserve=FINISH_SECONDS)
+            self._retry(request, reserve=FINISH_SECONDS)
         except Refused as error:
             if error.lasting:
                 raise
@@ -116,8 +116,8 @@ class RemoteLogger(Logger):
             return False
         return True
 
-    def _insist(self, request: Callable[[], None], reserve: float = 0.0) -> None:
-        """Retry until it passes, or until `reserve` seconds before the deadline for closing."""
+    def _retry(self, request: Callable[[], None], reserve: float = 0.0) -> None:
+        """Retry the request until it succeeds, or until `reserve` seconds before the deadline for closing."""
         attempt = 0
         while True:
             self._sleep_until(time.monotonic(), reserve)
@@ -127,7 +127,7 @@ class RemoteLogger(Logger):
                 if attempt >= 2:
                     self._warn_once(Unavailable, f"Remote metrics: {error}. Training goes on while it is retried.")
                 self._not_before = time.monotonic() + error.retry_after
-                # Closing cuts a back-off short, for a last chance, but never the server's own request to wait.
+                # Closing shortens the back-off to allow a last attempt, but never the server's Retry-After.
                 if self._closing.is_set():
                     self._sleep_until(time.monotonic() + error.wait(min(attempt, 2)), reserve)
                 else:

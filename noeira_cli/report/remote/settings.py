@@ -1,4 +1,4 @@
-"""Where the server is, and the key. Neither ever enters a config."""
+"""Finds the remote server's URL and API key. Neither is ever stored in a config."""
 
 import io
 import os
@@ -17,7 +17,7 @@ URL, KEY = "NOEIRA_CLOUD_URL", "NOEIRA_CLOUD_API_KEY"
 
 @dataclass(frozen=True)
 class Server:
-    """`source` says where the URL was found."""
+    """The remote server's URL and key. `source` says where the URL was found."""
 
     url: str
     key: str = field(repr=False)
@@ -25,7 +25,7 @@ class Server:
 
 
 def find_server() -> Server | None:
-    """From the environment, else from the nearest .env. None if there is no URL. Errors never quote a value."""
+    """Read the URL and key from the environment, else the nearest .env. None without a URL. Errors quote no values."""
     values = {name: os.environ[name] for name in (URL, KEY) if name in os.environ}
     source = "the environment"
     if values.get(URL) != "" and len(values) < 2 and (file := find_dotenv(usecwd=True)):
@@ -36,10 +36,10 @@ def find_server() -> Server | None:
         return None
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
     except ValueError:
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise UsageError(f"{URL}, in {source}, must look like https://host/path.")
     if parts.username or parts.password or parts.query or parts.fragment:
         raise UsageError(f"{URL}, in {source}, must hold no password or query. Put the key in {KEY}.")
@@ -51,7 +51,7 @@ def find_server() -> Server | None:
 
 
 def _read_dotenv(path: Path) -> dict[str, str]:
-    """Values are taken as written: a `$` in a key is not a variable. Other programs' lines are no concern."""
+    """Read noeira's two variables literally, so a `$` in a key is not expanded. Other lines are ignored."""
     values = {}
     for binding in parse_stream(io.StringIO(read_text(path, errors="replace"))):
         if binding.error and "NOEIRA_CLOUD" in binding.original.string:
