@@ -5,17 +5,13 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from noeira_cli.errors import RunError, UsageError
+
 if TYPE_CHECKING:
-    from noeira_cli.agents.ppo import compute_advantage
-    from noeira_cli.api import evaluate, load_config, load_policy, make_env, train
-    from noeira_cli.envs.mujoco_task import MujocoTask
-    from noeira_cli.envs.multi_agent import Group, MultiAgentTask
-    from noeira_cli.envs.spaces import ObservationGroups
-    from noeira_cli.envs.task import Task
-    from noeira_cli.errors import RunError, UsageError
+    from noeira_cli.api import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
+__all__ = [  # noqa: F405
     "Group",
     "MujocoTask",
     "MultiAgentTask",
@@ -31,24 +27,13 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "Group": "envs.multi_agent",
-    "MultiAgentTask": "envs.multi_agent",
-    "compute_advantage": "agents.ppo",
-    "MujocoTask": "envs.mujoco_task",
-    "ObservationGroups": "envs.spaces",
-    "Task": "envs.task",
-    "RunError": "errors",
-    "UsageError": "errors",
-}
-
 
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
         # Imported on first use, so that `noeira --help` does not wait for torch.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+        return getattr(importlib.import_module(f"{__name__}.api"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing train.py would otherwise bind that module in place of the function `train`.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from noeira_cli.agents.ppo import compute_advantage as compute_advantage
 from noeira_cli.build.env import place, ready_made, reference_env
 from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
 from noeira_cli.config.arguments import check_value
@@ -16,6 +17,10 @@ from noeira_cli.config.load import load
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import to_plain, validate_section
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.mujoco_task import MujocoTask as MujocoTask
+from noeira_cli.envs.multi_agent import Group as Group
+from noeira_cli.envs.multi_agent import MultiAgentTask as MultiAgentTask
+from noeira_cli.envs.spaces import ObservationGroups as ObservationGroups
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware import devices
@@ -27,14 +32,14 @@ from noeira_cli.training.policies import Acting
 
 
 def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
-    """The validated config for arguments such as `["env=hopper", "agent=sac"]` or `["resume=RUN"]`."""
+    """Return the validated config for arguments such as `["env=hopper", "agent=sac"]` or `["resume=RUN"]`."""
     return load(overrides, Sources(None if config_dir is None else Path(config_dir)))
 
 
 def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
-    """A module, on the CPU, from raw observations [B, O] to actions in the env's units.
+    """Load a policy: a module, on the CPU, that maps raw observations [B, O] to actions in the env's units.
 
-    One with an LSTM or a planner has a memory: call its `reset(mask)` where episodes end.
+    A policy with an LSTM or a planner has a memory: call its `reset(mask)` where episodes end.
     """
     return LoadedCheckpoint(checkpoint, (), trust, _warn).policy(network)
 
@@ -64,7 +69,7 @@ def evaluate(
 
 
 def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = "cpu", **settings: Any) -> Env:
-    """A batch of the environment that `env=name` means. `settings` are its other `env.` keys."""
+    """Build a batch of the environment that `env=name` selects. `settings` are its other `env.` keys."""
     config = to_plain(compose([f"env={name}"], Sources()))
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings

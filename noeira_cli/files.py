@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files so that a crash never leaves half of one."""
+"""Reading text in any common encoding, and writing files atomically so that a crash never leaves a partial one."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Calls that a CUDA graph cannot hold, such as those to JAX, in the middle of code that can be captured.
+"""Graph breaks: calls that a CUDA graph cannot capture, such as those to JAX, inside code that it can.
 
 A capture ends one graph at such a call and begins another after it. A replay makes the call between the two.
 """

@@ -21,7 +21,7 @@ class GroupSpec(NamedTuple):
 
     @property
     def size(self) -> int:
-        """How many numbers it holds."""
+        """The number of elements in one observation of this group."""
         return math.prod(self.shape)
 
 
@@ -79,7 +79,7 @@ def allocate(groups: Groups, *batch: int, make: Callable[..., Tensor] = torch.ze
 
 
 def as_vector(obs: Any, groups: Groups) -> Tensor:
-    """What networks take: the groups flattened and joined in order, as float32. Batch axes are kept."""
+    """Flatten the groups and concatenate them in order, as float32 input for a network. Batch axes are kept."""
     if isinstance(obs, Tensor):
         return obs
     batch = obs[groups[0].name].shape[: -len(groups[0].shape) or None]

@@ -1,4 +1,4 @@
-"""Where the package keeps things."""
+"""Paths: the built-in config folder, paths that users give, and the cache folder."""
 
 import atexit
 import functools
@@ -13,12 +13,12 @@ CONF = Path(__file__).parent / "conf"
 
 
 def user_path(text: str | Path) -> Path:
-    """A path as a user gave it. A `~` that names nobody's home stays text."""
+    """Expand `~` in a user's path. A `~name` that matches no home folder is left as it is."""
     return Path(os.path.expanduser(text))
 
 
 def writable(key: str, path: Path) -> Path:
-    """Make the folder of the file that the setting `key` names, and refuse one that could not be written."""
+    """Create the parent folder of `path`, which the setting `key` names. Raises if the file cannot be written."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -29,7 +29,7 @@ def writable(key: str, path: Path) -> Path:
 
 
 def cache_dir(name: str) -> Path:
-    """A folder for compiled code. Where home is read-only, it lasts only as long as the process."""
+    """Return a cache folder for compiled code. If that is read-only, return a temporary one that is removed at exit."""
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = user_path(os.environ.get("NOEIRA_CACHE_DIR") or f"{base}/noeira").absolute() / name
     try:

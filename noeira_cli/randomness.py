@@ -15,7 +15,7 @@ import torch
 
 @functools.lru_cache(maxsize=64)
 def derive_seed(seed: int, name: str) -> int:
-    """A seed for the named purpose, unrelated to those of neighbouring seeds and other names."""
+    """Hash `seed` and `name` into a seed that is independent of neighbouring seeds and of other names."""
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     return int.from_bytes(digest[:7], "little")
 

@@ -37,7 +37,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Rule:
-    """A condition on a list or a text, and its wording."""
+    """A condition that a value must meet, and how error messages describe it."""
 
     holds: Callable[[Any], object]
     wording: str
@@ -48,12 +48,15 @@ class Rule:
             raise ValueError(self.wording)
         return value
 
+    def __str__(self) -> str:
+        return self.wording
+
 
 COSINE = "cosine"
 
 
 def is_schedule(entries: Sequence[Any]) -> bool:
-    """Whether these are [step, value] points in order. A cosine needs two."""
+    """Whether `entries` are [step, value] points in step order. A cosine schedule needs at least two."""
     cosine = len(entries) > 2 and entries[0] == COSINE
     points = entries[cosine:]
     return len(points) > 0 and COSINE not in points and all(a[0] <= b[0] for a, b in pairwise(points))

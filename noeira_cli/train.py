@@ -1,4 +1,4 @@
-"""One training job, from a config to its summary. Every way of training ends up in `train`."""
+"""One training job, from a config to its summary. Every command and API call that trains goes through `train`."""
 
 import functools
 import sys
@@ -96,7 +96,7 @@ def train(
 
 
 def follow(env: Env | None = None, network: Network | None = None) -> dict[str, Any]:
-    """The job of a data-parallel rank other than 0, which gets its config from the leader and writes nothing."""
+    """Run a data-parallel rank other than 0. It gets its config from the leader, rank 0, and writes no files."""
     with rendezvous.joined(under_torchrun()) as ranks, Signals() as signals:
         job: Any = ranks.share(None)
         builder = EngineBuilder(job, Silent(), env, network)

@@ -1,4 +1,4 @@
-"""Reading YAML as people save it, and writing it so that it reads back the same."""
+"""Reading hand-edited YAML tolerantly, and writing YAML that reads back unchanged."""
 
 import functools
 import io
@@ -16,7 +16,7 @@ from noeira_cli.files import read_text
 
 
 def parse(text: str, path: Path) -> DictConfig:
-    """The mapping in a YAML file. A fault is named with its line."""
+    """Parse the text of a YAML file into a mapping. Errors give the line number."""
     return OmegaConf.create(_load(text, path))
 
 
@@ -53,30 +53,27 @@ def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:
         _refuse_repeats(value, path)
 
 
+def _substitute(pattern: str, replacement: str, value: Any) -> Any:
+    """Apply `re.sub` to every string value in nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: _substitute(pattern, replacement, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_substitute(pattern, replacement, item) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+
+
 def literal(value: Any) -> Any:
     """Escape every `${`, so that OmegaConf takes strings as text and never as interpolations."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
 def read_literal(path: Path) -> dict[str, Any]:
-    """The inverse of `dump`. It resolves nothing, so the file may be a stranger's."""
-
-    def unescape(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: unescape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [unescape(item) for item in value]
-        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
-
-    return unescape(_load(read_text(path), path))
+    """Read a file that `dump` wrote. No interpolation is resolved, so the file need not be trusted."""
+    return _substitute(r"(\\*)\1\\\$\{", r"\1${", _load(read_text(path), path))
 
 
 def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value that is not a mapping, with its dotted key."""
+    """Yield the dotted key and the value of every entry that is not itself a mapping."""
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{prefix}{key}.")
@@ -85,7 +82,7 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys and their values."""
+    """Flatten a nested config into a dict with dotted keys."""
     return dict(leaves(config))
 
 

@@ -1,4 +1,4 @@
-"""What the loop asks of an algorithm."""
+"""The base classes that every algorithm implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,25 +15,25 @@ from noeira_cli.replay.base import Layout
 
 
 class Problem(NamedTuple):
-    """What an agent is told of its task and its run."""
+    """The sizes of the task and of the run, from which an agent is built."""
 
     observation_size: int
     action_size: int
     choices: tuple[int, ...] = ()
-    """How many there are in each dimension of a discrete action. Empty for actions in [-1, 1]."""
+    """The number of choices in each dimension of a discrete action. Empty for continuous actions, in [-1, 1]."""
     max_episode_steps: int = 1000
     total_steps: int = 1_000_000
     num_envs: int = 1
     agents: int = 1
-    """How many in each environment this one acts for."""
+    """The number of agents in each environment that this policy controls."""
     processes: int = 1
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
     groups: Groups = ()
-    """If observations come in groups, those that are joined, in this order, into the vector that the agent gets."""
+    """The observation groups, if any, in the order in which they are concatenated into the agent's input."""
 
     @property
     def actor_observation_size(self) -> int:
-        """How much of an observation the actor may see. The critic-only groups follow that part."""
+        """The width of the part of an observation that the actor may see. The critic-only groups follow it."""
         return self.observation_size - sum(group.size for group in self.groups if group.critic_only)
 
     def actor_network(self, network: Network, outputs: int) -> nn.Module:
@@ -42,18 +42,18 @@ class Problem(NamedTuple):
 
     @property
     def stride(self) -> int:
-        """The run's steps in one step of all environments."""
+        """The environment steps that one step of all environments counts for, over all ranks."""
         return self.num_envs * self.processes
 
 
 class Recurrent(nn.Module, ABC):
-    """A policy that remembers. Its memory, [B, memory_size], is zero at the start of an episode."""
+    """A policy with a recurrent state. This `memory`, [B, memory_size], is zero at the start of an episode."""
 
     memory_size: int
 
     @abstractmethod
     def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
-        """The actions and the next memory."""
+        """Return the actions and the next memory."""
 
 
 class Agent(nn.Module, ABC):
@@ -66,7 +66,7 @@ class Agent(nn.Module, ABC):
     """
 
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
-    """The kinds that it can take: continuous, discrete or both."""
+    """The kinds of action space that it supports: continuous, discrete or both."""
     replay_kind: ClassVar[str]
     learner_class: ClassVar[str]
     """The import path of the `AgentLearner` that runs it in the loop."""
@@ -89,32 +89,32 @@ class Agent(nn.Module, ABC):
         self.layout = Layout(copies, problem.observation_size, problem.action_size, groups=problem.groups)
 
     def weights(self) -> dict[str, Tensor]:
-        """What it has learned: its state dict, with normalisers and target networks, but without its optimisers."""
+        """Return the state dict without the optimisers' state. Normalisers and target networks are included."""
         optimisers = tuple(f"{name}." for name, module in self.named_modules() if isinstance(module, Optimiser))
         return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(optimisers)}
 
     @abstractmethod
     def greedy(self) -> nn.Module:
-        """The module, perhaps `Recurrent`, that acts without exploring. It shares the weights."""
+        """Return the module, perhaps `Recurrent`, that acts without exploring. It shares the weights."""
 
     @abstractmethod
     def workloads(self) -> dict[str, int]:
-        """How many rows pass through its networks at once, by the setting that decides it."""
+        """For the memory estimate: return the rows in its largest forward passes, by the setting that decides each."""
 
 
 class OffPolicyAgent(Agent):
-    """One that learns from a replay, a batch at a time."""
+    """An agent that learns from batches sampled from a replay buffer."""
 
     replay_kind = "transitions"
     learner_class = "noeira_cli.training.learners.off_policy.OffPolicyLearner"
     batch_size: int
     gamma: float
     actor_delay: int = 1
-    """The updates for each of the actor's turns."""
+    """The actor is trained once in this many updates."""
 
     @abstractmethod
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
-        """Exploring actions. `memory`, [B, layout.memory_size], is its own to write, and is zeroed between episodes."""
+        """Return actions with exploration. It may write `memory`, [B, layout.memory_size], zeroed between episodes."""
 
     @abstractmethod
     def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:

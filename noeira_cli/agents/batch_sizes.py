@@ -1,4 +1,4 @@
-"""Solves and checks PPO's sizes, which count the steps of one policy's agents."""
+"""Derives and checks PPO's batch and minibatch sizes. They count the steps of one policy's agents."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ AUTO_MINIBATCHES = 8
 
 
 def rollout_sizes(copies: int, batch_size: Size, horizon: Size) -> tuple[int, int]:
-    """The steps in a rollout and in a segment, for each of the `copies` that act together."""
+    """Return the length in steps of a rollout and of a segment, for each of the `copies` that act in parallel."""
     if batch_size == "auto":
         if horizon == "auto":
             raise UsageError("agent.batch_size and agent.bptt_horizon cannot both be auto. Give one of them a number.")
@@ -26,7 +26,7 @@ def rollout_sizes(copies: int, batch_size: Size, horizon: Size) -> tuple[int, in
 
 
 def minibatch_sizes(batch: int, piece: int, minibatch: Size, most: int) -> tuple[int, int]:
-    """The pieces of `piece` steps in a minibatch, and the chunks of at most `most` steps that it is run in."""
+    """Return how many pieces of `piece` steps form a minibatch, and how many chunks of at most `most` steps."""
     if most < piece:
         raise UsageError(f"agent.max_minibatch_size ({most:,}) must be at least agent.bptt_horizon ({piece:,}).")
     if minibatch == "auto":

@@ -19,7 +19,7 @@ from noeira_cli.replay.uniform import Batch
 
 
 class CrossQ(OffPolicyAgent):
-    """A network uses, and learns, its batch's statistics only in the pass that trains it."""
+    """Each network uses and updates batch statistics only in the forward pass that trains it."""
 
     privileged_critic = True
     fixed = ("critics", "initial_alpha")

@@ -26,7 +26,7 @@ class Dueling(nn.Module):
 
 
 class Argmax(nn.Module):
-    """Chooses by `values`, which has one output for each combination of choices."""
+    """The greedy policy over the Q network `values`, which has one output for each combination of choices."""
 
     sizes: Tensor
     strides: Tensor
@@ -42,11 +42,11 @@ class Argmax(nn.Module):
         return self.choices(self.values(obs).argmax(dim=-1, keepdim=True))
 
     def choices(self, combination: Tensor) -> Tensor:
-        """[B, 1] -> [B, dimensions]."""
+        """Convert flat action indices, [B, 1], to a choice in each dimension, [B, dimensions]."""
         return combination // self.strides % self.sizes
 
     def combination(self, choices: Tensor) -> Tensor:
-        """[B, dimensions] -> [B, 1]."""
+        """Convert a choice in each dimension, [B, dimensions], to flat action indices, [B, 1]."""
         return (choices.long() * self.strides).sum(1, keepdim=True)
 
 

@@ -6,7 +6,7 @@ compute the loss, and step the optimiser. `OnPolicyLearner` calls these, and `Mi
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ from noeira_cli.replay.rollout import Record
 
 
 class PPOPolicy(Recurrent):
-    """The actor-critic network and its action distribution. Called, it gives the most likely action."""
+    """The actor-critic network and its action distribution. Calling it returns the most likely action."""
 
     def __init__(self, network: ActorCritic, distribution: Gaussian | Categorical, memory_size: int) -> None:
         super().__init__()
@@ -50,25 +50,10 @@ class PPO(Agent):
     actions, replay_kind = ("continuous", "discrete"), "rollouts"
     learner_class = "noeira_cli.training.learners.on_policy.OnPolicyLearner"
     many_agents = privileged_critic = True
-    fixed = (
-        "batch_size",
-        "bptt_horizon",
-        "optimizer",
-        "use_rnn",
-        "rnn_size",
-        "shared_encoder",
-        "normalize_reward",
-        "initial_log_std",
-    )
-    metrics = (
-        "policy_loss",
-        "critic_loss",
-        "entropy",
-        "approx_kl",
-        "clip_fraction",
-        "explained_variance",
-        "learning_rate",
-    )
+    fixed: ClassVar[tuple[str, ...]] = ("batch_size", "bptt_horizon", "optimizer", "normalize_reward")
+    fixed += ("use_rnn", "rnn_size", "shared_encoder", "initial_log_std")
+    metrics: tuple[str, ...] = ("policy_loss", "critic_loss", "entropy", "approx_kl", "clip_fraction")
+    metrics += ("explained_variance", "learning_rate")
     rollouts: Tensor
 
     def __init__(
@@ -106,7 +91,7 @@ class PPO(Agent):
         cpu_offload: bool = False,
     ) -> None:
         super().__init__(problem, networks)
-        copies, memory_size = self.layout.copies, 2 * rnn_size * use_rnn
+        copies, memory_size = self.layout.copies, 2 * rnn_size if use_rnn else 0
         span, segment = rollout_sizes(copies, batch_size, bptt_horizon)
         self.layout = self.layout._replace(span=span, segment=segment, memory_size=memory_size, offload=cpu_offload)
         piece = segment if use_rnn or prio_alpha > 0 else 1
@@ -141,7 +126,7 @@ class PPO(Agent):
     # 1. Collect a rollout.
 
     def act(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """A sampled action, its log-probability, the observation's value, and the next memory."""
+        """Sample an action. Returns it, its log-probability, the observation's value, and the next memory."""
         network, distribution = self.policy.network, self.policy.distribution
         features, memory = network.features(obs[:, None], memory)
         outputs = network.actor(features)
@@ -153,9 +138,9 @@ class PPO(Agent):
         return self.policy.network.critic(self.policy.network.features(obs[:, None], memory)[0])[:, 0]
 
     def scale_reward(self, reward: Tensor, returns: Tensor, done: Tensor, counted: Tensor | None) -> Tensor:
-        """Divide rewards, [B, 1], by the running deviation of the discounted `returns`, which are updated in place.
+        """Divide rewards, [B, 1], by the running standard deviation of the discounted `returns`, updated in place.
 
-        The rows where `counted` is true enter that deviation. With None, it stays as it is.
+        Only the rows where `counted` is true update that statistic. If `counted` is None, none do.
         """
         discounted = self.sampling.gamma * returns + reward
         returns.copy_(discounted.masked_fill(done[:, None], 0))
@@ -166,10 +151,10 @@ class PPO(Agent):
     # 2. Estimate its advantages.
 
     def advantages(self, record: Record, value: Tensor, ratio: Tensor) -> Tensor:
-        """For a rollout, [copies, steps], given the newest values and ratios π/π_old of its steps."""
+        """Estimate a rollout's advantages, [copies, steps], from the newest values and ratios π/π_old of its steps."""
         sampling = self.sampling
         continues = pad((record.done[:, :-1] == 0) & (record.valid[:, 1:] > 0), (0, 1))
-        # Where the next column is not the step's successor, the value recorded for the true one joins the reward.
+        # Where the next column does not continue the episode, add the recorded bootstrap value to the reward.
         reward = record.valid * (record.reward + sampling.gamma * record.next_value.masked_fill(continues, 0))
         shifted = pad(record.valid * value, (0, 1)), pad(reward, (1, 0)), pad(~continues, (1, 0)), pad(ratio, (0, 1))
         rates = sampling.gamma, sampling.gae_lambda, sampling.rho_clip, sampling.c_clip
@@ -183,30 +168,30 @@ class PPO(Agent):
     # 3. Draw a minibatch, in shuffled order or by priority, and set its targets.
 
     def progress(self, step: Tensor) -> Tensor:
-        """The share of the run's rollouts that came before the one that ends at `step`."""
+        """Return the fraction of the run's rollouts that came before the one that ends at `step`."""
         return ((step // (self.layout.span * self.problem.stride) - 1) / self.rollouts).clamp(0, 1)
 
     def draw_by_priority(self, advantage: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """Draw segments, [segments, steps], by the size of their advantages. Returns indices and importance weights."""
         alpha, beta0 = self.sampling.prio_alpha, self.sampling.prio_beta0
         priority = (advantage.abs().sum(1) ** alpha).nan_to_num(0, 0, 0)
-        chance = (priority + 1e-6) / (priority.sum() + 1e-6)
-        drawn = (chance.log() + gumbel(chance)).topk(self.sampling.pieces).indices  # without replacement
+        probability = (priority + 1e-6) / (priority.sum() + 1e-6)
+        drawn = (probability.log() + gumbel(probability)).topk(self.sampling.pieces).indices  # without replacement
         beta = beta0 + (1 - beta0) * alpha * self.progress(step)
-        return drawn, (len(advantage) * chance[drawn, None]) ** -beta.float()
+        return drawn, (len(advantage) * probability[drawn, None]) ** -beta.float()
 
     def minibatch_targets(
         self, value: Tensor, advantage: Tensor, valid: Tensor, weight: Tensor | float
     ) -> list[Tensor]:
-        """For each step: its old value, its value target, its standardised advantage, and its share of the loss."""
+        """Return each step's old value, value target, standardised advantage, and weight in the loss."""
         count, mean, variance = _moments(advantage, valid)
         standardised = weight * (advantage - mean) / (variance.sqrt() + 1e-8)
         return [value, advantage + value, standardised, valid * replicas.count() / count]
 
-    # 4. Compute the clipped loss, and step down it.
+    # 4. Compute the clipped loss, and step the optimiser.
 
     def loss(self, chunk: Chunk, step: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
-        """The chunk's part of the minibatch's loss and metrics, and its new ratios and values."""
+        """Return the chunk's contribution to the minibatch's loss and metrics, and its new ratios and values."""
         network, shape = self.policy.network, chunk.share.shape
         features, _ = network.features(chunk.obs, chunk.memory, chunk.done)
         log_prob, entropy = self.policy.distribution.score(network.actor(features), chunk.action.flatten(0, 1))
@@ -217,8 +202,8 @@ class PPO(Agent):
         clipped = ratio.clamp(1 - self.clip_coef, 1 + self.clip_coef)
         error = (value - chunk.target).square()
         if self.vf_clip_coef is not None:
-            held = chunk.value + (value - chunk.value).clamp(-self.vf_clip_coef, self.vf_clip_coef)
-            error = error.maximum((held - chunk.target).square())
+            clipped_value = chunk.value + (value - chunk.value).clamp(-self.vf_clip_coef, self.vf_clip_coef)
+            error = error.maximum((clipped_value - chunk.target).square())
         terms = {
             "policy_loss": -torch.minimum(ratio * chunk.advantage, clipped * chunk.advantage),
             "critic_loss": 0.5 * error,
@@ -232,7 +217,7 @@ class PPO(Agent):
         return loss, means, ratio.detach(), value.detach()
 
     def descend(self, gradients: Sequence[Tensor], step: Tensor) -> dict[str, Tensor]:
-        """One step of the optimiser, for a whole minibatch's gradients."""
+        """Clip a whole minibatch's gradients, and take one optimiser step at the annealed learning rate."""
         cosine = (1 + torch.cos(math.pi * self.progress(step))) / 2
         lr = self.lr(step) * (self.min_lr_ratio + (1 - self.min_lr_ratio) * cosine)
         self.optimiser.step(trainable(self.policy), clip_norm(gradients, self.max_grad_norm), lr)
@@ -259,10 +244,10 @@ def compute_advantage(
     if not values.dim() or any(part.shape != values.shape for part in (rewards, dones, ratios)):
         shapes = ", ".join(str(list(part.shape)) for part in (values, rewards, dones, ratios))
         raise UsageError(f"values, rewards, dones and ratios must share one shape, [segments, steps], not {shapes}.")
-    going, ratios = (dones[..., 1:] == 0).to(values.dtype), ratios[..., :-1]
-    errors = rewards[..., 1:] + going * values[..., 1:] * gamma - values[..., :-1]
+    not_done, ratios = (dones[..., 1:] == 0).to(values.dtype), ratios[..., :-1]
+    errors = rewards[..., 1:] + not_done * values[..., 1:] * gamma - values[..., :-1]
     errors = errors if rho_clip is None else errors * ratios.clamp(max=rho_clip)
-    decays = going if c_clip is None else going * ratios.clamp(max=c_clip)
+    decays = not_done if c_clip is None else not_done * ratios.clamp(max=c_clip)
     return pad(_discounted_sums(errors, decays * (gamma * gae_lambda)), (0, 1))
 
 

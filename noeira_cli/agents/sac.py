@@ -19,7 +19,7 @@ from noeira_cli.replay.uniform import Batch
 
 
 class SAC(OffPolicyAgent):
-    """Each update trains the critics, then on its turn the actor and temperature, then moves the targets."""
+    """Each update trains the critics, every `actor_delay` updates the actor and temperature, and then the targets."""
 
     privileged_critic = True
     fixed = ("critics", "initial_alpha")

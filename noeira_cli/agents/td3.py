@@ -14,7 +14,7 @@ from noeira_cli.replay.uniform import Batch
 
 
 class TD3(OffPolicyAgent):
-    """Each update trains the critics. On its turn the actor follows the first, and all targets move."""
+    """Each update trains the critics. Every `actor_delay` updates, the actor (on the first critic) and targets too."""
 
     privileged_critic = True
     fixed = ("critics",)

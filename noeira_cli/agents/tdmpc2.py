@@ -21,7 +21,7 @@ from noeira_cli.replay.sequence import Sequences
 
 @dataclass(frozen=True)
 class Search:
-    """How the planner looks for actions."""
+    """The MPPI planner's settings."""
 
     action_size: int
     gamma: float
@@ -43,7 +43,7 @@ class Planner(Recurrent):
         self.model, self.search, self.memory_size = model, search, search.horizon * search.action_size
 
     def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
-        """Plans are [envs, candidates, horizon, action size]."""
+        """Plan, and return the action and the plan's mean. Plans are [envs, candidates, horizon, action size]."""
         search, z = self.search, self.model.encoder(obs)
         previous = memory.view(len(obs), 1, search.horizon, search.action_size)
         mean = torch.cat([previous[:, :, 1:], torch.zeros_like(previous[:, :, :1])], dim=2)
@@ -64,6 +64,7 @@ class Planner(Recurrent):
         return action, mean.flatten(1)
 
     def _follow_prior(self, start: Tensor) -> Tensor:
+        """Roll out the policy prior in the model, to give some of the candidate plans."""
         z, actions = _repeat(start, self.search.policy_samples), []
         for index in range(self.search.horizon):
             actions.append(self.model.sample_prior(z)[0])
@@ -72,6 +73,7 @@ class Planner(Recurrent):
         return torch.stack(actions, dim=1).unflatten(0, (len(start), -1))
 
     def _returns(self, start: Tensor, plans: Tensor) -> Tensor:
+        """Estimate each plan's return: its predicted rewards, plus the value of its last latent state."""
         model, z = self.model, _repeat(start, plans.shape[1])
         total, discount = z.new_zeros(len(z)), z.new_ones(len(z))
         for action in plans.flatten(0, 1).unbind(1):
@@ -80,8 +82,8 @@ class Planner(Recurrent):
             discount = discount * self.search.gamma
             if model.termination is not None:
                 discount = discount * (model.termination(z)[:, 0] <= 0)
-        beyond = model.two_values(model.critics, z, model.sample_prior(z)[0]).mean(0)
-        return (total + discount * beyond).view(plans.shape[:2])
+        terminal_value = model.two_values(model.critics, z, model.sample_prior(z)[0]).mean(0)
+        return (total + discount * terminal_value).view(plans.shape[:2])
 
 
 class TDMPC2(OffPolicyAgent):
@@ -171,8 +173,8 @@ class TDMPC2(OffPolicyAgent):
         return logged
 
     def _update_model(self, batch: Sequences, step: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Steps and batch share one axis, steps first."""
-        model, weights = self.planner.model, self._fading(batch.valid)
+        """Train the world model, and return its latents and losses. Steps and batch share one axis, steps first."""
+        model, weights = self.planner.model, self._step_weights(batch.valid)
         reward, terminated = batch.reward.flatten(), batch.terminated.flatten()
         with torch.no_grad(), mode(self.targets, training=False):
             next_z = model.encoder(batch.next_obs.flatten(0, 1))
@@ -205,14 +207,14 @@ class TDMPC2(OffPolicyAgent):
         action, entropy = model.sample_prior(latents)
         q = model.two_values(model.critics, latents, action).mean(0)
         first = q[: valid.shape[1]].detach()
-        self.scale.lerp_(replicas.mean(_spread(first)).clamp(min=1), 0.01)
-        weights = self._fading(torch.cat([valid[:1], valid]))
+        self.scale.lerp_(replicas.mean(_percentile_range(first)).clamp(min=1), 0.01)
+        weights = self._step_weights(torch.cat([valid[:1], valid]))
         loss = -(weights * (q / self.scale + self.entropy_coef(step) * entropy)).mean()
         self.prior_adam.minimise(loss, model.prior, self.lr(step), self.max_grad_norm)
         return {"policy_loss": loss, "mean_q": first.mean(), "q_scale": self.scale.clone()}
 
-    def _fading(self, valid: Tensor) -> Tensor:
-        """[steps, B] -> [steps × B]: ρ to the power of the step, and 0 beyond the episode's end."""
+    def _step_weights(self, valid: Tensor) -> Tensor:
+        """Weight step t by ρ^t, and by 0 beyond the episode's end: [steps, B] -> [steps × B]."""
         return (valid * self.rho ** torch.arange(len(valid), device=valid.device)[:, None]).flatten()
 
 
@@ -224,8 +226,8 @@ def _cross_entropy(logits: Tensor, value: Tensor) -> Tensor:
     return -(two_hot(value) * logits.log_softmax(-1)).sum(-1)
 
 
-def _spread(values: Tensor) -> Tensor:
-    """From the 5th percentile to the 95th."""
+def _percentile_range(values: Tensor) -> Tensor:
+    """Return the distance from the 5th percentile to the 95th."""
     ordered, last = values.sort().values, len(values) - 1
 
     def percentile(share: float) -> Tensor:

@@ -1,1 +1,1 @@
-"""Checked settings in, objects out: environments, learners, the engine, loggers and trained policies."""
+"""Builds objects from a validated config: environments, learners, the engine, loggers and trained policies."""

@@ -1,4 +1,4 @@
-"""From a validated config to an engine that is ready to be prepared."""
+"""Builds the training engine from a validated config."""
 
 import math
 import os
@@ -26,7 +26,7 @@ from noeira_cli.yaml_files import flatten
 
 @dataclass
 class EngineBuilder:
-    """Chooses the device as it is made. `env` and `network` replace what the config would build."""
+    """Chooses the device on construction, then builds the engine. `env` and `network` replace the config's own."""
 
     config: Config
     display: Display
@@ -59,7 +59,7 @@ class EngineBuilder:
             yield
 
     def build(self, rank: int = 0, memory_cap: float = math.inf) -> tuple[Engine, Env]:
-        """The engine, and an env to evaluate on."""
+        """Build the engine, and a separate env for evaluation."""
         config = self.config
         if self.env is not None:
             eval_env = reference_copy(self.env)
@@ -72,16 +72,14 @@ class EngineBuilder:
         else:  # make_env has placed it already
             check_task(env, env.device, self.display.warn)
         learner = build_learner(config, env, self.network, self.device)
-        self._warn_of_what_goes_unused(learner, env)
+        self._warn_of_unused_settings(learner, env)
         return Engine(Collector(env, learner), self.settings, config["seed"], rank), eval_env
 
     def _place(self, env: Env) -> Env:
-        """Move the env to where it runs best beside the learner, and say why if `auto` had a choice."""
+        """Move the env to the best device and physics back end for this learner, and report what `auto` chose."""
         physics, device = self.config["env"]["physics"], self.device
-        backend, target = (
-            backends.choose(physics, env.num_envs, device),
-            stepping_device(env, physics, env.num_envs, device),
-        )
+        backend = backends.choose(physics, env.num_envs, device)
+        target = stepping_device(env, physics, env.num_envs, device)
         check_task(env, target, self.display.warn)
         if env.task.physics_backend and target.type == "cuda" and self.settings.processes > 1:
             backend.load().use_only(device)
@@ -91,7 +89,7 @@ class EngineBuilder:
             self.display.note(f"physics: {backend.name} (chosen by env.physics=auto: {why})")
         return env
 
-    def _warn_of_what_goes_unused(self, learner: Learner, env: Env) -> None:
+    def _warn_of_unused_settings(self, learner: Learner, env: Env) -> None:
         total_steps, agent, warn = self.config["total_steps"], self.config["agent"]["name"], self.display.warn
         if learner.first_update > total_steps:
             limit = "trainer.learning_starts" if learner.learning_starts else "the first batch"
@@ -105,7 +103,6 @@ class EngineBuilder:
                 f"agent={agent} ignores {' and '.join(unused)}. What it keeps and how often it learns "
                 "follow from agent.batch_size, agent.minibatch_size and agent.update_epochs."
             )
-        if dropped := [
-            group.name for group in env.observation_groups if group not in learner.agents()[0].problem.groups
-        ]:
+        agent_groups = learner.agents()[0].problem.groups
+        if dropped := [group.name for group in env.observation_groups if group not in agent_groups]:
             warn(f"agent={agent} has no critic apart from its actor, so it is not given {' and '.join(dropped)}.")

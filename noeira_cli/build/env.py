@@ -1,4 +1,4 @@
-"""Builds environments, moves them to a device, and tries out users' tasks."""
+"""Builds environments, moves them to a device, and checks users' tasks before training."""
 
 import copy
 import math
@@ -25,19 +25,19 @@ Warn = Callable[[str], None]
 
 
 def build_task(config: Config, num_envs: int) -> Task:
-    """The task, on the CPU. Whatever it draws while it is constructed follows from the run's seed."""
+    """Build the task on the CPU. Random draws in its constructor are seeded from the run's seed."""
     task_class = class_of("env", config)
     with _users_code(task_class), stream(config["seed"], "task"):
         return task_class(num_envs, **class_arguments("env", config))
 
 
 def reference_env(config: Config, num_envs: int) -> Env:
-    """The env on the CPU, with native physics: what policies are scored on."""
+    """Build the env on the CPU with native physics. Policies are evaluated on this form of it."""
     return wrap(build_task(config, num_envs), num_envs, config["env"]["max_episode_steps"])
 
 
 def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
-    """A task as an env on the CPU."""
+    """Wrap a task in an `Env`, on the CPU."""
     with _users_code(type(task)):
         task.place_on(CPU, backends.NATIVE)
         if isinstance(task, MultiAgentTask):
@@ -46,7 +46,7 @@ def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
 
 
 def ready_made(env: Any) -> Env:
-    """An env that was given in Python, or a task given there, wrapped as one."""
+    """Return the `env` argument of the Python API as an `Env`, wrapping it if it is a bare `Task`."""
     if isinstance(env, Env):
         return env
     if not isinstance(env, Task):
@@ -60,6 +60,7 @@ def ready_made(env: Any) -> Env:
 
 @contextmanager
 def _users_code(task_class: type) -> Iterator[None]:
+    """Turn any error in the block into a UsageError that names the task's class."""
     try:
         yield
     except UsageError:
@@ -69,7 +70,7 @@ def _users_code(task_class: type) -> Iterator[None]:
 
 
 def reference_copy(env: Env) -> Env:
-    """An env to evaluate on, for one that was given ready-made."""
+    """Copy an env that was given in Python onto the CPU, for evaluation."""
     try:
         task = copy.deepcopy(env.task)
     except Exception as error:
@@ -78,7 +79,7 @@ def reference_copy(env: Env) -> Env:
 
 
 def place(env: Env, physics: str, device: torch.device, warn: Warn) -> Env:
-    """Move an env that is on the CPU to `device`, as far as it can run there. `auto` tries a GPU at any size."""
+    """Move an env from the CPU to `device`, if it can run there. `auto` tries GPU physics for any number of envs."""
     task, backend = env.task, backends.choose(physics, math.inf, device)
     if task.physics_backend is None:
         if physics != "auto":
@@ -96,13 +97,13 @@ def place(env: Env, physics: str, device: torch.device, warn: Warn) -> Env:
 
 
 def stepping_device(env: Env, physics: str, num_envs: int, learner_device: torch.device) -> torch.device:
-    """Where a run steps `num_envs` of this task: beside the learner if that works and is faster, or on the CPU."""
+    """Choose the device that steps `num_envs` of this task: the learner's if that works and is faster, else the CPU."""
     simulates_there = env.task.physics_backend and backends.choose(physics, num_envs, learner_device).on_device
     return learner_device if env.traceable or simulates_there else CPU
 
 
 def find_faults(spare: Env) -> list[Finding]:
-    """Every reason why a task cannot run inside a kernel on a GPU. It steps `spare`, so pass a copy."""
+    """List every reason why a task cannot run inside a kernel on a GPU. It steps `spare`, so pass a copy."""
     findings = audit(spare)
     if spare.traceable and all(finding.gpu_only for finding in findings):
         findings += untraceable(spare, trace)
@@ -110,7 +111,7 @@ def find_faults(spare: Env) -> list[Finding]:
 
 
 def check_task(env: Env, device: torch.device, warn: Warn) -> None:
-    """Try out a user's task that is to step on `device`. One that cannot join a kernel or a graph still trains."""
+    """Check a user's task that will step on `device`. One that cannot be traced or captured still trains, eagerly."""
     if type(env.task).__module__.startswith("noeira_cli."):
         return
     name, joins_kernels = type(env.task).__name__, env.traceable or device.type == "cuda"

@@ -29,7 +29,7 @@ from noeira_cli.training.settings import Settings
 
 
 class Role(NamedTuple):
-    """What one agent is built for."""
+    """What one agent is built for: its spaces and time limit, and in a multi-agent task its policy's size and tag."""
 
     spaces: tuple[Space, Space]
     max_episode_steps: int
@@ -38,7 +38,7 @@ class Role(NamedTuple):
 
 
 def roles_of(lineup: Lineup, max_episode_steps: int) -> list[Role]:
-    """One for each policy."""
+    """Return a `Role` for each of the lineup's policies."""
     return [Role(side.spaces, max_episode_steps, len(side.ids), tag) for tag, side in lineup.sides.items()]
 
 
@@ -51,17 +51,17 @@ def fits(agent_class: type[Agent], env: Env) -> bool:
 
 @functools.cache
 def built_in_agents() -> dict[str, Any]:
-    """Each `agent=` choice and its class."""
+    """Map each built-in `agent=` choice to its class."""
     return {name: pkgutil.resolve_name(built_in_class("agent", name)) for name in Sources().files("agent")}
 
 
 def fitting_agents(env: Env) -> list[str]:
-    """The `agent=` choices for an env."""
+    """List the `agent=` choices that can act in `env`."""
     return [name for name, agent_class in built_in_agents().items() if fits(agent_class, env)]
 
 
 def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
-    """The agent, with fresh weights that follow from the run's seed."""
+    """Build the agent, with initial weights seeded from the run's seed."""
     agent_class, actions = class_of("agent", config), spaces.actions_for(role.spaces[1])
     observations = role.spaces[0] if agent_class.privileged_critic else spaces.seen_by_actor(role.spaces[0])
     problem = Problem(
@@ -75,7 +75,10 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
         processes=config["trainer"].get("processes", 1),
         groups=spaces.groups_in(observations),
     )
-    with _naming(role.tag), stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"):
+    with (
+        _errors_name_policy(role.tag),
+        stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"),
+    ):
         if role.tag is not None:
             config = policies.own_config(config, role.tag)
             config |= {section: validate_section(section, config) for section in ("agent", "network")}
@@ -83,7 +86,8 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
 
 
 @contextmanager
-def _naming(tag: str | None) -> Iterator[None]:
+def _errors_name_policy(tag: str | None) -> Iterator[None]:
+    """Prefix a UsageError from the block with the policy's tag, if there is one."""
     try:
         yield
     except UsageError as error:
@@ -102,7 +106,7 @@ def _networks(config: Config, given: Network | None) -> Networks:
 
 
 def _checked(network: Network) -> Network:
-    """A user's network, tried out as it is built."""
+    """Wrap a user's network factory so that each module it builds is tested with a forward pass."""
 
     def build(inputs: int, outputs: int) -> nn.Module:
         try:
@@ -137,7 +141,7 @@ def refuse_misfit(config: Config, env: Env) -> None:
 
 
 def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
-    """Everything that acts and learns in `env`, or in a larger batch of it, on `device`."""
+    """Build the learner, with its agents and replays, on `device`. `env` may be a smaller batch than the run's."""
 
     def build_one(role: Role, **options: bool) -> AgentLearner:
         agent = build_agent(config, role, network)

@@ -13,7 +13,7 @@ from noeira_cli.errors import UsageError, suggest
 
 
 def line_up(config: Config, groups: Mapping[str, Group]) -> Lineup:
-    """Unless some policy lists its agents, each of the task's groups has a policy, under its name."""
+    """Assign agents to policies. If no policy lists its agents, each group gets a policy with the group's name."""
     given = entries(config.get("policies"))
     if all(entry.get("agents") is None for entry in given.values()):
         given = {name: {} for name in groups} | given
@@ -34,7 +34,7 @@ def line_up(config: Config, groups: Mapping[str, Group]) -> Lineup:
 
 
 def _agent_ids(tag: str, listed: Any, group_of: list[str]) -> list[int]:
-    """From ids, ranges such as `2-9`, and the names of groups."""
+    """Expand a policy's `agents` setting into ids. It may hold ids, ranges such as `2-9`, and group names."""
     if listed is None and tag not in group_of:
         raise UsageError(
             f"policies.{tag} lists no agents, and no group has its name. {suggest(tag, group_of, 'policies.')} "
@@ -63,4 +63,5 @@ def _refuse_gaps_and_repeats(ids: dict[str, list[int]], count: int) -> None:
         raise UsageError(f"policies repeats agent {repeated[0]}, in {owners}. List every agent exactly once.")
     if missing := [agent for agent in range(count) if agent not in counts]:
         shown = ", ".join(map(str, missing[:10])) + (f" and {len(missing) - 10} more" if len(missing) > 10 else "")
-        raise UsageError(f"policies misses agent{'s' * (len(missing) > 1)} {shown}. List every agent exactly once.")
+        noun = "agents" if len(missing) > 1 else "agent"
+        raise UsageError(f"policies misses {noun} {shown}. List every agent exactly once.")

@@ -21,7 +21,7 @@ from noeira_cli.networks.factory import Network
 def refuse_if_too_large(
     config: Config, sample: Env, network: Network | None, device: torch.device, cap: float = math.inf
 ) -> None:
-    """`sample` is a small env of the same task, and `cap` a further limit in bytes. Nothing is allocated."""
+    """Raise if the run would exceed free memory or `cap` bytes. `sample` is a small env of the same task."""
     try:
         with torch.device("meta"):
             learner = build_learner(config, sample, network, torch.device("meta"))

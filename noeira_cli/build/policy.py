@@ -34,12 +34,12 @@ class LoadedCheckpoint:
         opened.report_fallback(warn)
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         self.config = stored.apply(self.checkpoint["config"], arguments)
-        self._limit = self.checkpoint["spaces"]["max_episode_steps"]
-        self._named = [overrides.split(argument)[0] for argument in arguments]
+        self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
+        self._given_keys = [overrides.split(argument)[0] for argument in arguments]
 
     def _check_sections(self, *sections: str) -> None:
         if not self.trust:
-            refuse_foreign_code(self.config, self._named, sections)
+            refuse_foreign_code(self.config, self._given_keys, sections)
         for section in sections:
             self.config[section] = validate_section(section, self.config)
 
@@ -48,17 +48,17 @@ class LoadedCheckpoint:
         return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
     def policy(self, network: Network | None = None) -> Acting:
-        """The policy, on the CPU. It needs no task: the spaces are in the checkpoint."""
+        """Rebuild the policy on the CPU. No task is needed, because the checkpoint holds the spaces."""
         self._check_sections("agent", *(["network"] if network is None else []))
         if (lineup := self.lineup()) is None:
             described = self.checkpoint["spaces"]
-            policy: Acting = self._rebuild(Role(spaces.pair_from_plain(described), self._limit), network)
+            policy: Acting = self._rebuild(Role(spaces.pair_from_plain(described), self._time_limit), network)
         else:
-            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles_of(lineup, self._limit)])
+            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles_of(lineup, self._time_limit)])
         return policy.eval().requires_grad_(False)
 
     def lineup(self) -> Lineup | None:
-        """Its policies' agents, if its task has many."""
+        """Return the assignment of agents to policies, or None for a single-agent task."""
         groups = self.checkpoint["spaces"].get("groups")
         if groups is None:
             return None
@@ -66,7 +66,7 @@ class LoadedCheckpoint:
         return line_up(self.config, groups)
 
     def agent_state(self, tag: str | None) -> dict[str, Any]:
-        """The state of the agent behind one policy."""
+        """Return the saved state dict of the policy `tag`'s agent, or of the only agent in a single-agent run."""
         lineup = self.lineup()
         if lineup is None:
             return self._state("learner.agent.")
@@ -75,7 +75,7 @@ class LoadedCheckpoint:
         return self._state(f"learner.policies.{lineup.tags.index(tag)}.agent.")
 
     def _rebuild(self, role: Role, network: Network | None) -> Policy:
-        # The agent's sizes were solved for the batch that it trained on.
+        # Use the saved `env` section: the agent's batch sizes were derived from the number of envs in training.
         agent = build_agent(self.config | {"env": self.checkpoint["config"]["env"]}, role, network)
         try:
             agent.load_state_dict(self.agent_state(role.tag))
@@ -86,17 +86,17 @@ class LoadedCheckpoint:
         return Policy(agent, *role.spaces)
 
     def env(self, num_envs: int, warn: Callable[[str], None]) -> Env:
-        """The run's task. Its physics is native MuJoCo, the reference, unless the user names another."""
+        """Rebuild the run's env. It uses native MuJoCo, the reference, unless the user sets `env.physics`."""
         self._check_sections("env")
         env = reference_env(self.config, num_envs)
-        # A task that the user has changed keeps what its own constructor made.
-        if {key for key in self._named if key.startswith("env.")} <= _SAME_TASK:
+        # Load the trained task's shared state, unless the user has changed the task's settings.
+        if {key for key in self._given_keys if key.startswith("env.")} <= _SAME_TASK:
             env.adopt(self._state("env.task."))
-        return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._named else env
+        return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._given_keys else env
 
 
 def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str], None]) -> None:
-    """Give each policy that names a `checkpoint` the weights and statistics of the policy with its tag there."""
+    """Initialise each policy that has a `checkpoint` setting from the policy with the same tag in that checkpoint."""
     for tag, entry in policies.entries(config["policies"]).items():
         if entry.get("checkpoint"):
             assert isinstance(learner, TeamLearner)
@@ -121,12 +121,10 @@ def refuse_misfit(policy: Acting, env: Env) -> None:
         raise UsageError(
             f"The policies are for {then}, and the env's {now} differ. Use the task that it was trained on."
         )
-    sizes = [
-        (spaces.observation_size(spaces.seen_by_actor(x.observation_space)), x.action_space.shape)
-        for x in (policy, env)
-    ]
-    if sizes[0] != sizes[1] or isinstance(policy, TeamPolicy) != isinstance(env, MultiAgentEnv):
+    takes, has = (spaces.observation_size(spaces.seen_by_actor(x.observation_space)) for x in (policy, env))
+    gives, needs = policy.action_space.shape, env.action_space.shape
+    if (takes, gives) != (has, needs) or isinstance(policy, TeamPolicy) != isinstance(env, MultiAgentEnv):
         raise UsageError(
-            f"The policy takes {sizes[0][0]} observations and gives actions of shape {sizes[0][1]}, "
-            f"but the env has {sizes[1][0]} and {sizes[1][1]}. Use the task that it was trained on."
+            f"The policy takes {takes} observations and gives actions of shape {gives}, "
+            f"but the env has {has} and {needs}. Use the task that it was trained on."
         )

@@ -1,1 +1,1 @@
-"""Arguments and YAML in, checked settings out. Nothing is built here."""
+"""Turns arguments and YAML files into a validated config. Nothing is built here."""

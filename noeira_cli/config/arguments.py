@@ -71,7 +71,7 @@ def check_value(key: str, value: Any, kind: Any) -> Any:
 
 
 def _strict(kind: Any) -> Any:
-    """The annotation as pydantic is to check it. Results stay plain data, and a class of the user's takes anything."""
+    """Translate an annotation into a strict pydantic type that yields plain data. An unknown class accepts anything."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         rules = [rule for rule in parts if isinstance(rule, Range | Rule)]
@@ -89,13 +89,11 @@ def _strict(kind: Any) -> Any:
 
 
 def describe(kind: Any) -> str:
-    """What a setting takes, in words."""
+    """Describe in words the values that the annotation `kind` accepts."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
-        rules = [
-            rule.wording if isinstance(rule, Rule) else str(rule) for rule in parts if isinstance(rule, Range | Rule)
-        ]
-        return " ".join([describe(parts[0]), *rules])
+        wordings = [str(rule) for rule in parts if isinstance(rule, Range | Rule)]
+        return " ".join([describe(parts[0]), *wordings])
     if origin in (Union, types.UnionType):
         return ", or ".join(describe(part) for part in parts)
     if origin is Literal:
@@ -103,9 +101,8 @@ def describe(kind: Any) -> str:
     if origin is tuple and parts and parts[-1] is not ...:
         return f"a list of {len(parts)} numbers"
     if origin in (tuple, list, Sequence):
-        if points := [
-            part for part in typing.get_args(parts[0] if parts else None) if typing.get_origin(part) is tuple
-        ]:
+        entry_kinds = typing.get_args(parts[0]) if parts else ()
+        if points := [part for part in entry_kinds if typing.get_origin(part) is tuple]:
             return f"a list of [step, value] points, each value {describe(typing.get_args(points[0])[1])},"
         return f"a list, each entry {describe(parts[0])}" if parts else "a list"
     if dataclasses.is_dataclass(kind):

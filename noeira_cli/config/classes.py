@@ -15,13 +15,13 @@ from noeira_cli.paths import user_path
 
 
 def split(spec: str) -> tuple[str, str]:
-    """The file or module, and the name in it: from `file.py:Class`, `module:Class` or `module.Class`."""
+    """Split `file.py:Class`, `module:Class` or `module.Class` into the file or module, and the class name."""
     where, _, name = spec.rpartition(":" if ":" in spec else ".")
     return where, name
 
 
 def absolute(spec: str) -> str:
-    """The same class, named so that it is found from any folder."""
+    """Make the file path in a class spec absolute, so that the class is found from any folder."""
     where, name = split(spec)
     return f"{user_path(where).absolute()}:{name}" if where.endswith(".py") else spec
 
@@ -46,7 +46,7 @@ def locate(key: str, spec: Any, base: type) -> Any:
 
 
 def user_error(error: BaseException) -> str:
-    """An error raised by a user's code, with the innermost line that is theirs."""
+    """Describe an error from a user's code in one line, with the innermost file and line that is theirs."""
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     return first_line(error) + (f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else "")

@@ -31,7 +31,7 @@ _LAUNCHER = (
     "Only noeira train uses a launcher, and it must be chosen on the command line: "
     "noeira train -m hydra/launcher=submitit_slurm hydra.launcher.KEY=VALUE ..."
 )
-_INSTEAD = {
+_ALTERNATIVES = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
     ("hydra/sweeper", "optuna"): "Hydra's plugin needs an old Optuna. Use noeira sweep.",
@@ -42,7 +42,7 @@ OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, roun
 
 
 def make_hydra(sources: Sources) -> Hydra:
-    """A Hydra of our own, which leaves a calling program's global one alone."""
+    """Create a private Hydra instance, leaving the calling program's global one untouched."""
     Plugins.instance().register(TolerantSource)
     search_path = create_config_search_path(f"noeira://{CONF}")
     if sources.folder is not None:
@@ -53,9 +53,9 @@ def make_hydra(sources: Sources) -> Hydra:
 
 
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
-    """The arguments as Hydra wants them."""
+    """Translate command-line arguments into Hydra overrides, adding the `env=` or `network=` that they imply."""
     keys = {overrides.split(argument)[0] for argument in arguments}
-    arguments = [_registered(argument) for argument in arguments]
+    arguments = [_register_experiment_file(argument) for argument in arguments]
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
     if sources.primary() == PRIMARY and "network._target_" in keys and not keys & {"network", "experiment"}:
@@ -63,8 +63,8 @@ def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
 
 
-def _registered(argument: str) -> str:
-    """`experiment=FILE.yaml` becomes a choice that Hydra knows by name."""
+def _register_experiment_file(argument: str) -> str:
+    """Register the file of `experiment=FILE.yaml` with Hydra, and return an argument that selects it by name."""
     key, value = overrides.split(argument)
     if not overrides.names_a_file(key, value):
         return argument
@@ -76,7 +76,7 @@ def _registered(argument: str) -> str:
 
 
 def tuned_overrides(arguments: Sequence[str], sources: Sources) -> tuple[str | None, list[str]]:
-    """The tuned entry that applies, and Hydra's overrides: that entry's settings, and then the arguments."""
+    """Return the tuned entry that applies, and Hydra overrides for its settings followed by the arguments."""
     lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
     loader: Any = make_hydra(sources).config_loader
     layers = []
@@ -95,7 +95,7 @@ def tuned_overrides(arguments: Sequence[str], sources: Sources) -> tuple[str | N
 
 
 def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
-    """One job's config, not yet validated."""
+    """Compose one job's config, without validating it."""
     if any(argument.lstrip("+").startswith("hydra.launcher.") for argument in arguments):
         raise UsageError(_LAUNCHER)
     entry, lines = tuned_overrides(arguments, sources)
@@ -120,8 +120,8 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        if (group, name.lower()) in _INSTEAD:
-            raise UsageError(_INSTEAD[group, name.lower()]) from None
+        if (group, name.lower()) in _ALTERNATIVES:
+            raise UsageError(_ALTERNATIVES[group, name.lower()]) from None
         if sources.folder and (sources.folder / group / f"{name}.yml").exists():
             raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
         hint = suggest(name, sources.files(group) or error.options or ())

@@ -13,7 +13,7 @@ from noeira_cli.yaml_files import flatten
 
 
 def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
-    """The config that the arguments mean: composed from the groups, or a saved run's."""
+    """Build the config for the arguments: composed from the YAML groups, or with `resume=` taken from a saved run."""
     if isinstance(arguments, str):
         raise UsageError('Give the settings as a list, like ["env=hopper", "seed=1"].')
     source = dict(overrides.split(argument) for argument in arguments).get("resume", "null")
@@ -25,12 +25,12 @@ def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
 
 
 def resolve(arguments: Sequence[str], sources: Sources) -> Config:
-    """`assemble`, checked, as plain data."""
+    """Assemble and validate a config, and return it as plain data."""
     return validate(to_plain(assemble(arguments, sources)))
 
 
 def load(arguments: Sequence[str], sources: Sources) -> DictConfig:
-    """`assemble`, checked, with counts such as 1e6 made whole. Interpolations stay live."""
+    """Assemble and validate a config, turning counts such as 1e6 into integers. Interpolations stay unresolved."""
     config = assemble(arguments, sources)
     raw = flatten(OmegaConf.to_container(config))  # type: ignore[arg-type]
     for key, value in flatten(validate(to_plain(config))).items():

@@ -1,4 +1,4 @@
-"""Between what users type and what Hydra's grammar accepts."""
+"""Translates the `key=value` arguments that users type into Hydra's override grammar."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from noeira_cli.yaml_files import literal
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
 )
-"""Keys whose value is taken as it stands, so that a path needs only the shell's quoting."""
+"""Keys whose value is taken literally, so that a path needs only the shell's quoting."""
 
 
 def _is_text(key: str) -> bool:
@@ -28,7 +28,7 @@ def names_a_file(key: str, value: str) -> bool:
 
 
 def split(argument: str) -> tuple[str, str]:
-    """The key, without Hydra's prefixes, and the value."""
+    """Split an argument into its key, without Hydra's `+` or `~` prefix, and its value."""
     key, equals, value = argument.partition("=")
     if not (equals and key) and not argument.startswith("~"):
         raise UsageError(f"{argument!r} is not key=value. Write settings like seed=1, with no spaces around the =.")
@@ -36,12 +36,12 @@ def split(argument: str) -> tuple[str, str]:
 
 
 def unquote(value: str) -> str:
-    """Drop quotes that someone added for Hydra's sake."""
+    """Strip one pair of quotes, which a user may have added for Hydra."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
 def parse(argument: str) -> Override:
-    """One argument, with a text key's value quoted."""
+    """Parse one argument with Hydra's grammar, first quoting the value of a key that takes literal text."""
     key, value = split(argument)
     if _is_text(key) and value not in ("null", ""):
         quoted = QuotedString(literal(unquote(value)), Quote.single).with_quotes()
@@ -56,12 +56,12 @@ def parse(argument: str) -> Override:
 
 
 def for_hydra(arguments: Sequence[str], groups: Collection[str]) -> list[str]:
-    """One job's overrides. Keys need no `+`: whether one exists is for validation to say."""
+    """Convert one job's arguments to Hydra overrides. New keys need no `+`, because validation rejects unknown ones."""
     lines = []
     for argument in arguments:
         override = parse(argument)
         if override.is_sweep_override():
-            raise UsageError(_both_readings(argument))
+            raise UsageError(_several_values_message(argument))
         line, key = str(override.input_line), override.key_or_group
         if override.is_delete() or key.startswith("hydra"):
             lines.append(line)
@@ -70,7 +70,8 @@ def for_hydra(arguments: Sequence[str], groups: Collection[str]) -> list[str]:
     return lines
 
 
-def _both_readings(argument: str) -> str:
+def _several_values_message(argument: str) -> str:
+    """Word the error for a comma-separated value, which may be meant as a number, a list or a sweep."""
     key, value = split(argument)
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value) and "hidden" not in key:
         one = f"For the number {value.replace(',', '')}, write {key}={value.replace(',', '')}. "
@@ -82,7 +83,7 @@ def _both_readings(argument: str) -> str:
 
 
 def expand(arguments: Sequence[str]) -> list[list[str]]:
-    """A multirun's jobs: every combination of the swept values."""
+    """Expand a multirun's arguments into one list for each combination of the swept values."""
     jobs: list[list[str]] = [[]]
     for argument in arguments:
         jobs = [[*job, choice] for job in jobs for choice in _choices(argument)]
@@ -94,11 +95,8 @@ def _choices(argument: str) -> list[str]:
     if _is_text(key) or names_a_file(key, value):
         # A comma sweeps a path only where every part exists and the whole does not.
         parts = value.split(",")
-        files = all(
-            os.path.exists(part.rpartition(":")[0] if key in ("env.task", "network._target_") else part)
-            for part in parts
-        )
-        swept = key == "env.id" or (key != "run_dir" and files and not os.path.exists(value))
+        paths = [part.rpartition(":")[0] for part in parts] if key in ("env.task", "network._target_") else parts
+        swept = key == "env.id" or (key != "run_dir" and all(map(os.path.exists, paths)) and not os.path.exists(value))
         return [f"{key}={part}" for part in parts] if swept else [argument]
     try:
         return [job[0] for job in BasicSweeper.split_arguments([parse(argument)], None)[0]]

@@ -21,7 +21,7 @@ class _Entry:
 
 
 def entries(given: Mapping[Any, Any] | None) -> dict[str, dict[str, Any]]:
-    """Each policy's settings in their long form, checked as far as that needs no task."""
+    """Return each policy's settings as a dict, expanding the `tag: agents` shorthand. Checks that need a task wait."""
     checked = {}
     for tag, entry in (given or {}).items():
         if not isinstance(tag, str) or not re.fullmatch(r"\w[\w-]*", tag):
@@ -35,6 +35,6 @@ def entries(given: Mapping[Any, Any] | None) -> dict[str, dict[str, Any]]:
 
 
 def own_config(config: Config, tag: str) -> Config:
-    """The run's config as the policy `tag` sees it."""
+    """Return the run's config with the policy `tag`'s own `agent` and `network` settings applied."""
     entry = entries(config.get("policies")).get(tag, {})
     return config | {section: config[section] | (entry.get(section) or {}) for section in ("agent", "network")}

@@ -14,7 +14,7 @@ from noeira_cli.runs.trust import READY_MADE
 
 
 def with_ready_made_parts(given: Any, env: Env | None, network: Network | None) -> Config:
-    """The config as plain data, with its `env` and `network` sections replaced by what is known of these."""
+    """Return the config as plain data, with its `env` and `network` sections describing the objects given."""
     if not isinstance(given, Mapping):
         raise UsageError('train takes a config, such as load_config(["env=hopper"]).')
     config = to_plain(given)

@@ -26,7 +26,7 @@ class Sources:
     name: str | None = None
 
     def primary(self) -> str:
-        """The main file. A run's folder stands for its config.yaml, so that pointing at one repeats the run."""
+        """Name the main config file. In a run's folder it is config.yaml, so that pointing at one repeats the run."""
         return self.name or ("config" if self.folder and is_run(self.folder) else PRIMARY)
 
     def files(self, group: str) -> dict[str, Path]:
@@ -36,7 +36,7 @@ class Sources:
 
 
 def with_group_choices(experiment: DictConfig) -> DictConfig:
-    """Hydra wants `defaults: [override /env: hopper]`. People also write `env: hopper`, there or at the top."""
+    """Rewrite `env: hopper`, at the top level or in `defaults`, as the `override /env: hopper` that Hydra needs."""
     plain: Any = OmegaConf.to_container(experiment)
     defaults = plain.pop("defaults", None) or []
     if not isinstance(defaults, list):
@@ -49,7 +49,7 @@ def with_group_choices(experiment: DictConfig) -> DictConfig:
 
 
 class TolerantSource(FileConfigSource):
-    """Hydra's folder source, reading through this module. Hydra's own misses a header after a BOM."""
+    """Hydra's file source, with noeira's tolerant YAML reader. Hydra's own misses a header after a byte-order mark."""
 
     @staticmethod
     def scheme() -> str:

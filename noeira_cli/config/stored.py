@@ -30,7 +30,7 @@ _MAY_CHANGE = re.compile(
 
 
 def apply(config: Config, arguments: Sequence[str]) -> Config:
-    """A stored config with a user's `key=value` arguments. Its own strings are never interpolated."""
+    """Apply a user's `key=value` arguments to a stored config. The stored strings are never interpolated."""
     try:
         merged = OmegaConf.create(yaml_files.literal(config))
         for line in overrides.for_hydra(arguments, ()):
@@ -71,7 +71,7 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
 
 
 def _with_later_changes(saved: Config, folder: Path) -> Config:
-    """A resume may have changed settings, and been stopped before it saved. config.yaml remembers them."""
+    """Apply the settings in config.yaml, which an earlier resume may have changed before it saved a checkpoint."""
     try:
         latest = read_config(folder)
     except UsageError:

@@ -31,7 +31,7 @@ class Layer(NamedTuple):
 
 
 def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) -> tuple[str | None, list[str]]:
-    """Return the entry that applies, as AGENT/TASK, and those of its settings that hold, as Hydra overrides."""
+    """Return the tuned entry that applies, as AGENT/TASK, and Hydra overrides for the settings the user left alone."""
     first_agent = next((index for index, layer in enumerate(layers) if layer.group == "agent"), len(layers))
     own = {key: value for layer in layers[first_agent:] if layer.chosen for key, value in layer.settings.items()}
     own |= dict(map(overrides.split, arguments))
@@ -52,7 +52,7 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
 
 
 def _agent_table(layers: Sequence[Layer], composed: dict[str, Any]) -> str | None:
-    """The nearest agent that it extends and that has a table, or else the one with its name or its class's."""
+    """Name the tuned table to use: that of the nearest agent file extended, else of the agent's name or class."""
     lineage = [layer.name for layer in reversed(layers) if layer.group == "agent"]
     class_name = str(composed.get("agent._target_")).replace(":", ".").rpartition(".")[2].lower()
     candidates = [*lineage, composed.get("agent.name"), class_name] if lineage else []
@@ -60,7 +60,7 @@ def _agent_table(layers: Sequence[Layer], composed: dict[str, Any]) -> str | Non
 
 
 def _task(layers: Sequence[Layer], composed: dict[str, Any]) -> str:
-    """The nearest built-in env that it extends, or else the one with its task class, or else `custom`."""
+    """Name the entry to use: the nearest built-in env extended, else one with the same task class, else `custom`."""
     built_in = Sources().files("env")
     extended = (layer.name for layer in reversed(layers) if layer.group == "env" and layer.name in built_in)
     same_class = (name for name, file in built_in.items() if read_literal(file)["task"] == composed.get("env.task"))
@@ -68,7 +68,7 @@ def _task(layers: Sequence[Layer], composed: dict[str, Any]) -> str:
 
 
 def _users_tuned_files(layers: Sequence[Layer], agent: str, sources: Sources) -> dict[str, Any]:
-    """A config folder may hold tuned/ENV_AGENT.yaml or tuned/off_policy/ENV.yaml, as earlier releases laid them out."""
+    """Read the user's tuned/ENV_AGENT.yaml and tuned/off_policy/ENV.yaml, which is the layout of earlier releases."""
     names = {layer.group: layer.name for layer in layers}
     kind = "on_policy" if agent == "ppo" else "off_policy"
     settings: dict[str, Any] = {}
@@ -79,7 +79,7 @@ def _users_tuned_files(layers: Sequence[Layer], agent: str, sources: Sources) ->
 
 
 def describe(config: dict[str, Any]) -> str:
-    """A line that names the entry that a resolved config was tuned with, and what of it the run has."""
+    """Describe in one line which tuned entry a run uses, which of its settings apply, and which were overridden."""
     agent, _, task = (config["tuned"] or "").partition("/")
     if agent not in Sources().files("tuned"):
         return "tuned settings: none for this agent and env"

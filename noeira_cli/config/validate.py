@@ -89,7 +89,7 @@ def class_of(section: str, config: Config) -> Any:
 
 
 def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
-    """A copy with its interpolations resolved."""
+    """Copy a config into plain dicts and lists, resolving its interpolations."""
     try:
         return OmegaConf.to_container(OmegaConf.create(config), resolve=True)  # type: ignore[arg-type, return-value]
     except OmegaConfBaseException as error:
@@ -147,16 +147,21 @@ def _refuse_relabelling(section: str, name: str, target: str) -> None:
         raise UsageError(f"{section}.name is only a label. To choose {name}, write {section}={name}.")
 
 
+def logger_class_and_arguments(name: str, entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Import the class that an entry of the `logger` section names, and return it with the entry's other keys."""
+    arguments = {key: value for key, value in entry.items() if key != "_target_"}
+    return classes.locate(f"logger.{name}._target_", entry["_target_"], Logger), arguments
+
+
 def _validate_logger(name: str, entry: Any) -> dict[str, Any]:
     if not isinstance(entry, dict) or "_target_" not in entry:
         raise UsageError(f"There is no setting logger.{name}. Choose loggers with logger=NAME: see noeira list.")
-    target = classes.locate(f"logger.{name}._target_", entry["_target_"], Logger)
-    arguments = {key: value for key, value in entry.items() if key != "_target_"}
+    target, arguments = logger_class_and_arguments(name, entry)
     return entry | check_arguments(f"logger.{name}", arguments, target)
 
 
 def _refuse_stray_keys(config: Config) -> None:
-    """At the top level, the key that was meant is often in a section."""
+    """Raise for an unknown top-level key, suggesting a key of that name inside a section if there is one."""
     known = list(_TopLevel.__annotations__)
     for key in config:
         if key not in known:

@@ -1,4 +1,4 @@
-"""The processes of a data-parallel run, and what they tell each other outside the kernels."""
+"""The processes (ranks) of a data-parallel run, and their communication outside the kernels."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from noeira_cli.distributed.watchdog import Watchdog
 from noeira_cli.errors import UsageError, describe_error
@@ -27,7 +26,7 @@ def is_follower() -> bool:
 
 
 def count_ranks(asked: int, given_objects: bool) -> int:
-    """The number of ranks: `trainer.processes`, or torchrun's. Objects given in Python cannot be sent to new ones."""
+    """Return the number of ranks: `trainer.processes`, or torchrun's. New processes cannot get Python objects."""
     launched = under_torchrun()
     if launched and asked not in (1, launched):
         raise UsageError(f"torchrun started {launched} ranks, but trainer.processes is {asked}. Make them agree.")
@@ -61,38 +60,29 @@ class Ranks:
             raise cause from (error.__cause__ if cause is error else None)
 
     def share(self, value: T) -> T:
-        """The leader's value."""
+        """Broadcast the leader's `value`, and return it on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, 0)
         return box[0]
 
     def scatter(self, values: list[T] | None) -> T:
-        """This rank's entry in the leader's list."""
+        """Send each rank its entry of the leader's `values`, and return this rank's."""
         box: list[Any] = [values[0] if values else None]
         if self.size > 1:
             dist.scatter_object_list(box, values if self.leads else None, 0)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, for the leader. The others get their own."""
+        """Return every rank's `value` on the leader. Any other rank gets a list of only its own."""
         values = [value] * (self.size if self.leads else 1)
         if self.size > 1:
             dist.gather_object(value, values if self.leads else None, 0)
         return values
 
     def highest(self, number: int) -> int:
-        """The largest of the ranks' numbers."""
+        """Return the maximum of `number` over all ranks."""
         if self.size == 1:
             return number
         dist.all_reduce(box := torch.tensor(number), dist.ReduceOp.MAX)
         return int(box)
-
-    def send(self, data: Tensor, rank: int) -> None:
-        """Bytes, to a rank that is calling `receive`."""
-        dist.send(data, rank)
-
-    def receive(self, size: int, rank: int) -> Tensor:
-        """That many bytes."""
-        dist.recv(data := torch.empty(size, dtype=torch.uint8), rank)
-        return data

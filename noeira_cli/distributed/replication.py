@@ -15,7 +15,7 @@ from noeira_cli.training.engine import Engine
 
 @contextlib.contextmanager
 def replicated(engine: Engine, ranks: Ranks) -> Iterator[None]:
-    """Every rank enters this once its engine is built, and trains inside it."""
+    """Broadcast the leader's agents, and average gradients across ranks in the block. Every rank must enter it."""
     on_gpu = engine.device.type == "cuda"
     if ranks.highest(int(on_gpu)) != on_gpu:
         raise UsageError(f"Rank {ranks.rank} found no GPU, and others did. Run noeira doctor there, or use device=cpu.")

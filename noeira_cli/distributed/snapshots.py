@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from noeira_cli.distributed.ranks import Ranks
@@ -20,7 +21,7 @@ class ReplayBytes(NamedTuple):
     shapes: list[list[int]]
     size: int
     pieces: Iterator[Tensor]
-    """Their `size` bytes, on the CPU."""
+    """Yields the `size` bytes in pieces, on the CPU."""
 
 
 def on_cpu(value: Any) -> Any:
@@ -37,7 +38,7 @@ def gather_states(collector: Collector, ranks: Ranks) -> list[dict[str, Any]]:
 
 
 def gather_replays(tensors: Sequence[Tensor], ranks: Ranks) -> ReplayBytes:
-    """Every rank's tensors in turn. Each rank must read `pieces` to its end, which is what sends a follower's."""
+    """Stream all ranks' replay tensors to the leader. Every rank must exhaust `pieces`: that sends a follower's."""
     own = list(_pieces(tensors))
     listed = ranks.gather(([list(tensor.shape) for tensor in tensors], [len(piece) for piece in own]))
 
@@ -46,9 +47,9 @@ def gather_replays(tensors: Sequence[Tensor], ranks: Ranks) -> ReplayBytes:
             if ranks.leads:
                 yield piece.cpu()
             else:
-                ranks.send(piece.cpu(), 0)
+                dist.send(piece.cpu(), 0)
         for rank, (_, sizes) in enumerate(listed[1:], 1):
-            yield from (ranks.receive(size, rank) for size in sizes)
+            yield from (_receive(size, rank) for size in sizes)
 
     return ReplayBytes([shape for shapes, _ in listed for shape in shapes], sum(sum(s) for _, s in listed), pieces())
 
@@ -70,7 +71,7 @@ def restore_replays(tensors: Sequence[Tensor], source: tuple[Path, int] | None, 
     listed = ranks.gather([len(piece) for piece in own])
     if source is None:
         for piece in own:
-            piece.copy_(ranks.receive(len(piece), 0))
+            piece.copy_(_receive(len(piece), 0))
         return
     path, stored_bytes = source
     if stored_bytes != sum(map(sum, listed)):
@@ -81,9 +82,15 @@ def restore_replays(tensors: Sequence[Tensor], source: tuple[Path, int] | None, 
                 data = torch.empty(size, dtype=torch.uint8)
                 file.readinto(data.numpy().data)
                 if rank:
-                    ranks.send(data, rank)
+                    dist.send(data, rank)
                 else:
                     own[index].copy_(data)
+
+
+def _receive(size: int, rank: int) -> Tensor:
+    data = torch.empty(size, dtype=torch.uint8)
+    dist.recv(data, rank)
+    return data
 
 
 def _pieces(tensors: Sequence[Tensor]) -> Iterator[Tensor]:

@@ -35,22 +35,22 @@ class Watchdog:
         self._store = dist.PrefixStore(f"noeira/{attempt}", client)
         self._ended, self._found = threading.Event(), threading.Event()
         # A call to the store blocks while its host is silent, so the deadline is kept by another thread.
-        self._heard = dict.fromkeys(range(size), (0, time.monotonic()))
+        self._heartbeats = dict.fromkeys(range(size), (0, time.monotonic()))
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._watch)]
         for thread in self._threads:
             thread.start()
 
     def explain(self, error: BaseException) -> BaseException:
-        """Return the error to raise: another rank's if that caused this one. Otherwise tell the others of this one."""
+        """Return the error to raise: another rank's if that caused this one. Otherwise publish this one to the rest."""
         if error is not self._explained:
             self._explained = self._explain(error)
         return self._explained
 
     def _explain(self, error: BaseException) -> BaseException:
-        echo = isinstance(error, RuntimeError) and not isinstance(error, RunError)
-        if echo and self._found.wait(6 * BEAT_SECONDS) and self.cause:
+        maybe_secondary = isinstance(error, RuntimeError) and not isinstance(error, RunError)
+        if maybe_secondary and self._found.wait(6 * BEAT_SECONDS) and self.cause:
             return RunError(self.cause)
-        lost = echo and ("gloo" in str(error).lower() or isinstance(error, dist.DistError))
+        lost = maybe_secondary and ("gloo" in str(error).lower() or isinstance(error, dist.DistError))
         if lost:
             return RunError(f"Rank {self.rank} lost contact with another rank, which may have been killed.")
         with contextlib.suppress(RuntimeError):
@@ -67,20 +67,21 @@ class Watchdog:
     def _listen(self) -> None:
         try:
             while not self._ended.wait(BEAT_SECONDS) and not self._store.check(["error"]):
-                for rank, (count, _) in self._heard.items():
+                for rank, (count, _) in self._heartbeats.items():
                     if (now := self._store.add(f"beats/{rank}", int(rank == self.rank))) != count:
-                        self._heard[rank] = now, time.monotonic()
+                        self._heartbeats[rank] = now, time.monotonic()
             if not self._ended.is_set():
                 self.cause = self._store.get("error").decode()
         except RuntimeError:
             self.cause = self.cause or f"Rank {self.rank} lost contact with rank 0, which may have been killed."
 
-    def _loss(self) -> str | None:
+    def _lost_rank(self) -> str | None:
+        """Describe a rank that has exited with an error or stopped sending heartbeats, if there is one."""
         for rank, child in enumerate(self.children, 1):
-            if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # for its own error to be heard
+            if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # lets it report its own error
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
                 return f"Rank {rank} {how}."
-        for rank, (count, when) in list(self._heard.items()):
+        for rank, (count, when) in list(self._heartbeats.items()):
             limit = SILENT_SECONDS if count else START_TIMEOUT.seconds
             if rank != self.rank and time.monotonic() - when > limit:
                 return f"Rank {rank} has been silent for {limit} s, so it is taken to be lost."
@@ -88,7 +89,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while self.cause is None and not self._ended.wait(BEAT_SECONDS):
-            if loss := self._loss():
+            if loss := self._lost_rank():
                 self.cause = self.cause or loss
         self._found.set()
         if self.cause is not None and not self._ended.wait(GRACE_SECONDS):

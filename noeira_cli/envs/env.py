@@ -23,21 +23,21 @@ class Step(NamedTuple):
     """The outcome of one step of every environment. For `ObservationGroups`, observations are dicts of tensors."""
 
     obs: Any
-    """What to act on next: the start of a new episode where one just ended."""
+    """The observations to act on next. Where an episode just ended, they are the first of the new one."""
     final_obs: Any
-    """What the action led to, from before any reset."""
+    """The observations that the actions led to, from before any reset."""
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
     diverged: Tensor
-    """The simulation broke down. The step is marked truncated, has no reward, and is not data."""
+    """The simulation diverged. The step is marked truncated, has no reward, and is not used for training."""
     acted: Tensor | None = None
     """With many agents, [N, agents]: those that were in the game, whose actions counted."""
     left: Tensor | None = None
     """With many agents, [N, agents]: those that left the game at this step."""
 
     def endings(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Shaped as the reward: where the future is worth nothing, where an episode ended, and what is data."""
+        """Return the masks `terminated`, `done` and `valid` (usable for training), each shaped like the reward."""
         terminated, done, valid = self.terminated, self.terminated | self.truncated, ~self.diverged
         if self.acted is None or self.left is None:
             return terminated, done, valid
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums since they were last taken. Episodes that diverged are left out."""
+    """Episode statistics, summed since the last `take_totals`. Episodes that diverged are left out."""
 
     reward: float
     episodes: float
@@ -90,7 +90,7 @@ class Env(nn.Module):
             )
         self.observation_space, self.action_space = joint_spaces or (task.observation_space, task.action_space)
         self.declared_space = self.observation_space
-        """What the task's `observe` gives for one environment."""
+        """The space of what the task's `observe` returns, for one environment."""
         self.observation_size = spaces.observation_size(self.observation_space)
         self.discrete = spaces.is_discrete(self.action_space)
         self.reward_shape: tuple[int, ...] = (num_envs,)
@@ -141,12 +141,12 @@ class Env(nn.Module):
 
     @torch.no_grad()
     def advance(self, action: Tensor) -> Step:
-        """`step` for the training loop: no checks, and it draws from the caller's random stream."""
+        """Step as `step` does, for the training loop: it checks nothing, and uses the caller's random stream."""
         with _fixed_buffers(self.task):
             reward, terminated, agents = self._apply_action(action)
             final_obs = self.observe()
-            together = self._sum_with_previous(final_obs) + reward
-            diverged = ~(together.sum(1) if agents else together).isfinite()
+            checksum = self._sum_with_previous(final_obs) + reward
+            diverged = ~(checksum.sum(1) if agents else checksum).isfinite()
             if (reported := self.task.diverged()) is not None:
                 diverged = diverged | reported
             broken = diverged[:, None] if agents else diverged
@@ -161,7 +161,7 @@ class Env(nn.Module):
                 truncated = truncated | reported
             done = terminated | truncated
 
-            # On the host, looking is free and most steps reset nothing. A device never looks.
+            # On the host, checking `done` is free and most steps reset nothing. On a GPU it would synchronise.
             if self.traceable or not done.is_cpu or done.any():
                 self._end_episodes(done, diverged)
                 assign(self.obs, self.observe())
@@ -170,11 +170,11 @@ class Env(nn.Module):
         return Step(each(torch.clone, self.obs), final_obs, reward, terminated, truncated, diverged, **agents)
 
     def random_action(self) -> Tensor:
-        """Uniform actions, as `step` takes them."""
+        """Sample uniform actions, in the form that `step` takes."""
         return self.sampler(self.sampler.random(self.num_envs))
 
     def for_task(self, action: Tensor) -> Any:
-        """Actions as `step` takes them, in the form that the task's own `step` does."""
+        """Convert actions from the form that `step` takes to the form that the task's own `step` takes."""
         return action
 
     def observe(self) -> Any:
@@ -205,27 +205,27 @@ class Env(nn.Module):
             own[name].detach().copy_(trained[name])
 
     def describe(self) -> dict[str, Any]:
-        """What a policy, and whoever deploys it, needs to know of this env, as plain data."""
+        """Return what is needed to rebuild or deploy a policy, as plain data: spaces, time limit and hardware."""
         return self._described_spaces() | {"max_episode_steps": self.max_episode_steps} | self.task.hardware()
 
     def _described_spaces(self) -> dict[str, Any]:
         return spaces.pair_to_plain(self.observation_space, self.action_space)
 
     def take_totals(self) -> Totals:
-        """Read the statistics from the device and start them again."""
+        """Read the episode statistics from the device, and reset them to zero."""
         totals = Totals(*self.totals.tolist())
         self.totals.zero_()
         return totals
 
     def _sum_with_previous(self, obs: Any) -> Any:
-        """A number for each row that is finite only if `obs` and the observation before it are."""
+        """Sum each row of `obs` and of the previous observation. The result is finite only if both are."""
         if isinstance(obs, Tensor):
             return (obs + self.obs).sum(-1)
         floats = [part + self.obs[name] for name, part in obs.items() if part.is_floating_point()]
         return sum(part.reshape(self.num_envs, -1).sum(1) for part in floats)
 
     def _apply_action(self, action: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The reward, the terminations, and any further fields of the Step."""
+        """Step the task, and return the reward, the terminations, and any further fields of the `Step`."""
         reward, terminated = self.task.step(action)
         return reward, terminated, {}
 
@@ -249,7 +249,7 @@ class Env(nn.Module):
 
 @contextmanager
 def _fixed_buffers(task: Task) -> Iterator[None]:
-    """Let a task write `self.x = new`: the value is moved into the old buffer, which kernels hold."""
+    """Let a task write `self.x = new`: the value is copied into the original buffer, whose address kernels hold."""
     before = [(module._buffers, name, tensor) for module in task.modules() for name, tensor in module._buffers.items()]
     try:
         yield

@@ -37,8 +37,8 @@ class GymnasiumTask(Task):
         self._truncated = torch.zeros(num_envs, dtype=torch.bool)
         self._seeds = [0] * num_envs
         self._actions: list[list[Any]] = [[] for _ in range(num_envs)]
-        self._camera: gymnasium.Env | None = None
-        self._filmed: tuple[int, int] = (-1, 0)
+        self._render_env: gymnasium.Env | None = None
+        self._rendered_up_to: tuple[int, int] = (-1, 0)
 
     def _make(self, **extra: Any) -> gymnasium.Env:
         try:
@@ -84,17 +84,17 @@ class GymnasiumTask(Task):
         return self._truncated
 
     def render(self) -> np.ndarray | None:
-        # A twin of the first environment follows it, so that the others need no renderer.
-        if self._camera is None:
-            self._camera = self._make(render_mode="rgb_array")
-        seed, played = self._filmed
+        # A second copy replays the first environment's actions, so that the others need no renderer.
+        if self._render_env is None:
+            self._render_env = self._make(render_mode="rgb_array")
+        seed, played = self._rendered_up_to
         if seed != self._seeds[0]:
-            self._camera.reset(seed=self._seeds[0])
+            self._render_env.reset(seed=self._seeds[0])
             played = 0
         for action in self._actions[0][played:]:
-            self._camera.step(self._typed(action))
-        self._filmed = self._seeds[0], len(self._actions[0])
-        frame: Any = self._camera.render()
+            self._render_env.step(self._typed(action))
+        self._rendered_up_to = self._seeds[0], len(self._actions[0])
+        frame: Any = self._render_env.render()
         return frame
 
     def get_extra_state(self) -> dict[str, Any]:

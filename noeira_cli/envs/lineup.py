@@ -17,7 +17,7 @@ class Side(NamedTuple):
 
     ids: list[int]
     spaces: tuple[Space, Space]
-    """One agent's observations and actions."""
+    """The observation and action spaces of one agent."""
     frozen: bool
 
 
@@ -38,20 +38,20 @@ class Lineup(nn.Module):
         self.register_buffer("places", order.argsort(), persistent=False)
 
     def take(self, joint: Tensor, index: int) -> Tensor:
-        """The rows of the policy at `index`."""
+        """Select the agents of the policy at `index`: [N, agents, ...] -> [N × its agents, ...]."""
         return joint.index_select(1, self.order.split(self._counts)[index]).flatten(0, 1)
 
     def observations(self, joint: Tensor, index: int) -> Tensor:
-        """`take`, without the padding."""
+        """Select the observations of the policy at `index`, without their padding."""
         return self.take(joint[..., : self._widths[index]], index)
 
     def join(self, actions: Sequence[Tensor]) -> Tensor:
-        """Every policy's actions, as the env takes them."""
+        """Merge every policy's actions into the [N, agents, width] tensor that the env takes."""
         parts = [part.unflatten(0, (-1, count)) for part, count in zip(actions, self._counts, strict=True)]
         return multi_agent.join(parts, self.joint_spaces[1].shape[1]).index_select(1, self.places)
 
     def mean(self, by_agent: Sequence[float], tag: str | None = None) -> float:
-        """Over one policy's agents. With no tag, the mean of those means over the policies that learn."""
+        """Average `by_agent` over the policy `tag`'s agents. With no tag, average the learning policies' means."""
         if tag is not None:
             return statistics.fmean(by_agent[agent] for agent in self.sides[tag].ids)
         learning = [tag for tag, side in self.sides.items() if not side.frozen] or self.tags

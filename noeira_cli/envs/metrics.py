@@ -1,4 +1,4 @@
-"""A task's own metrics: where a step leaves them, and their sums on the device."""
+"""A task's own metrics: the values of the last step, and their running sums on the device."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ class StepValues(nn.Module):
         self.register_buffer("values", torch.full((len(names), num_envs), torch.nan), persistent=False)
 
     def write(self, values: Mapping[str, Tensor]) -> None:
-        """Keep those of `values` that it was made for."""
+        """Store the entries of `values` that are in `names`."""
         self.values.copy_(torch.stack([values[name] for name in self.names]))
 
     def read(self) -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ class MetricSums(nn.Module):
             self.sums += torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2)
 
     def take(self) -> dict[str, list[float]]:
-        """Read each metric's [sum, count] from the device, and start them again."""
+        """Read each metric's [sum, count] from the device, and reset them to zero."""
         taken = dict(zip(self.names, self.sums.tolist() if self.names else (), strict=True))
         self.sums.zero_()
         return taken
@@ -82,4 +82,7 @@ class MetricSums(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, row in zip(self.names, self.sums, strict=True):
-            row.copy_(state[prefix + name]) if prefix + name in state else row.zero_()
+            if prefix + name in state:
+                row.copy_(state[prefix + name])
+            else:
+                row.zero_()

@@ -20,7 +20,7 @@ SHARED = "shared"
 
 
 class Group(NamedTuple):
-    """Agents with the same spaces, which are given for one of them."""
+    """A number of agents that share their spaces. The spaces describe a single agent."""
 
     size: int
     observation_space: Space
@@ -45,7 +45,7 @@ class MultiAgentTask(Task):
 
 
 def groups_of(task: MultiAgentTask) -> dict[str, Group]:
-    """The task's agents, checked."""
+    """Return the task's groups of agents, after checking how it declares them."""
     name = type(task).__name__
     if task.groups is not None:
         groups = dict(task.groups)
@@ -63,7 +63,7 @@ def groups_of(task: MultiAgentTask) -> dict[str, Group]:
 
 
 def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
-    """[agents, width] for observations and for actions, each agent's flattened and padded with zeros."""
+    """Return the [agents, width] observation and action spaces, with each agent's flattened and padded with zeros."""
     count = sum(group.size for group in groups.values())
     observations = max(spaces.observation_size(group.observation_space) for group in groups.values())
     actions = max(spaces.actions_for(group.action_space).width for group in groups.values())
@@ -71,7 +71,7 @@ def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
 
 
 def join(parts: list[Tensor], width: int) -> Tensor:
-    """Several [N, some agents, ...] as one [N, agents, width]."""
+    """Flatten, pad and concatenate several [N, some agents, ...] tensors into one [N, agents, width]."""
     flat = [part.reshape(*part.shape[:2], -1).float() for part in parts]
     return torch.cat([pad(part, (0, width - part.shape[2])) for part in flat], dim=1)
 
@@ -129,7 +129,7 @@ class MultiAgentEnv(Env):
         seen: Any = self.task.observe()
         seen = {SHARED: seen} if self.task.groups is None else seen
         parts = [self._flatten(group.observation_space, seen[name]) for name, group in self.groups.items()]
-        # What a task shows to an agent that has left may be anything.
+        # A task may return any observation for an inactive agent, so it is zeroed.
         return join(parts, self.obs.shape[2]).masked_fill(~self._active()[..., None], 0)
 
     def _flatten(self, space: Space, obs: Any) -> Tensor:

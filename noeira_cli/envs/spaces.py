@@ -41,7 +41,7 @@ class ObservationGroups(spaces.Dict):
 
 
 def groups_in(space: Space) -> Groups:
-    """The groups of an `ObservationGroups`. Any other space has none: its observations are flattened."""
+    """Return the groups of an `ObservationGroups`. Any other space has none: its observations are flattened."""
     if not isinstance(space, ObservationGroups):
         return ()
     dtypes = {name: "float32" if box.dtype.kind == "f" else box.dtype.name for name, box in space.items()}  # type: ignore[union-attr]
@@ -70,7 +70,7 @@ def observation_size(space: Space) -> int:
 
 
 def flatten(space: Space, obs: Any) -> Tensor:
-    """[B, O] float32. A Dict's entries are joined in the space's order."""
+    """Flatten observations to [B, O] float32. A Dict's entries are concatenated in the space's order."""
     if isinstance(obs, Mapping):
         assert isinstance(space, spaces.Dict)
         return torch.cat([flatten(part, obs[key]) for key, part in space.items()], dim=1)
@@ -78,7 +78,7 @@ def flatten(space: Space, obs: Any) -> Tensor:
 
 
 def is_discrete(space: Space) -> bool:
-    """Whether an action space is a choice rather than a box."""
+    """Whether an action space is Discrete or MultiDiscrete, rather than a Box. Any other raises."""
     if isinstance(space, spaces.Box):
         return False
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -87,7 +87,7 @@ def is_discrete(space: Space) -> bool:
 
 
 class BoxActions(nn.Module):
-    """Rescales [-1, 1] to a Box. A side with no bound is put 2 from the other, or at ±1."""
+    """Rescales [-1, 1] to a Box. A missing bound is taken to be 2 from the other, or ±1 if both are missing."""
 
     centre: Tensor
     radius: Tensor
@@ -111,7 +111,7 @@ class BoxActions(nn.Module):
         return scaled.round() if self.whole else scaled
 
     def random(self, batch: int) -> Tensor:
-        """Uniform actions, as an agent would give them."""
+        """Sample uniform actions in the agent's form, within [-1, 1]."""
         return 2 * torch.rand(batch, self.width, device=self.low.device) - 1
 
 
@@ -132,7 +132,7 @@ class ChoiceActions(nn.Module):
         return (action.long() + self.start).reshape(-1, *self.shape)
 
     def random(self, batch: int) -> Tensor:
-        """Uniform actions, as an agent would give them."""
+        """Sample uniform actions in the agent's form: an index for each dimension."""
         return torch.randint(2**62, (batch, self.width), device=self.sizes.device) % self.sizes
 
 
@@ -141,7 +141,7 @@ Actions = BoxActions | ChoiceActions
 
 
 def actions_for(space: Any) -> Actions:
-    """The one conversion from an agent's actions to the task's."""
+    """Return the module that converts an agent's actions to those of `space`."""
     return ChoiceActions(space) if is_discrete(space) else BoxActions(space)
 
 
@@ -162,9 +162,9 @@ def from_plain(plain: dict[str, Any]) -> Space:
     """The inverse of `to_plain`."""
     if plain["type"] == "Dict":
         parts = {key: from_plain(part) for key, part in plain["spaces"].items()}
-        return (
-            ObservationGroups(parts, plain["critic_only"]) if "critic_only" in plain else spaces.Dict([*parts.items()])
-        )
+        if "critic_only" in plain:
+            return ObservationGroups(parts, plain["critic_only"])
+        return spaces.Dict([*parts.items()])
     if plain["type"] == "Box":
         dtype = np.dtype(plain["dtype"]).type
         return spaces.Box(np.array(plain["low"], dtype), np.array(plain["high"], dtype), dtype=dtype)
@@ -174,7 +174,7 @@ def from_plain(plain: dict[str, Any]) -> Space:
 
 
 def pair_to_plain(observation_space: Space, action_space: Space) -> dict[str, Any]:
-    """Both of an agent's spaces."""
+    """Convert an observation space and an action space to plain data."""
     return {"observation": to_plain(observation_space), "action": to_plain(action_space)}
 
 

@@ -1,4 +1,4 @@
-"""The base class of every environment's rules."""
+"""`Task`, the base class that defines an environment's dynamics, rewards and observations."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -35,11 +35,11 @@ class Task(nn.Module):
     external: bool = False
     """Whether stepping calls out of torch, to a simulator. If so it is never traced."""
     working_bytes: int = 0
-    """What stepping one copy needs beyond its buffers, if that is enough to matter to the memory estimate."""
+    """The memory that stepping one copy needs beyond its buffers, if that is enough to matter to the estimate."""
     restored: bool = True
-    """False after a checkpoint was loaded that could not bring its episodes back. They then start afresh."""
+    """False after loading a checkpoint whose episodes could not be restored. They then start afresh."""
     physics_backend: Backend | None = None
-    """What simulates it now, for a task that `env.physics` applies to."""
+    """The back end that currently simulates it, for a task that `env.physics` applies to."""
     renders_with_mujoco: bool = False
     """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
 
@@ -56,11 +56,11 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def truncated(self) -> Tensor | None:
-        """Optional: where the last step cut an episode short for a reason outside the problem."""
+        """Optional: a mask of the copies whose episode the last step truncated, rather than terminated."""
         return None
 
     def diverged(self) -> Tensor | None:
-        """Optional: where the last step broke down. Non-finite values are found without this."""
+        """Optional: a mask of the copies whose simulation just diverged. Non-finite values are found without this."""
         return None
 
     def metrics(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from noeira_cli.networks.factory import Encoder, Network, Networks, Orthogonally
 from noeira_cli.networks.mlp import MLP
 
 OWN_ENCODER_WIDTH = 128
-"""The outputs asked of a user's own class when it serves as an encoder."""
+"""The number of outputs that a user's network is built with when it serves as an encoder."""
 
 
 class LSTM(nn.Module):
@@ -25,10 +25,10 @@ class LSTM(nn.Module):
         """Runs along [B, T, inputs]. The memory is cleared after each step at which `done` is true."""
         hidden, cell = memory.chunk(2, dim=1)
         outputs = []
-        for index, driven in enumerate(self.from_input(x.flatten(0, 1)).unflatten(0, x.shape[:2]).unbind(1)):
-            admit, keep, new, show = (driven + self.from_hidden(hidden)).chunk(4, dim=1)
-            cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
-            hidden = show.sigmoid() * cell.tanh()
+        for index, x_gates in enumerate(self.from_input(x.flatten(0, 1)).unflatten(0, x.shape[:2]).unbind(1)):
+            input_gate, forget_gate, candidate, output_gate = (x_gates + self.from_hidden(hidden)).chunk(4, dim=1)
+            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+            hidden = output_gate.sigmoid() * cell.tanh()
             outputs.append(hidden)
             if done is not None:
                 hidden, cell = (part.masked_fill(done[:, index, None], 0) for part in (hidden, cell))
@@ -36,9 +36,9 @@ class LSTM(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """`features` runs what the two heads share. `actor` and `critic` take its result.
+    """`features` runs the layers that actor and critic share. The heads `actor` and `critic` take its result.
 
-    The last `critic_only` inputs reach the critic alone: they go past the encoder and the LSTM.
+    The last `critic_only` inputs reach only the critic: they bypass the encoder and the LSTM.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ class Networks(NamedTuple):
 
     actor: Network
     critic: Network
-    """For everything that is not an actor."""
+    """Builds every network that is not an actor."""
     normalize_obs: bool = False
 
 
@@ -44,7 +44,7 @@ class Encoder(Protocol):
 
 @runtime_checkable
 class TransposedWeights(Protocol):
-    """For Muon: these matrices are stored [inputs, outputs], and the module's other parameters are vectors."""
+    """Tells Muon which matrices are stored as [inputs, outputs]. The module's other parameters are vectors."""
 
     def transposed_weights(self) -> list[Tensor]: ...
 

@@ -35,7 +35,7 @@ class SquashedGaussian(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """A diagonal Gaussian around a network's output, whose spread is a free parameter."""
+    """A diagonal Gaussian whose mean is a network's output, and whose log standard deviation is a parameter."""
 
     def __init__(self, size: int, log_std: float = 0.0) -> None:
         super().__init__()
@@ -43,11 +43,11 @@ class Gaussian(nn.Module):
         self.log_std = nn.Parameter(torch.full((size,), log_std))
 
     def mode(self, mean: Tensor) -> Tensor:
-        """The likeliest action."""
+        """Return the most likely action."""
         return mean
 
     def sample(self, mean: Tensor) -> Tensor:
-        """An action, not clipped."""
+        """Sample an action, without clipping it."""
         return mean + self.log_std.exp() * torch.randn(mean.shape, device=mean.device)
 
     def score(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ class Gaussian(nn.Module):
 
 
 class Categorical(nn.Module):
-    """An independent choice in each dimension, from a network's logits laid side by side."""
+    """An independent categorical distribution for each action dimension, from concatenated logits."""
 
     columns: Tensor
     padding: Tensor
@@ -71,17 +71,17 @@ class Categorical(nn.Module):
         self.register_buffer("columns", sizes.cumsum(0) - sizes + offsets * (offsets < sizes), persistent=False)
 
     def _table(self, logits: Tensor) -> Tensor:
-        """[B, dimensions, most choices]."""
+        """Arrange the logits as [B, dimensions, most choices], padding the dimensions that have fewer."""
         if self.ragged:
             return logits[:, self.columns].masked_fill(self.padding, -1e9)
         return logits.unflatten(1, self.columns.shape)
 
     def mode(self, logits: Tensor) -> Tensor:
-        """The likeliest choices: [B, dimensions]."""
+        """Return the most likely choices: [B, dimensions]."""
         return self._table(logits).argmax(-1)
 
     def sample(self, logits: Tensor) -> Tensor:
-        """Choices: [B, dimensions]."""
+        """Sample a choice in each dimension: [B, dimensions]."""
         table = self._table(logits)
         return (table + gumbel(table)).argmax(-1)
 
@@ -93,5 +93,5 @@ class Categorical(nn.Module):
 
 
 def gumbel(like: Tensor) -> Tensor:
-    """Noise whose sum with log-weights is largest at each entry in proportion to its weight."""
+    """Draw Gumbel noise. The argmax of its sum with log-weights is a sample in proportion to the weights."""
     return -(-torch.rand(like.shape, device=like.device).clamp(min=1e-20).log()).log()

@@ -42,7 +42,7 @@ class MLP(nn.Module):
         """Whether it stops at the last hidden layer: see `drop_head`."""
 
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
-        """Of an ensemble, only the given `members` are run."""
+        """Run the network. In an ensemble, `members` selects which members to run."""
 
         def own(parameter: Tensor) -> Tensor:
             return parameter if members is None else parameter.index_select(0, members)
@@ -79,7 +79,7 @@ class MLP(nn.Module):
 
     @torch.no_grad()
     def initialise_orthogonally(self, output_gain: float) -> None:
-        """With a gain of √2 in the hidden layers, and no bias."""
+        """Initialise the weights orthogonally, with a gain of √2 in the hidden layers, and zero the biases."""
         for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             nn.init.orthogonal_(weight, output_gain if index == len(self.weights) - 1 else 2**0.5)
             bias.zero_()
@@ -87,7 +87,7 @@ class MLP(nn.Module):
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if weight.shape[-1] == 1:
-        # BLAS is slow on one column, and a sum fuses with the ReLU before it, both ways.
+        # BLAS is slow on one column, and a sum fuses with the ReLU before it, forwards and backwards.
         return (x * weight.mT).sum(-1, keepdim=True) + bias
     if weight.dim() == 3:
         return torch.bmm(x.expand(len(weight), -1, -1), weight) + bias
@@ -101,7 +101,7 @@ class _Separate(nn.ModuleList):
 
 
 def ensemble(modules: Sequence[nn.Module]) -> nn.Module:
-    """Independent networks on one input: [B, inputs] -> [members, B, outputs].
+    """Combine networks into an ensemble on one input: [B, inputs] -> [members, B, outputs].
 
     MLPs are stacked, so that each layer of the ensemble is one batched matrix product.
     """
@@ -118,5 +118,5 @@ def ensemble(modules: Sequence[nn.Module]) -> nn.Module:
 
 
 def random_members(total: int, count: int, device: torch.device) -> Tensor | None:
-    """Distinct members of an ensemble, drawn afresh. None stands for all."""
+    """Draw `count` distinct members of an ensemble at random. Returns None if that is all of them."""
     return None if count == total else torch.rand(total, device=device).topk(count).indices

@@ -18,7 +18,7 @@ _NEWTON_SCHULZ = (
 
 
 class Muon(Optimiser):
-    """For all of a module's trainable parameters. Vectors take the momentum step as it is."""
+    """Optimises all of a module's trainable parameters. Vectors take the plain momentum step."""
 
     def __init__(self, module: nn.Module, momentum: float) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from noeira_cli.networks import replicas
 
 
 class LayerNorm(nn.Module):
-    """`nn.LayerNorm`, in a form that stacks."""
+    """`nn.LayerNorm`, with parameters that can be stacked in an ensemble."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class Normaliser(nn.Module):
     def __init__(self, width: int, centre: bool = True) -> None:
         super().__init__()
         self.centre = centre
-        # A trace of a unit Gaussian, so that it can be used before it has seen anything.
+        # Start from a unit Gaussian with a tiny count, so that it can be used before it has seen any data.
         self.register_buffer("count", torch.full((), 1e-4, dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
@@ -80,9 +80,9 @@ class Normaliser(nn.Module):
         return (centred * (variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
 
     def observe(self, x: Tensor, counted: Tensor) -> None:
-        """Take in the rows of [B, width] where `counted` is true, on every replica."""
-        away = torch.where(counted[:, None], x.double() - self.mean, 0)
-        new, sums, squares = replicas.total([counted.sum().double(), away.sum(0), away.square().sum(0)])
+        """Update the statistics from the rows of `x`, [B, width], where `counted` is true, over all replicas."""
+        deviation = torch.where(counted[:, None], x.double() - self.mean, 0)
+        new, sums, squares = replicas.total([counted.sum().double(), deviation.sum(0), deviation.square().sum(0)])
         count = self.count + new
         shift = sums / count
         self.variance.copy_(((self.count * self.variance + squares) / count - shift.square()).clamp(min=0))
@@ -94,4 +94,4 @@ class Unchanged(nn.Identity):
     """Stands in for a `Normaliser` that is switched off."""
 
     def observe(self, x: Tensor, counted: Tensor) -> None:
-        """Nothing is kept."""
+        """Do nothing: there are no statistics to update."""

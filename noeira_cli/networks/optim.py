@@ -1,4 +1,4 @@
-"""Adam and target tracking, with all state in buffers so that a kernel can hold them."""
+"""Adam and target-network updates, with all state in buffers so that they can run inside a kernel."""
 
 import copy
 import math
@@ -61,7 +61,7 @@ class Adam(Optimiser):
         torch._foreach_sub_(list(parameters), steps)
 
     def minimise(self, loss: Tensor, module: nn.Module, lr: float | Tensor, max_norm: float | None = None) -> None:
-        """One step down `loss`, for the module whose trainable parameters this was made for."""
+        """Take one step on `loss`. `module` must be the one whose trainable parameters this was built for."""
         parameters = trainable(module)
         grads = gradients(loss, parameters)
         self.step(parameters, grads if max_norm is None else clip_norm(grads, max_norm), lr)
@@ -80,7 +80,7 @@ def trainable(module: nn.Module) -> list[Tensor]:
 
 
 def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Averaged over the replicas, and zero for a parameter that a user's network leaves unused."""
+    """Compute the gradients of `loss`, averaged over the replicas. A parameter that is unused gets zeros."""
     return replicas.average(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
 

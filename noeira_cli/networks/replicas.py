@@ -33,7 +33,7 @@ def sharing(group: Any, eager_group: Any = None) -> Iterator[None]:
 
 
 def count() -> int:
-    """How many there are."""
+    """Return the number of replicas."""
     return 1 if _group is None else _group.size()
 
 

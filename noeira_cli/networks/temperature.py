@@ -33,6 +33,6 @@ class Temperature(nn.Module):
         return self.log_alpha.detach().exp() if self.schedule is None else self.schedule(step).float()
 
     def tune(self, entropy: Tensor, step: Tensor) -> None:
-        """One step on the loss log α · (entropy − target)."""
+        """Take one step on the loss log α · (entropy − target), unless α follows a schedule."""
         if self.schedule is None:
             self.adam.step([self.log_alpha], [replicas.mean(entropy) - self.target_entropy], self.lr(step))

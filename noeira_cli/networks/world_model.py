@@ -22,7 +22,7 @@ def two_hot(value: Tensor) -> Tensor:
 
 
 def from_bins(logits: Tensor) -> Tensor:
-    """[..., BINS] -> [...]: the value that the logits stand for."""
+    """Decode logits over the bins into the value that they predict: [..., BINS] -> [...]."""
     bins = (torch.arange(BINS, device=logits.device) - BINS // 2) * (2 * SYMLOG_LIMIT / (BINS - 1))
     symlog = (logits.softmax(-1) * bins).sum(-1)
     return symlog.sign() * symlog.abs().expm1()
@@ -73,7 +73,7 @@ class WorldModel(nn.Module):
         self.prior = mlp(latent, 2 * action_size)
 
     def sample_prior(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """An action, and the entropy term: −(action size) times its log-density before the tanh."""
+        """Sample an action from the prior, with its entropy term: −(action size) × its log-density before the tanh."""
         mean, spread = self.prior(z).chunk(2, dim=-1)
         log_std = -10 + 6 * (spread.tanh() + 1)
         noise = torch.randn(mean.shape, device=z.device)
@@ -81,5 +81,5 @@ class WorldModel(nn.Module):
         return torch.tanh(mean + log_std.exp() * noise), -mean.shape[-1] * log_density
 
     def two_values(self, critics: nn.Module, z: Tensor, action: Tensor) -> Tensor:
-        """[2, B]: from a random pair of `critics`, which are this model's or their targets."""
+        """Return the Q-values, [2, B], of a random pair of `critics`, which are this model's or their targets."""
         return from_bins(critics(torch.cat([z, action], dim=-1), random_members(self.critic_count, 2, z.device)))

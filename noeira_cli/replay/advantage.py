@@ -1,4 +1,4 @@
-"""The first home of `compute_advantage`, kept for programs that import it from here."""
+"""Re-exports `compute_advantage`, for programs that import it from here."""
 
 from noeira_cli.agents.ppo import compute_advantage
 

@@ -1,4 +1,4 @@
-"""What goes into a store of experience, and what the loop asks of one."""
+"""The base class of replay and rollout buffers, and the types that describe their contents."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,16 +10,16 @@ from noeira_cli.observations import Groups
 
 
 class Layout(NamedTuple):
-    """The shape of the experience that an agent needs kept."""
+    """The shape of the experience that an agent needs stored."""
 
     copies: int
-    """How many transitions arrive together."""
+    """The number of transitions that arrive at each step: environments times agents."""
     observation_size: int
     action_size: int
     span: int = 1
     """The steps in a sequence or a rollout."""
     segment: int = 1
-    """The steps between the memories that a rollout keeps."""
+    """A rollout stores the recurrent state once in this many steps."""
     memory_size: int = 0
     offload: bool = False
     """Whether a rollout keeps its observations on the host."""
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     """If observations arrive in groups, the groups to keep."""
 
     def observation_column(self, *steps: int) -> int | tuple[int, ...]:
-        """For a `Ring`: the width of one observation, or of `steps` of them. For groups it is `steps` itself."""
+        """Return a `Ring` column's width for one observation, or `steps` of them. For groups, return `steps`."""
         return steps if self.groups else math.prod(steps) * self.observation_size
 
 
@@ -49,18 +49,18 @@ class Replay(nn.Module, ABC):
     """A store of experience. Its large buffers are not persistent: checkpoints write them to a separate file."""
 
     kind: ClassVar[str]
-    """What it gives: transitions, sequences or rollouts. An agent names the kind that it needs."""
+    """What it stores: transitions, sequences or rollouts. It must match the agent's `replay_kind`."""
     sized_by: ClassVar[str] = "replay.capacity"
     """The setting to lower when it does not fit in memory."""
 
     @abstractmethod
     def bulk(self) -> list[Tensor]:
-        """The replay file's tensors: contiguous views of the large buffers' used parts. It may read the device."""
+        """Return the tensors to save: contiguous views of the large buffers' used parts. It may read the device."""
 
     @abstractmethod
     def clear(self) -> None:
-        """Forget everything."""
+        """Discard all stored experience."""
 
     def untouched_bytes(self) -> int:
-        """Memory that it has reserved, and that the system only provides as it fills."""
+        """Return the bytes that it has reserved, but that the operating system only commits as it fills."""
         return 0

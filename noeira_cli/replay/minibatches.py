@@ -11,13 +11,13 @@ from noeira_cli.replay.rollout import Rollout
 
 @dataclass(frozen=True)
 class Sampling:
-    """How an agent wants its rollouts served. A piece is `piece` consecutive steps, drawn as one."""
+    """How a rollout is sampled into minibatches. A piece is `piece` consecutive steps, which are drawn together."""
 
     piece: int
     pieces: int
-    """In a minibatch."""
+    """The number of pieces in a minibatch."""
     chunks: int
-    """The equal parts in which a minibatch goes through the network."""
+    """The number of equal parts in which a minibatch goes through the network."""
     epochs: int
     gamma: float
     gae_lambda: float
@@ -28,7 +28,7 @@ class Sampling:
 
     @property
     def refreshed(self) -> bool:
-        """Whether values and advantages follow the network as it learns. If not, this is textbook PPO."""
+        """Whether values and advantages are recomputed for each minibatch. If not, this is textbook PPO."""
         return self.prio_alpha > 0 or self.rho_clip is not None or self.c_clip is not None
 
 
@@ -45,11 +45,11 @@ class Chunk(NamedTuple):
     advantage: Tensor
     """Standardised over the whole minibatch, and weighted."""
     share: Tensor
-    """Of the whole minibatch's loss. It is 0 for a step that is not valid."""
+    """Each step's weight in the whole minibatch's loss. It is 0 for a step that is not valid."""
 
 
 class Minibatches(nn.Module):
-    """Its buffers are scratch space, which `begin` fills anew for each rollout."""
+    """Draws minibatches from a rollout. Its buffers are scratch space, which `begin` refills for each rollout."""
 
     value: Tensor
     ratio: Tensor
@@ -71,14 +71,13 @@ class Minibatches(nn.Module):
         lengths = {"order": self.count, "cursor": 1, "drawn": sampling.pieces, "part": 1}
         buffers |= {name: torch.zeros(length, dtype=torch.int64) for name, length in lengths.items()}
         if layout.offload:
-            buffers["fetched"] = torch.zeros(
-                sampling.pieces // sampling.chunks, sampling.piece, layout.observation_size
-            )
+            chunk_pieces = sampling.pieces // sampling.chunks
+            buffers["fetched"] = torch.zeros(chunk_pieces, sampling.piece, layout.observation_size)
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def begin(self) -> None:
-        """Take up a full rollout, with the values that it recorded and ratios of 1."""
+        """Start on a full rollout, with the values that it recorded and ratios of 1."""
         self.value.copy_(self.rollout.fields(self.rollout.records).value)
         self.ratio.fill_(1)
         self.part.zero_()
@@ -104,7 +103,7 @@ class Minibatches(nn.Module):
         self.fetched.copy_(self.in_pieces(self.rollout.obs)[self._current(self.drawn).cpu()])
 
     def chunk(self) -> Chunk:
-        """The next part of the drawn minibatch."""
+        """Return the current chunk of the drawn minibatch."""
         rollout, drawn = self.rollout, self._current(self.drawn)
         obs = self.fetched if rollout.layout.offload else self.in_pieces(rollout.obs)[drawn]
         memory = obs.new_zeros(len(obs), 0)
@@ -112,9 +111,8 @@ class Minibatches(nn.Module):
             per_copy = rollout.layout.span // self.sampling.piece
             memory = rollout.memories[drawn // per_copy, drawn % per_copy]
         record = rollout.fields(self.in_pieces(rollout.records)[drawn])
-        return Chunk(
-            obs, memory, record.action, record.log_prob, record.done > 0, *self._current(self.scores).unbind(2)
-        )
+        targets = self._current(self.scores).unbind(2)
+        return Chunk(obs, memory, record.action, record.log_prob, record.done > 0, *targets)
 
     def finish_chunk(self, ratio: Tensor, value: Tensor) -> None:
         """Store the new ratios and values for the chunk's rows, and move on to the next chunk."""

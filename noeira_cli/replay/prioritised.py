@@ -14,7 +14,7 @@ _UNIT, _HIGHEST = 2**16, 2**30
 
 
 class SumTree(nn.Module):
-    """Non-negative whole numbers, under levels that each sum 32 entries of the one below."""
+    """A sum tree of non-negative integers, in which each node has 32 children."""
 
     FAN = 32
 
@@ -27,7 +27,7 @@ class SumTree(nn.Module):
             self.depth += 1
 
     def levels(self) -> list[Tensor]:
-        """The leaves first."""
+        """Return the tree's levels, leaves first."""
         return [self.get_buffer(f"level_{depth}") for depth in range(self.depth)]
 
     def put(self, index: Tensor, values: Tensor) -> None:
@@ -38,7 +38,7 @@ class SumTree(nn.Module):
             values = level.view(-1, self.FAN)[index].sum(1)
 
     def find(self, shares: Tensor) -> Tensor:
-        """The leaves in which these shares of the total, in [0, 1), fall."""
+        """Return the leaves at which the cumulative sum passes these fractions, in [0, 1), of the total."""
         levels = self.levels()
         total = levels[-1].sum()
         left = (shares * total).long().minimum(total - 1)
@@ -75,7 +75,7 @@ class PrioritisedReplay(UniformReplay):
         return index
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
-        # One draw from each equal share of the total, so the indices come in order.
+        # Stratified sampling: one draw from each equal share of the total, so the indices are sorted.
         offsets = torch.rand(batch_size, device=step.device, dtype=torch.float64)
         index = self.tree.find((torch.arange(batch_size, device=step.device) + offsets) / batch_size)
         priority = self.tree.levels()[0][index].clamp(min=1)

@@ -14,7 +14,7 @@ Span = Annotated[int, Range(1, 1000, open_high=False)]
 
 
 class Ring(Replay):
-    """The newest `capacity` rows. The cursor and size stay on the device.
+    """Holds the newest `capacity` rows. The cursor and size stay on the device.
 
     A row's columns lie side by side in `rows`, as float32. A column of grouped observations, whose entry in
     `widths` is a tuple of leading axes, lies in `group_rows` instead, with each group in its own dtype.
@@ -48,7 +48,7 @@ class Ring(Replay):
         )
 
     def slide(self, new: Transitions) -> Transitions:
-        """Take in a step, and return each environment's last `span` steps, oldest first: [copies, span, ...].
+        """Append a step, and return each environment's last `span` steps, oldest first: [copies, span, ...].
 
         `valid` is true for the steps that follow on from the oldest within its episode.
         """
@@ -66,7 +66,7 @@ class Ring(Replay):
         return steps
 
     def write(self, columns: list[Any], keep: Tensor) -> Tensor:
-        """Store a row for each environment where `keep` is true. Returns where each went."""
+        """Store a row for each environment where `keep` is true. Returns the index of each row written."""
         index = torch.where(keep, (self.added + keep.cumsum(0) - 1) % self.capacity, self.capacity)
         self.rows[index] = torch.cat([part.flatten(1).float() for part in columns if isinstance(part, Tensor)], dim=1)
         for position, stored in zip(self._grouped, self.group_rows, strict=True):
@@ -82,9 +82,12 @@ class Ring(Replay):
         return columns
 
     def draw(self, count: int) -> Tensor:
-        """Indices of stored rows: uniform, with replacement."""
+        """Sample `count` indices of stored rows, uniformly and with replacement."""
         # A bound given to randint would be frozen into a traced kernel.
         return torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(1, self.capacity)
+
+    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
+        """Update the priorities of the rows at `index` from an update's metrics. Uniform sampling has none."""
 
     def end_episodes(self) -> None:
         """Mark each environment's newest step as the end of its episode."""

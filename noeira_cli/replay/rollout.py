@@ -1,4 +1,4 @@
-"""The steps that an on-policy agent has collected since it last learned."""
+"""The rollout buffer: the steps that an on-policy agent has collected since its last update."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,20 @@ from noeira_cli.replay.base import Layout, Replay
 
 
 class Record(NamedTuple):
-    """What is kept of a step, besides its observation. Where `valid` is 0, so is all but `done`."""
+    """What is stored of a step, besides its observation. Where `valid` is 0, every field but `done` is 0."""
 
     action: Tensor
     log_prob: Tensor
     value: Tensor
     reward: Tensor
     next_value: Tensor
-    """Of the true next observation, or 0 after a termination."""
+    """The value of the true next observation, or 0 after a termination."""
     done: Tensor
     valid: Tensor
 
 
 class Rollout(Replay):
-    """[copies, span, ...]: each environment's, or each agent's, steps in order.
+    """Stores the steps of each environment, or each agent, in order: [copies, span, ...].
 
     With `offload`, observations are on the host, and `latest` holds the newest until `unload` moves it.
     `capacity` is accepted so that one command line can serve every agent. It has no effect.
@@ -41,7 +41,7 @@ class Rollout(Replay):
         self._widths = [layout.action_size, *[1] * (len(Record._fields) - 1)]
         size = layout.copies, layout.span
         self.register_buffer("records", torch.zeros(*size, sum(self._widths)), persistent=False)
-        # The memory at the start of each segment, and a spare for the steps in between.
+        # The recurrent state at the start of each segment. Other steps write theirs to one spare slot.
         memories = torch.zeros(layout.copies, layout.span // layout.segment + 1, layout.memory_size)
         self.register_buffer("memories", memories, persistent=False)
         if layout.offload:
@@ -51,7 +51,7 @@ class Rollout(Replay):
             self.register_buffer("obs", torch.zeros(*size, layout.observation_size), persistent=False)
 
     def add(self, column: Tensor, obs: Tensor, memory: Tensor, record: Record) -> None:
-        """Keep one step of every copy. `column` is [1], and `memory` is from before the step."""
+        """Store one step of every copy at `column`, a [1] tensor. `memory` is the state from before the step."""
         valid = record.valid[:, None]
         fields = [field.reshape(len(obs), -1).float() for field in record]
         kept = torch.where(valid, torch.cat(fields[:-2], dim=1), 0)
@@ -69,7 +69,7 @@ class Rollout(Replay):
         self.obs[:, column] = self.latest.cpu()
 
     def fields(self, records: Tensor) -> Record:
-        """Views of the parts of some records."""
+        """Split packed records into a `Record` of views."""
         action, *rest = records.split(self._widths, dim=-1)
         return Record(action, *(field[..., 0] for field in rest))
 

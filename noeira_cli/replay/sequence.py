@@ -32,7 +32,7 @@ class SequenceReplay(Ring):
         super().__init__(layout, span, [first, span * layout.action_size, span, following, span, span], capacity)
 
     def add(self, new: Transitions) -> Tensor:
-        """Take one step of every environment. Returns where each row went."""
+        """Add one step of every environment. Returns the index of each row written."""
         recent = self.slide(new)
 
         def within_episode(field: Tensor) -> Tensor:
@@ -42,12 +42,9 @@ class SequenceReplay(Ring):
         return self.write([each(lambda obs: obs[:, 0], recent.obs), *fields, recent.valid], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Sequences, Tensor]:
-        """A batch, and the indices of its rows."""
+        """Sample a batch, and return it with the indices of its rows."""
         index = self.draw(batch_size)
         obs, *rest = self.columns(index)
         by_step = [x.unflatten(1, (self.span, -1)) if isinstance(x, Tensor) else x for x in rest]
         action, reward, next_obs, terminated, valid = (each(lambda part: part.transpose(0, 1), x) for x in by_step)
         return Sequences(obs, action, reward[..., 0], next_obs, terminated[..., 0], valid[..., 0]), index
-
-    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
-        """Sampling stays uniform."""

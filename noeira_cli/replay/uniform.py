@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     discount: Tensor
     """γ to the power of the steps taken, or 0 after a termination. A time limit bootstraps."""
     weight: Tensor | float = 1.0
-    """Of each transition's loss."""
+    """The importance weight of each transition's loss."""
 
 
 class UniformReplay(Ring):
@@ -38,7 +38,7 @@ class UniformReplay(Ring):
         super().__init__(layout, n_step, widths, capacity)
 
     def add(self, new: Transitions) -> Tensor:
-        """Take one step of every environment. Returns where each row went."""
+        """Add one step of every environment. Returns the index of each row written."""
         if self.span == 1:  # the common case, in far fewer operations
             columns = [new.obs, new.action, new.reward[:, None], new.next_obs, ~new.terminated[:, None]]
             return self.write(columns, new.valid)
@@ -54,17 +54,14 @@ class UniformReplay(Ring):
         return self.write([*columns, steps[:, 0] * (1 - at_last_step(recent.terminated))], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
-        """A batch, and the indices of its rows."""
+        """Sample a batch, and return it with the indices of its rows."""
         index = self.draw(batch_size)
         return self.read(index, gamma), index
 
     def read(self, index: Tensor, gamma: float) -> Batch:
-        """The rows at `index`, discounted."""
+        """Return the rows at `index` as a batch, with their n-step rewards and discounts."""
         obs, action, rewards, next_obs, steps = self.columns(index)
         if self.span == 1:
             return Batch(obs, action, rewards[:, 0], next_obs, gamma * steps[:, 0])
         reward = (rewards * gamma ** torch.arange(self.span, device=index.device)).sum(1)
         return Batch(obs, action, reward, next_obs, torch.where(steps > 0, gamma**steps, 0)[:, 0])
-
-    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
-        """Take note of an update's metrics for the rows at `index`. Uniform sampling has no use for them."""

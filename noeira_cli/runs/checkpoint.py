@@ -73,7 +73,7 @@ def write_replay(path: Path, pieces: Iterable[Tensor]) -> None:
 
 
 def replay_path(path: Path, checkpoint: Checkpoint) -> Path | None:
-    """The replay file of the checkpoint at `path`, if it has one that is whole."""
+    """Return the replay file of the checkpoint at `path`, or None if it is missing or fails its checksum."""
     entry = checkpoint["replay"]
     if not entry or not re.fullmatch(r"replay-\d+\.bin", str(entry["file"])):
         return None

@@ -13,7 +13,7 @@ from noeira_cli.training.interfaces import Checkpoints, Progress
 
 
 class Checkpointer(Checkpoints):
-    """Only the leader has a `run`. The followers' state reaches its files through `ranks`."""
+    """Only the leader, rank 0, has a `run`. The other ranks send it their state through `ranks`."""
 
     def __init__(self, run: Run | None, engine: Engine, ranks: Ranks, display: Display) -> None:
         self.run, self.engine, self.ranks, self.display = run, engine, ranks, display
@@ -24,12 +24,14 @@ class Checkpointer(Checkpoints):
         return Progress(**saved) if saved else None
 
     def restore(self, progress: Progress) -> None:
-        collector, learner, resumed = self.engine.collector, self.engine.learner, self.resumed
-        snapshots.restore_states(collector, resumed.checkpoint if resumed else None, self.ranks)
-        path = resumed.path if resumed else None
-        progress.best_return = self.run.store.best_return(self.run.config) if self.run else None
+        collector, learner = self.engine.collector, self.engine.learner
+        checkpoint, path, replay, progress.best_return = None, None, None, None
+        if self.run and self.resumed:  # only the leader reads the files
+            checkpoint, path = self.resumed.checkpoint, self.resumed.path
+            replay = (self.resumed.replay, checkpoint["replay"]["bytes"]) if self.resumed.replay else None
+            progress.best_return = self.run.store.best_return(self.run.config)
+        snapshots.restore_states(collector, checkpoint, self.ranks)
         self.display.note(f"Resumed from {path} at step {progress.steps}.")
-        replay = (resumed.replay, resumed.checkpoint["replay"]["bytes"]) if resumed and resumed.replay else None
         if self.ranks.share(replay is not None):
             snapshots.restore_replays(learner.replay_tensors(), replay, self.ranks)
         else:
@@ -53,7 +55,7 @@ class Checkpointer(Checkpoints):
                 self.run.store.save(self._snapshot(self.run, progress) | {"ranks": followers}, replay)
         except OSError as failure:
             error = failure
-        for _ in replay.pieces:  # a follower's are sent here, and the leader takes what a failed save left
+        for _ in replay.pieces:  # this sends a follower's pieces; on the leader it drains those of a failed save
             pass
         saved = self.ranks.share(error is None)
         if error is not None and self.run is not None:

@@ -26,7 +26,7 @@ def is_run(path: Path) -> bool:
 
 
 def run_of(path: Path) -> Path | None:
-    """The run that `path` stands for, if it is a run's folder, its checkpoints folder or its last.pt."""
+    """Return the run's folder if `path` is that folder, its checkpoints folder or its last.pt. Otherwise None."""
     if path.name == LAST:
         path = path.parent
     if path.absolute().name == CHECKPOINTS and is_run(path.absolute().parent):
@@ -82,12 +82,8 @@ def new_folder(label: str) -> Path:
 
 def refuse_if_used(path: Path) -> None:
     """Raise if a new run in `path` would overwrite any file of an old one."""
-    found = [
-        name
-        for name in (CONFIG, METRICS, SUMMARY, CHECKPOINTS)
-        if (path / name).is_file() or any((path / name).glob("*"))
-    ]
-    if found:
+    paths = [path / name for name in (CONFIG, METRICS, SUMMARY, CHECKPOINTS)]
+    if found := [entry.name for entry in paths if entry.is_file() or any(entry.glob("*"))]:
         raise UsageError(
             f"{path} already holds a run's files ({', '.join(found)}). "
             "Choose another run_dir, or continue that run with resume= in place of run_dir=."

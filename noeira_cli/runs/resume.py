@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from noeira_cli.errors import UsageError
 from noeira_cli.runs import store
@@ -16,13 +16,13 @@ _OPTIONAL = "env.metric_sums."
 
 
 def open_for_resume(source: Path, config: dict[str, Any], warn: Callable[[str], None]) -> store.Opened | None:
-    """The checkpoint to go on from, or None if the run at `source` must start again from step 0."""
+    """Open the checkpoint to resume from. Returns None if the run at `source` must start again from step 0."""
     resumed = store.open_checkpoint(source, with_replay=True) if store.candidates(source) else None
     origin, settings = run_of(source), Settings(**config["trainer"])
     ended = read_summary(origin).get("status") if origin else "done"
     if resumed is None and ended == "done":
         raise UsageError(f"The run in {source} is done, but its checkpoints are gone. Restore them from a copy.")
-    # Killed before its first save was whole, a run has lost at most one interval, and can still be exact.
+    # A run killed before its first save completed has lost at most one interval, and restarting it is exact.
     first_save = settings.save_interval + config["env"]["num_envs"] * settings.processes
     if resumed is None or (not ended and not resumed.replay and resumed.steps < first_save):
         warn(f"{source} was stopped before its first checkpoint, so it starts from step 0.")
@@ -35,10 +35,8 @@ def refuse_other_shapes(collector: Collector, resumed: store.Opened) -> None:
     """Raise if a task file, model or network has been edited so that the checkpoint's tensors no longer fit."""
 
     def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-        required = {name: value for name, value in state.items() if not name.startswith(_OPTIONAL)}
-        return {
-            name: list(value.shape) if isinstance(value, torch.Tensor) else None for name, value in required.items()
-        }
+        required = [(name, value) for name, value in state.items() if not name.startswith(_OPTIONAL)]
+        return {name: list(value.shape) if isinstance(value, Tensor) else None for name, value in required}
 
     now, saved = shapes(collector.state_dict()), shapes(resumed.checkpoint["state"])
     for name in now | saved:

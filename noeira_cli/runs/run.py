@@ -15,23 +15,23 @@ from noeira_cli.runs.store import Store
 
 
 def without_location(config: dict[str, Any]) -> dict[str, Any]:
-    """The config as it is stored. Where a run lives is not part of it, so the run can be moved or repeated."""
+    """Clear `run_dir`, `resume` and `trust` from a config before storing it, so the run can be moved or repeated."""
     return config | {"run_dir": None, "resume": None, "trust": False}
 
 
 class Run:
-    """Writes nothing until `begin`, so a job that is refused leaves no trace. `locks` holds its folder's lock."""
+    """A run's folder. Nothing is written until `begin`, so a refused job leaves no files. `locks` holds its lock."""
 
     def __init__(self, config: dict[str, Any], locks: ExitStack, warn: Callable[[str], None]) -> None:
         self.config, self._locks = without_location(config), locks
-        source, self._asked = (user_path(config[key]) if config[key] else None for key in ("resume", "run_dir"))
+        source, self._run_dir = (user_path(config[key]) if config[key] else None for key in ("resume", "run_dir"))
         origin = folder.run_of(source) if source else None
-        self._in_place = origin is not None and (self._asked or origin).resolve() == origin.resolve()
+        self._in_place = origin is not None and (self._run_dir or origin).resolve() == origin.resolve()
         if origin is not None and self._in_place:
             self.path = origin
             locks.enter_context(folder.locked(origin))
-        elif self._asked is not None:
-            folder.refuse_if_used(self._asked)
+        elif self._run_dir is not None:
+            folder.refuse_if_used(self._run_dir)
         self.resumed = open_for_resume(source, config, warn) if source else None
         self.first_step = self.resumed.steps if self.resumed else 0
 
@@ -39,7 +39,7 @@ class Run:
         """Make the folder if it is new, and write the config, the identity and the metrics up to the first step."""
         config, resumed = self.config, self.resumed
         if not self._in_place:
-            self.path = self._asked or folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
+            self.path = self._run_dir or folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
             self._locks.enter_context(folder.locked(self.path))
             folder.refuse_if_used(self.path)
         parent = folder.run_of(resumed.path.parent) if resumed else None

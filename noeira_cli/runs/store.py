@@ -36,7 +36,7 @@ class Opened:
 
 
 def candidates(path: Path) -> list[Path]:
-    """The files that `path` may mean, newest first. Empty for a run that has not saved yet."""
+    """List the checkpoint files that `path` may refer to, newest first. Empty for a run that has not saved yet."""
     if path.is_dir():
         folder = path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
         files = [folder / name for name in (LAST, PREVIOUS, BEST)]
@@ -55,7 +55,7 @@ def candidates(path: Path) -> list[Path]:
 
 
 def open_checkpoint(path: Path, *, with_replay: bool = False) -> Opened:
-    """The newest undamaged checkpoint. With `with_replay`, one whose replay is whole comes first."""
+    """Open the newest undamaged checkpoint. With `with_replay`, prefer one whose replay file is intact."""
     files = candidates(path)
     if not files:
         raise UsageError(f"The run in {path} has no checkpoint yet. Let it train until its first save.")
@@ -78,14 +78,14 @@ def open_checkpoint(path: Path, *, with_replay: bool = False) -> Opened:
 
 
 class Store:
-    """Writes the checkpoints folder. A whole checkpoint is on disk at every instant after the first."""
+    """Writes the checkpoints folder. After the first save, it holds a complete checkpoint at all times."""
 
     def __init__(self, folder: Path, resumed: Opened | None = None) -> None:
         self.folder = folder
         self._good_replay = resumed.replay.name if resumed and resumed.replay else None
         self._last_is_good = resumed is not None and resumed.path.name == LAST
         if resumed is not None and resumed.path.parent.resolve() != folder.resolve():
-            # A run that branches from another can be resumed by itself from its first instant.
+            # Copy the source checkpoint, so that a run that branches from another can at once be resumed alone.
             for source, name in ((resumed.replay, self._good_replay), (resumed.path, LAST)):
                 if source and name:
                     with source.open("rb") as original, atomic(folder / name) as copy:
@@ -111,16 +111,16 @@ class Store:
         fmt.write(self.folder / BEST, checkpoint | {"replay": None})
 
     def best_return(self, config: dict[str, Any]) -> float | None:
-        """The score of best.pt, which may be newer than the checkpoint that a run resumes from.
+        """Return the score of best.pt, which may be newer than the checkpoint that a run resumes from.
 
-        A score is over the policies that learn, so it is void once others are frozen.
+        A score covers the policies that learn, so this returns None if the set of frozen policies has changed.
         """
         try:
             best = fmt.read(self.folder / BEST)
         except UsageError:
             return None
-        then, now = (
-            {tag for tag, own in (c.get("policies") or {}).items() if own.get("frozen")}
-            for c in (best["config"], config)
-        )
-        return best["progress"]["best_return"] if then == now else None
+        return best["progress"]["best_return"] if _frozen_tags(best["config"]) == _frozen_tags(config) else None
+
+
+def _frozen_tags(config: dict[str, Any]) -> set[str]:
+    return {tag for tag, entry in (config.get("policies") or {}).items() if entry.get("frozen")}

@@ -1,4 +1,4 @@
-"""What a run says as it begins and ends: its banner, summary.json, and the command to type next."""
+"""Reports the start and end of a run: its banner, summary.json, and the command to type next."""
 
 import contextlib
 import json
@@ -54,7 +54,7 @@ def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
         write_text(run.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
     except OSError as error:
         loop.display.warn(f"{run.path / SUMMARY} could not be written ({error.strerror}).")
-    _say_what_is_next(summary, loop.saved_at, run.config, loop.display)
+    _report_ending(summary, loop.saved_at, run.config, loop.display)
     loop.logger.close(status, reason)
     if summary["fallbacks"]:
         loop.display.note(fallbacks.in_one_line(summary["fallbacks"]))
@@ -88,7 +88,7 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
     }
 
 
-def _say_what_is_next(summary: dict[str, Any], saved_at: int | None, config: dict[str, Any], display: Display) -> None:
+def _report_ending(summary: dict[str, Any], saved_at: int | None, config: dict[str, Any], display: Display) -> None:
     path, steps = summary["run_dir"], summary["steps"]
 
     def command(words: str, key: str, sections: tuple[str, ...] = ("",)) -> str:

@@ -1,4 +1,4 @@
-"""A stored config may be a stranger's, so nothing that it names is imported or contacted unless it is trusted."""
+"""Guards against untrusted checkpoints: no code or server that a stored config names is used without consent."""
 
 import re
 from collections.abc import Collection
@@ -8,13 +8,13 @@ from noeira_cli.errors import UsageError
 from noeira_cli.yaml_files import leaves
 
 READY_MADE = "<given in Python>"
-"""Stands in a stored config for an object that was passed to `train`."""
+"""The placeholder in a stored config for an object that was passed to `train`."""
 _PACKAGES = {"env": "envs", "agent": "agents", "network": "networks", "replay": "replay", "logger": "report"}
 
 
 def foreign_code(config: dict[str, Any]) -> dict[str, str]:
     """The settings that would import code from outside noeira, or contact a server."""
-    # Every pair, not the flattened dict, in which a literal key "agent._target_" could hide the real one.
+    # Check every leaf: in a flattened dict, a literal key "agent._target_" could hide the real one.
     return {key: str(value) for key, value in leaves(config) if _reaches_outside(key, value)}
 
 

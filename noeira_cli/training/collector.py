@@ -16,10 +16,10 @@ _RESULTS = ("next_obs", "final_obs", "reward", "terminated", "done", "valid")
 
 
 class Collector(nn.Module):
-    """Holds all of a run's tensors. Its own buffers, on the learner's device, join the kernels.
+    """Holds all of a run's tensors. Its own buffers, on the learner's device, pass data between the kernels.
 
-    A task in plain torch runs as the one kernel `collect`. Any other steps between the kernels
-    `act` and `store`, on its own device.
+    A task in plain torch runs as the one kernel `collect`. Any other task steps on its own device, between
+    the kernels `act` and `store`.
     """
 
     obs: Any
@@ -63,7 +63,7 @@ class Collector(nn.Module):
         return {name: value.detach() for name, value in self.state_dict(keep_vars=True).items() if id(value) in owned}
 
     def synchronise(self) -> None:
-        """Pick up the environments' observations, after they were reset or loaded."""
+        """Copy the environments' current observations, after they were reset or loaded."""
         assign(self.obs, self.env.obs)
 
     @torch.no_grad()
@@ -90,12 +90,12 @@ class Collector(nn.Module):
 
     @torch.no_grad()
     def store(self) -> None:
-        """Kernel: keep the transitions."""
+        """Kernel: pass the step's transitions to the learner, and advance the observations."""
         self.learner.store(Outcome(self.obs, self.reward, self.final_obs, self.terminated, self.done, self.valid))
         assign(self.obs, self.next_obs)
 
     def collect(self, randomly: bool = False) -> None:
-        """Kernel: all three."""
+        """Kernel: act, step the environments, and store the transitions."""
         self.act(randomly)
         self.step_envs()
         self.store()

@@ -1,4 +1,4 @@
-"""Runs a collector's kernels: decides how, prepares them, and gives each its random stream."""
+"""Runs the training kernels: chooses each one's execution mode, prepares it, and gives it its random stream."""
 
 import gc
 from collections.abc import Sequence
@@ -21,13 +21,13 @@ _WHOLE_STEP = ("act", "step", "store")
 
 
 class Engine:
-    """Steps and updates. It reads the device only to hand actions to environments on the host."""
+    """Steps the envs and updates the learner. It reads the device only to pass actions to envs on the host."""
 
     def __init__(self, collector: Collector, settings: Settings, seed: int, rank: int = 0) -> None:
         self.collector, self.learner, self.settings = collector, collector.learner, settings
         self.seed = derive_seed(seed, f"rank {rank}") if rank else seed
         self.stride = collector.env.num_envs * settings.processes
-        """The run's steps in one iteration."""
+        """The environment steps in one iteration, over all ranks."""
         self.device = collector.command.device
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
@@ -41,7 +41,7 @@ class Engine:
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
         self.joined: dict[tuple[str, ...], Kernel] = {}
-        """Runs of kernels that are captured together."""
+        """The sequences of kernels that are captured as one CUDA graph, by their names."""
         self.preparer = Preparer(settings, self.device)
         wanted = self.device.type == "cuda" if settings.overlap == "auto" else settings.overlap
         self.overlaps = wanted and self.learner.overlaps and not collector.fused
@@ -78,7 +78,7 @@ class Engine:
                 step = {} if env.eager_because else {"step": collector.step_envs}
                 self._join("step", _WHOLE_STEP, capturable | step, display)
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
-        self.learner.clear()  # of what the calls before a capture left there
+        self.learner.clear()  # the warm-up calls before a capture wrote to the replay
 
     def _worth_compiling(self, total_steps: int) -> set[str]:
         choice = self.settings.compile
@@ -109,10 +109,10 @@ class Engine:
         self.collector.synchronise()
 
     def iterate(self, iteration: int, updates: int, updates_from: int) -> int:
-        """A step, and from the step `updates_from` on its updates too. Returns how many there were.
+        """Step every env once and, from the step `updates_from` on, update too. Returns the number of updates.
 
-        Overlapped, the updates run beside the physics, and so before its transitions are stored.
-        The first ones never are, since the replay may be empty until then.
+        With overlap, the updates run during the physics, and so before this step's transitions are stored.
+        The first updates never overlap, since the replay may be empty until then.
         """
         steps = iteration * self.stride
         counts: list[int] = []
@@ -127,7 +127,7 @@ class Engine:
         return sum(counts)
 
     def collect(self, iteration: int, meanwhile: Call | None = None) -> None:
-        """One step of all environments. `meanwhile` queues work for the device to do while the physics runs."""
+        """Step every env once. `meanwhile` queues work for the device to do while the physics runs."""
         collector, randomly = self.collector, iteration * self.stride < self.learner.learning_starts
         if collector.fused or collector.simulates_on_gpu:
             with (
@@ -141,7 +141,10 @@ class Engine:
                     self._run(("collect",) if collector.fused else _WHOLE_STEP)
             return
         with stream(self.seed, "exploration", iteration, self.device), self.timer.phase("act"):
-            collector.act(randomly=True) if randomly else self.kernels["act"]()
+            if randomly:
+                collector.act(randomly=True)
+            else:
+                self.kernels["act"]()
         actions = collector.fetch_actions()
         if meanwhile is not None:
             meanwhile()
@@ -168,7 +171,7 @@ class Engine:
             main.wait_stream(beside)
 
     def learn(self, iteration: int, updates: int) -> int:
-        """The updates that are due after a step, given the count so far. Returns how many there were."""
+        """Run the updates that are due after a step, given `updates` so far. Returns how many were run."""
         names, count = self.learner.plan(iteration, updates)
         if names:
             with stream(self.seed, "replay", updates, self.device), self.timer.phase("update"):
@@ -181,4 +184,5 @@ class Engine:
 
 
 def _runs(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Split a sequence of kernel names into runs of at most MAX_JOINED."""
     return [tuple(names[start : start + MAX_JOINED]) for start in range(0, len(names), MAX_JOINED)]

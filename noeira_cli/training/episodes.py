@@ -1,4 +1,4 @@
-"""What the training environments' totals say about a log interval."""
+"""Turns the training environments' totals for a log interval into logged metrics."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10
 
 
 def totals_row(totals: Totals, steps: int, lineup: Lineup | None) -> Row:
-    """With many agents, rewards and returns are means over each policy's agents."""
+    """Compute the mean reward, episode return and length. With many agents, they average over each policy's agents."""
     row: Row = {"mean_reward": totals.reward / steps}
     if totals.episodes:
         row["episode_return"] = totals.episode_return / totals.episodes
@@ -29,13 +29,13 @@ def totals_row(totals: Totals, steps: int, lineup: Lineup | None) -> Row:
 
 
 def metrics_row(by_rank: list[dict[str, list[float]]]) -> Row:
-    """The mean of each of the task's metrics that had a value, from each rank's sums and counts."""
+    """Average each of the task's metrics over all ranks, from their sums and counts. One with no values is omitted."""
     totals = {name: np.sum([own[name] for own in by_rank], axis=0).tolist() for name in by_rank[0]}
     return {f"task/{name}": total / count for name, (total, count) in totals.items() if count}
 
 
 def fail_if_diverging(totals: Totals, steps: int, last_step: int) -> None:
-    """Raise if too many of the interval's `steps` broke down."""
+    """Raise if the simulation diverged in too many of the interval's `steps`."""
     diverged = int(totals.diverged)
     if diverged >= DIVERGED_COUNT and diverged > DIVERGED_SHARE * steps:
         raise RunError(

@@ -26,14 +26,14 @@ def run_episodes(
 ) -> dict[str, Any]:
     """Score the policy. `watch` is called at every step of the first episode, and `check` at every step.
 
-    Episodes are dealt to the environments beforehand: taking the first to finish would favour falls.
+    Each environment gets its quota of episodes in advance: taking the first to finish would favour short ones.
     """
     quota = [len(range(index, episodes, env.num_envs)) for index in range(env.num_envs)]
     finished: list[list[tuple[list[float], int]]] = [[] for _ in quota]
     returns = torch.zeros(env.reward_shape, dtype=torch.float64).view(env.num_envs, -1)
     lengths, remaining = torch.zeros(env.num_envs, dtype=torch.int64), episodes
-    forget = policy.reset if isinstance(policy, Acting | GpuPlanner) else lambda mask=None: None
-    forget()
+    reset_memory = policy.reset if isinstance(policy, Acting | GpuPlanner) else lambda mask=None: None
+    reset_memory()
     obs, device = env.reset(derive_seed(seed, "evaluation")), getattr(policy, "device", None)
     with stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
         while remaining:
@@ -43,7 +43,7 @@ def run_episodes(
                 check()
             step = env.step(policy(obs))
             obs = step.obs
-            forget(step.endings()[1])
+            reset_memory(step.endings()[1])
             returns += step.reward.cpu().view_as(returns)
             lengths += 1
             for index in (step.terminated | step.truncated).nonzero().flatten().tolist():
@@ -51,7 +51,7 @@ def run_episodes(
                     finished[index].append((returns[index].tolist(), int(lengths[index])))
                     remaining -= 1
                 returns[index], lengths[index] = 0, 0
-    forget()
+    reset_memory()
     results = [finished[episode % env.num_envs][episode // env.num_envs] for episode in range(episodes)]
     by_agent, steps = zip(*results, strict=True)
     if not isinstance(policy, TeamPolicy):

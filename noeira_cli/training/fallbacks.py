@@ -14,12 +14,12 @@ class Fallback(TypedDict):
 
 
 def execution_mode(compiled: bool, graph: bool) -> str:
-    """How a kernel runs, in words."""
+    """Name an execution mode: eager, compiled, CUDA graph, or compiled + CUDA graph."""
     parts = [name for name, used in (("compiled", compiled), ("CUDA graph", graph)) if used]
     return " + ".join(parts) or "eager"
 
 
 def in_one_line(fallbacks: Iterable[Fallback]) -> str:
-    """For the end of a run's output."""
+    """Summarise the fallbacks in one line, for the end of a run's output."""
     each = "; ".join(f"{entry['kernel']} ran as '{entry['ran']}', not '{entry['asked']}'" for entry in fallbacks)
     return f"This run fell back to slower kernels: {each}. The causes are under `fallbacks` in its summary.json."

@@ -21,7 +21,7 @@ def on_host(policy: nn.Module) -> AbstractContextManager[None]:
 
 
 class GpuPlanner(nn.Module):
-    """A policy that plans, which is too heavy for the CPU. A step is one upload, one kernel and one download."""
+    """Runs a planning policy on the GPU, as the CPU is too slow. A step is one upload, one kernel and one download."""
 
     obs: Tensor
     starting: Tensor
@@ -43,7 +43,7 @@ class GpuPlanner(nn.Module):
             self.register_buffer(name, tensor)
         self._download = Download(self.action)
         self.kernel: Kernel = self.plan
-        """`plan`, or a graph of it."""
+        """What `forward` runs: `plan`, or a CUDA graph of it."""
 
     @torch.no_grad()
     def plan(self) -> None:
@@ -61,5 +61,5 @@ class GpuPlanner(nn.Module):
         return self._download.wait()
 
     def reset(self, mask: Tensor | None = None) -> None:
-        """New episodes start where `mask` is true, or everywhere."""
+        """Clear the planner's memory where `mask` is true, or everywhere, because new episodes start there."""
         self._starting |= True if mask is None else mask

@@ -1,4 +1,4 @@
-"""What the loop needs from the packages above it: checkpoints from `runs`, and agreement from `distributed`."""
+"""What the loop needs from the packages above it: checkpoints from `runs`, and communication from `distributed`."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -27,7 +27,7 @@ class Checkpoints(Protocol):
     """Saves and restores the engine's state. Every rank calls each method, but only the leader `save_best`."""
 
     def saved_progress(self) -> Progress | None:
-        """The counters in the checkpoint that the run resumes from, if it does."""
+        """Return the counters of the checkpoint that the run resumes from, or None for a new run."""
 
     def restore(self, progress: Progress) -> None:
         """Load that checkpoint into the engine, and adjust `progress` to what could be loaded."""
@@ -40,7 +40,7 @@ class Checkpoints(Protocol):
 
 
 class RankGroup(Protocol):
-    """The processes of a data-parallel run, which all run the loop. `distributed.ranks.Ranks` is the one there is."""
+    """The processes of a data-parallel run, which all run the loop. `distributed.ranks.Ranks` implements it."""
 
     size: int
     leads: bool

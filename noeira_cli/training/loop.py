@@ -1,4 +1,4 @@
-"""The one loop: collect, update, then whatever is due."""
+"""The training loop: collect, update, then log, evaluate and save when they are due."""
 
 import contextlib
 import functools
@@ -20,14 +20,15 @@ from noeira_cli.training.signals import Interrupted, Signals
 
 # After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
 EVALUATION_GRACE_SECONDS = 5
+_DONE = "done", "reached total_steps"
 
 
 @dataclass(kw_only=True)
 class Loop:
     """Trains until a limit or a signal. It is the same for every agent.
 
-    In a data-parallel run every rank runs it, and whatever rests on a clock, a signal or an
-    evaluation is agreed between them.
+    In a data-parallel run every rank runs it, and the ranks agree on each decision that depends on a
+    clock, a signal or an evaluation.
     """
 
     engine: Engine
@@ -49,23 +50,23 @@ class Loop:
             self._planner = GpuPlanner(self.policy, self.eval_env)
         self.progress = Progress(updates_from=self.learner.learning_starts)
         self.saved_at: int | None = None
-        self._saved_updates, self._abandoned = 0, False
-        self._began = self._zero = self._no_save_before = time.monotonic()
+        self._saved_updates, self._eval_abandoned = 0, False
+        self._started_at = self._time_origin = self._no_save_before = time.monotonic()
 
     def run(self) -> tuple[str, str]:
         """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
         if saved := self.checkpoints.saved_progress():
             self.progress = saved
-            self._zero -= self.progress.seconds
+            self._time_origin -= self.progress.seconds
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
         try:
-            # A rank cannot leave while the others wait for it.
+            # Only a lone rank may be interrupted here: the others would be left waiting for it.
             with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
                 self._start()
             outcome = None
             if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
                 self._evaluate()
-                outcome = self._unless_signalled(("done", "reached total_steps"))
+                outcome = self._unless_signalled(_DONE)
             while outcome is None and self.progress.steps < self.total_steps:
                 outcome = self._pretrain() or self._iterate()
         except Interrupted:
@@ -74,7 +75,7 @@ class Loop:
             self._timed_progress()
         if (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
             self._save(final=True)
-        return outcome or ("done", "reached total_steps")
+        return outcome or _DONE
 
     def _start(self) -> None:
         if self.progress.steps < self.total_steps:
@@ -85,7 +86,7 @@ class Loop:
         if self.saved_at is not None:
             self.checkpoints.restore(self.progress)
         self.display.prepared(self.engine.execution_modes)
-        self._window = time.monotonic(), self.progress.steps
+        self._interval_start = time.monotonic(), self.progress.steps
 
     def _prepare(self) -> None:
         engine, planner = self.engine, self._planner
@@ -98,7 +99,7 @@ class Loop:
             fallbacks += [one | {"kernel": f"rank {rank}'s {one['kernel']}"} for one in theirs if one not in fallbacks]
 
     def _pretrain(self) -> tuple[str, str] | None:
-        """The updates that a planner needs before it first acts. They can be stopped and resumed."""
+        """Run the updates that a planning agent needs before it first acts. They can be stopped and resumed."""
         progress, learner = self.progress, self.learner
         if progress.steps < progress.updates_from or progress.updates >= learner.pretraining:
             return None
@@ -109,17 +110,18 @@ class Loop:
                     self._evaluate()
                 if outcome := self._unless_signalled(outcome):
                     return outcome
-        self._window = time.monotonic(), progress.steps
+        self._interval_start = time.monotonic(), progress.steps
         return None
 
     def _iterate(self) -> tuple[str, str] | None:
+        """Run one iteration, and log, evaluate and save if due. Returns the status and reason if the run ends."""
         progress, count = self.progress, self.engine.stride
         began, iteration = time.monotonic(), progress.steps // count
         progress.updates += self.engine.iterate(iteration, progress.updates, progress.updates_from)
         progress.steps += count
         self.display.advance(progress.steps, progress.updates)
 
-        self._evaluating = 0.0
+        self._eval_seconds = 0.0
         outcome = self._limit_reached()
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
             outcome = self.ranks.share(self._report(outcome))
@@ -129,7 +131,7 @@ class Loop:
             self._save()
         if progress.steps >= progress.updates_from:
             progress.learning_steps += count
-            progress.learning_seconds += time.monotonic() - began - self._evaluating
+            progress.learning_seconds += time.monotonic() - began - self._eval_seconds
         return outcome
 
     def _due(self, interval: int) -> bool:
@@ -137,17 +139,17 @@ class Loop:
 
     def _limit_reached(self) -> tuple[str, str] | None:
         if self.progress.steps >= self.total_steps:
-            return "done", "reached total_steps"
+            return _DONE
         minutes = self.settings.max_minutes
-        if minutes is not None and self.ranks.highest(int(time.monotonic() - self._began >= 60 * minutes)):
+        if minutes is not None and self.ranks.highest(int(time.monotonic() - self._started_at >= 60 * minutes)):
             return "stopped", "reached trainer.max_minutes"
         return None
 
     def _unless_signalled(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
-        """A run whose last evaluation was abandoned is not done: resuming it scores it."""
+        """Return `outcome`, or `stopped` after a signal. A run whose last evaluation was cut short is not done."""
         if number := self.ranks.highest(self.signals.number or 0):
             self.signals.number = self.signals.number or number
-            if outcome is None or self._abandoned:
+            if outcome is None or self._eval_abandoned:
                 return "stopped", f"signal {self.signals.number}"
         return outcome
 
@@ -165,7 +167,7 @@ class Loop:
                 row |= self._evaluate()
         self.logger.log(row)
         self.display.log(row, self.engine.timer.seconds())
-        self._window = time.monotonic(), self.progress.steps
+        self._interval_start = time.monotonic(), self.progress.steps
         return outcome
 
     def _measure(self) -> Row:
@@ -173,8 +175,8 @@ class Loop:
         self.learner.check_finite()
         totals, steps = Totals.joined(self.ranks.gather(self.env.take_totals())), progress.steps - progress.logged_at
         progress.logged_at = progress.steps
-        now, (since, steps_then) = time.monotonic(), self._window
-        row: Row = {"step": progress.steps, "time": round(now - self._zero, 3), "updates": progress.updates}
+        now, (since, steps_then) = time.monotonic(), self._interval_start
+        row: Row = {"step": progress.steps, "time": round(now - self._time_origin, 3), "updates": progress.updates}
         row["steps_per_second"] = (progress.steps - steps_then) / (now - since)
         row |= totals_row(totals, steps, self.policy.lineup if isinstance(self.policy, TeamPolicy) else None)
         progress.diverged += int(totals.diverged)
@@ -192,19 +194,19 @@ class Loop:
                 self.eval_env.adopt(self.env.task.state_dict())
                 result = run_episodes(planner or self.policy, self.eval_env, episodes, self.engine.seed, check=check)
         except Interrupted:
-            self._evaluating, self._abandoned = time.monotonic() - began, True
+            self._eval_seconds, self._eval_abandoned = time.monotonic() - began, True
             return {}
         progress.eval_return = score = result["mean_return"]
         if progress.best_return is None or score > progress.best_return:
             before, progress.best_return = progress.best_return, score
             if not self.checkpoints.save_best(self._timed_progress()):
                 progress.best_return = before
-        self._evaluating = time.monotonic() - began
+        self._eval_seconds = time.monotonic() - began
         each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
         return {"eval_return": score, "eval_std": result["std_return"]} | each
 
     def _timed_progress(self) -> Progress:
-        self.progress.seconds = time.monotonic() - self._zero
+        self.progress.seconds = time.monotonic() - self._time_origin
         return self.progress
 
     def _save(self, final: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Times the phases of a run, such as acting, physics and updates."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ import torch
 
 
 class PhaseTimer:
-    """Adds up seconds by phase. A GPU runs behind the host, so there it uses events, read later."""
+    """Adds up seconds by phase. GPU work is asynchronous, so it is timed with CUDA events that are read later."""
 
     def __init__(self, device: torch.device, mark: Callable[[str], Any] = contextlib.nullcontext) -> None:
         """`mark` gives a context manager to put around each phase, for a profiler."""
@@ -21,12 +21,12 @@ class PhaseTimer:
 
     @contextlib.contextmanager
     def phase(self, name: str, on_host: bool = False) -> Iterator[None]:
-        """Charge the block to `name`. `on_host` is for work that the host does, whatever the GPU is doing."""
+        """Add the block's time to the phase `name`. With `on_host`, use the host's clock even in a GPU run."""
         with self._timed(name, on_host, sign=1), self._mark(name):
             yield
 
     def excluded_from(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """For a block inside the phase `name`, which is not to be charged for it."""
+        """Subtract the block's time from the enclosing phase `name`."""
         return self._timed(name, on_host=False, sign=-1)
 
     @contextlib.contextmanager

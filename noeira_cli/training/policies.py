@@ -1,4 +1,4 @@
-"""Policies as users get them."""
+"""The policy modules that evaluation, export and `load_policy` use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +14,9 @@ from noeira_cli.errors import UsageError
 
 
 class Policy(nn.Module):
-    """Raw observations, [B, O] or a dict of [B, ...], to actions in the task's units, with no exploration.
+    """Maps raw observations, [B, O] or a dict of [B, ...], to actions in the task's units, with no exploration.
 
-    It takes no critic-only group. One with an LSTM or a planner remembers each row's past calls, until `reset`.
+    It takes no critic-only group. With an LSTM or a planner it keeps a memory for each row, until `reset`.
     """
 
     def __init__(self, agent: Agent, observation_space: Space, action_space: Space) -> None:
@@ -49,7 +49,7 @@ class Policy(nn.Module):
         return self.actions(action)
 
     def reset(self, mask: Any = None) -> None:
-        """New episodes start in the rows where `mask`, [B], is true, or in all."""
+        """Clear the memory of the rows where `mask`, [B], is true, or of all rows. Call it when episodes end."""
         if mask is None or self._memory is None:
             self._memory = None
         else:
@@ -62,7 +62,7 @@ class Policy(nn.Module):
 
 
 class TeamPolicy(nn.Module):
-    """For a multi-agent env: its observations, [B, agents, O], to its actions. `policy[tag]` is one `Policy`."""
+    """Maps a multi-agent env's observations, [B, agents, O], to its actions. `policy[tag]` is one `Policy`."""
 
     def __init__(self, lineup: Lineup, members: list[Policy]) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class TeamPolicy(nn.Module):
         return self.lineup.join(actions)
 
     def reset(self, mask: Any = None) -> None:
-        """New episodes start where `mask` is true: [B] for whole environments, or [B, agents]."""
+        """Clear the memory where `mask` is true, or everywhere. It is [B] for whole environments, or [B, agents]."""
         if mask is not None:
             mask = torch.as_tensor(mask, device=self.device)
             mask = mask.reshape(len(mask), -1).expand(-1, self.observation_space.shape[0])

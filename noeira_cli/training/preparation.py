@@ -1,4 +1,4 @@
-"""Compiles and captures a run's kernels. Where that fails it takes a slower mode, and keeps a record."""
+"""Compiles and captures a run's kernels. On failure it falls back to a slower execution mode, and records that."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class Prepared(NamedTuple):
     kernel: Kernel
     mode: str
     captured_from: Kernel | None = None
-    """If it is a graph, what was captured: that can be captured again, with others."""
+    """For a CUDA graph, the kernel that was captured, so that it can be captured again together with others."""
 
 
 class Preparer:
-    """Owns a run's graphs, and its list of `fallbacks`."""
+    """Prepares kernels, owns the run's CUDA graphs, and lists every fallback in `fallbacks`."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
@@ -34,7 +34,7 @@ class Preparer:
         self._captured: list[Captured] = []
 
     def prepare(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display) -> Prepared:
-        """Each fall-back gives up one thing: compiling first, then the graph."""
+        """Compile and capture `kernel` as asked. On failure, try again without compiling, and then run it eagerly."""
         asked, causes, prepared = execution_mode(compiled, self.graphs), [], Prepared(kernel, "eager")
         if compiled and (missing := missing_tool(self.device)):
             if not any(entry["cause"].startswith(missing) for entry in self.fallbacks):
@@ -49,7 +49,7 @@ class Preparer:
                 break
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
                 failure = f"The {name} kernel cannot run as '{execution_mode(compiling, self.graphs)}'"
-                causes.append(self._survive(failure, error, display))
+                causes.append(self._warn_or_raise(failure, error, display))
         if causes:
             self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
         return prepared
@@ -61,23 +61,21 @@ class Preparer:
         return Prepared(ready, execution_mode(compiled, False))
 
     def join(self, name: str, owner: nn.Module, kernels: Sequence[Kernel], display: Display) -> Kernel | None:
-        """Capture several kernels together. None if that fails."""
+        """Capture several kernels in one CUDA graph. Returns None if that fails."""
         try:
             with display.busy(f"capturing the {name} whole"):
                 return self._capture(owner, in_turn(kernels))
         except Exception as error:
-            cause = self._survive(f"The {name} cannot be one CUDA graph", error, display)
+            cause = self._warn_or_raise(f"The {name} cannot be one CUDA graph", error, display)
             if all(entry["kernel"] != name for entry in self.fallbacks):
-                self.fallbacks.append(
-                    Fallback(kernel=name, asked="one CUDA graph", ran="separate launches", cause=cause)
-                )
+                fallback = Fallback(kernel=name, asked="one CUDA graph", ran="separate launches", cause=cause)
+                self.fallbacks.append(fallback)
             return None
 
     def record_eager(self, name: str, cause: str) -> None:
-        """Note a kernel that is known beforehand to allow neither compiling nor capture."""
-        self.fallbacks.append(
-            Fallback(kernel=name, asked=execution_mode(not self.graphs, self.graphs), ran="eager", cause=cause)
-        )
+        """Record a fallback for a kernel that is known in advance to allow neither compiling nor capture."""
+        asked = execution_mode(not self.graphs, self.graphs)
+        self.fallbacks.append(Fallback(kernel=name, asked=asked, ran="eager", cause=cause))
 
     def release(self) -> None:
         """Destroy every graph."""
@@ -88,7 +86,7 @@ class Preparer:
         self._captured.append(capture(owner, kernel))
         return self._captured[-1]
 
-    def _survive(self, failure: str, error: Exception, display: Display) -> str:
+    def _warn_or_raise(self, failure: str, error: Exception, display: Display) -> str:
         """Warn, and return the cause. Raises RunError where the run cannot go on in a slower mode."""
         cause = str(error) if isinstance(error, CaptureError) else first_line(error)
         if isinstance(error, CaptureError) and torch.__version__ < "2.13":

@@ -13,7 +13,7 @@ Switch = bool | Literal["auto"]
 
 @dataclass(frozen=True)
 class Settings:
-    """conf/trainer/default.yaml explains each. Intervals are in environment steps."""
+    """The `trainer` settings, which conf/trainer/default.yaml explains. Intervals are in environment steps."""
 
     updates_per_step: Count | None
     learning_starts: Natural

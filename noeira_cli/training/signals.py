@@ -11,15 +11,17 @@ from typing import Any
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
 REQUEUE = (signal.SIGUSR1, signal.SIGUSR2)
-"""What a cluster's scheduler warns a job with."""
+"""The signals with which a cluster's scheduler warns a job that it is about to be stopped."""
 
 
 def stop_signals() -> list[int]:
-    """Those that this thread may turn into a request to stop."""
+    """List the signals to treat as a request to stop. Only the main thread can handle any."""
     if threading.current_thread() is not threading.main_thread():
         return []
-    ignored = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN  # nohup ignores it on purpose
-    return [signal.SIGINT, signal.SIGTERM, *REQUEUE, *[signal.SIGHUP] * (not ignored)]
+    signals: list[int] = [signal.SIGINT, signal.SIGTERM, *REQUEUE]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it on purpose
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 class Interrupted(BaseException):

@@ -18,7 +18,7 @@ _STEPS = 12
 
 
 def audit(env: Env) -> list[Finding]:
-    """Play a few steps, watching every torch call. It disturbs the env, so pass a spare one."""
+    """Run a few steps, inspecting every torch call, and return the faults. It changes the env, so pass a copy."""
     watcher, task = Watcher(), env.task
     some = torch.arange(env.num_envs) % 2 == 0
     with stream(0, "audit"), torch.no_grad():
@@ -39,11 +39,8 @@ def audit(env: Env) -> list[Finding]:
             env.adopt(task.state_dict())
         except Exception as error:  # a user's task may fail in any way
             where = innermost(reversed(traceback.extract_tb(error.__traceback__))) or type(task).__name__
-            fix = (
-                "Define reset, observe and step."
-                if isinstance(error, NotImplementedError) and not str(error)
-                else "Fix this first."
-            )
+            undefined = isinstance(error, NotImplementedError) and not str(error)
+            fix = "Define reset, observe and step." if undefined else "Fix this first."
             problem = str(error) if isinstance(error, UsageError) else f"it raised {first_line(error)}"
             return [Finding(where, problem.rstrip("."), fix, fatal=True), *watcher.findings.values()]
     findings = [*watcher.findings.values(), *loose_state(env, changed)]
@@ -54,7 +51,7 @@ def audit(env: Env) -> list[Finding]:
 
 
 def untraceable(env: Env, trace: Callable[..., Any]) -> list[Finding]:
-    """The last word: whether `trace` can record a step on fake tensors."""
+    """Trace one step on fake tensors, as the final check. Returns a finding if that fails."""
 
     def step() -> None:
         env.advance(env.random_action())

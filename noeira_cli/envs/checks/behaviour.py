@@ -15,7 +15,7 @@ STEPS = 100
 
 
 def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
-    """`make` builds a fresh env each time it is called."""
+    """Run random rollouts, and return the faults found. `make` builds a fresh env each time it is called."""
     env, findings = make(), []
     try:
         history, diverged = _play(env, STEPS)
@@ -23,7 +23,7 @@ def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
             problem = f"{diverged} of {STEPS * env.num_envs} random steps gave non-finite values or diverged"
             fix = "Look for a division by zero, a log or root of a negative, or an unstable model."
             findings.append(Finding(line_with(env, r"def step\("), problem, fix))
-        # The same env again shows state that reset forgets; a fresh one shows draws outside the seed.
+        # Reusing the env reveals state that reset misses. A fresh env reveals draws that the seed does not control.
         if not all(torch.allclose(history, _play(other, STEPS)[0], 0, 0, equal_nan=True) for other in (env, make())):
             fix = "Draw from torch's global generator only, and have reset set all of the state."
             findings.append(Finding(line_with(env, r"def reset\("), "one seed gave two different rollouts", fix))
@@ -47,7 +47,7 @@ def _play(env: Env, steps: int) -> tuple[Tensor, int]:
 
 
 def _reset_leaks(make: Callable[[], Env]) -> bool:
-    """Whether resetting some environments changes what the others hold or show."""
+    """Whether resetting some environments changes the state or observations of the others."""
     env = make()
     _play(env, 3)
     mask = torch.arange(env.num_envs) % 2 == 0

@@ -23,7 +23,7 @@ _HARMLESS_ON_A_CPU = (_PASS_DEVICE, _MAKE_ONCE, _FILL, _SCALE_NOISE)
 
 
 class Watcher(TorchFunctionMode):
-    """Judges each call made inside it."""
+    """Inspects each torch call made inside it, and records a finding for each that is at fault."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,17 +31,17 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if fault := _judge(getattr(func, "__name__", ""), args, kwargs):
+        if fault := _find_fault(getattr(func, "__name__", ""), args, kwargs):
             frames = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)
             if where := innermost(frames):
-                self.findings.setdefault(
-                    (where, fault[0]), Finding(where, *fault, gpu_only=fault[1] in _HARMLESS_ON_A_CPU)
-                )
+                problem, fix = fault
+                finding = Finding(where, problem, fix, gpu_only=fix in _HARMLESS_ON_A_CPU)
+                self.findings.setdefault((where, problem), finding)
         return func(*args, **kwargs)
 
 
-def _judge(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
-    """What is wrong with one torch call, and the fix."""
+def _find_fault(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
+    """Return the problem with one torch call and its fix, or None if there is none."""
     if name in ("__bool__", "is_nonzero"):
         return "a branch on a tensor", "Compute both sides and choose with torch.where(condition, a, b)."
     if name in _READS:

@@ -35,7 +35,7 @@ class Finding:
 
 
 def innermost(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    """The task's own line behind a call. None if the call is noeira's, such as the physics'."""
+    """Return the file and line of the task's code that made a call, or None if noeira made it, as for the physics."""
     for frame in frames:
         if not frame.filename.startswith(_LIBRARIES):
             ours = Path(frame.filename).is_relative_to(_PACKAGE) and Path(frame.filename).parent.name != "tasks"
@@ -44,7 +44,7 @@ def innermost(frames: Iterable[traceback.FrameSummary]) -> str | None:
 
 
 def line_with(env: Env, pattern: str) -> str:
-    """The first line of the task's source that matches, or else the class's name."""
+    """Return the file and line where the task's source first matches `pattern`, or else the class's name."""
     for cls in type(env.task).__mro__:
         try:
             lines, first = inspect.getsourcelines(cls)

@@ -1,4 +1,4 @@
-"""Whether what a task returns fits its spaces."""
+"""Checks that what a task returns fits its spaces."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from noeira_cli.envs.multi_agent import MultiAgentEnv
 
 
 def wrong_return(env: Env, outcome: Any, obs: Any) -> Finding | None:
-    """The first way in which what a task returned breaks the interface."""
+    """Return the first way in which a task's step result or observation breaks the interface, or None."""
     count = env.num_envs
     problem, method = _wrong_observation(env.declared_space, obs, count, "the observation"), "observe"
     for group in () if problem else env.observation_groups:

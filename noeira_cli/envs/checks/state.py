@@ -1,4 +1,4 @@
-"""State that a kernel would freeze or a checkpoint miss."""
+"""Finds task state that a traced kernel would treat as constant, or that a checkpoint would miss."""
 
 import random
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ def fingerprints(env: Env) -> dict[str, str]:
 
 
 def loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
-    """`changed` names the attributes that stepping changed."""
+    """Yield a finding for each piece of state outside a saved buffer. `changed` names what stepping changed."""
     task, inherited = env.task, (Task.get_extra_state, MujocoTask.get_extra_state)
     saves_itself = task.external and type(task).get_extra_state not in inherited
     for name, value in _plain_attributes(env):
@@ -61,16 +61,13 @@ def loose_state(env: Env, changed: set[str]) -> Iterable[Finding]:
         yield Finding(where, problem, fix, gpu_only=gpu_only, unsaved=name in changed and not gpu_only)
     saved = task.state_dict()
     for name, _ in task.named_buffers():
-        if (
-            name in changed
-            and name not in saved
-            and not isinstance(task.get_submodule(name.rpartition(".")[0]), StepValues)
-        ):
+        owner = task.get_submodule(name.rpartition(".")[0])
+        if name in changed and name not in saved and not isinstance(owner, StepValues):
             problem = f"the buffer {name} changes but is not persistent, so a checkpoint would miss it"
             yield Finding(line_with(env, rf"register_buffer\(.{name}"), problem, "Drop persistent=False.", unsaved=True)
 
 
 def host_random_state() -> str:
-    """Of numpy's and Python's generators."""
+    """Return the state of NumPy's and Python's global generators, as text to compare."""
     state: Any = np.random.get_state()
     return repr((random.getstate(), state[1].tobytes(), state[2:]))

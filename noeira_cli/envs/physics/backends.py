@@ -18,9 +18,9 @@ class Backend(NamedTuple):
     target: str
     """Its `Physics` class, as module:Class."""
     auto_from_envs: int | None = None
-    """For one that runs on the learner's device: the number of environments from which `auto` takes it on a GPU."""
+    """`auto` chooses it on a GPU from this many environments. None for a back end that only runs on the host."""
     compiles: bool = False
-    """Whether its first step takes long."""
+    """Whether its first step is slow because it compiles."""
 
     @property
     def on_device(self) -> bool:
@@ -43,7 +43,7 @@ BACKENDS = {backend.name: backend for backend in (NATIVE, MJX)}
 
 
 def choose(setting: str, num_envs: float, device: torch.device) -> Backend:
-    """The back end for this `env.physics`. On a GPU, `auto` takes the table's last that has enough environments."""
+    """Choose the back end for `env.physics`. On a GPU, `auto` takes the last one whose `auto_from_envs` is reached."""
     if setting != "auto":
         return BACKENDS[setting]
     fitting = [one for one in BACKENDS.values() if one.auto_from_envs is not None and num_envs >= one.auto_from_envs]

@@ -1,4 +1,4 @@
-"""What a task asks of a simulator."""
+"""The interface between a task and a physics simulator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -49,11 +49,11 @@ class Physics(ABC):
         self.model_fields: dict[str, Tensor] = {}
         """The MjModel arrays that each simulation has its own values of. Only `set_model_fields` may write them."""
         self.diverged = torch.zeros(num_envs, dtype=torch.bool, device=device)
-        """Where the last step broke down."""
+        """True for each simulation that diverged in the last step."""
 
     @abstractmethod
     def step(self, ctrl: Tensor, substeps: int) -> None:
-        """Hold `ctrl` for `substeps` of the model's time steps."""
+        """Apply `ctrl`, and advance by `substeps` of the model's time steps."""
 
     @abstractmethod
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
@@ -78,9 +78,8 @@ class Physics(ABC):
 
     def _nominal(self, name: str) -> np.ndarray:
         if name not in MODEL_FIELDS:
-            raise UsageError(
-                f"MjModel has no array {name!r} that can vary by simulation. {suggest(name, MODEL_FIELDS)}"
-            )
+            hint = suggest(name, MODEL_FIELDS)
+            raise UsageError(f"MjModel has no array {name!r} that can vary by simulation. {hint}")
         nominal = np.asarray(attrgetter(name)(self.model))
         if nominal.dtype.kind != "f":
             raise UsageError(f"{name} is part of the model's structure. Only arrays of floats can vary by simulation.")
@@ -102,7 +101,7 @@ class Physics(ABC):
 
     @classmethod  # noqa: B027
     def use_only(cls, device: torch.device) -> None:
-        """Before any is built: keep this process's simulations off the machine's other GPUs."""
+        """Keep this process's simulations off every GPU but `device`. Call it before building any."""
 
     def __getattr__(self, name: str) -> Tensor:
         if name in self.__dict__.get("tensors", ()):
@@ -117,8 +116,8 @@ class Physics(ABC):
 
     def bytes_per_simulation(self) -> int:
         """A rough figure for the memory estimate: the fields, and a whole MjData if each needs one."""
-        whole = bool(AFTER_CONSTRAINT.intersection(self.derived))
-        return 3 * sum(value.nbytes for value in self.initial.values()) + whole * 4 * mujoco.MjData(self.model).nbuffer
+        mjdata = 4 * mujoco.MjData(self.model).nbuffer if AFTER_CONSTRAINT.intersection(self.derived) else 0
+        return 3 * sum(value.nbytes for value in self.initial.values()) + mjdata
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of every data field and per-environment model field. Any back end can load it."""

@@ -34,7 +34,7 @@ _TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
 
 
 class MjxPhysics(Physics):
-    """Float32, on a GPU or the CPU.
+    """Simulates with MJX, in float32, on a GPU or the CPU.
 
     Torch owns all state, packed as one row per simulation. Each call lends JAX the rows, and copies the
     result over them once it is ready, so neither library writes memory that the other may still be reading.
@@ -70,7 +70,7 @@ class MjxPhysics(Physics):
         leaves = jax.tree.leaves_with_path(self._model)
         paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
         self._paths = {path.replace("_impl.", ""): path for path in paths}
-        """Where MJX's model keeps each MjModel array that it does not compile in as a constant."""
+        """Maps the name of each MjModel array that MJX does not compile in as a constant to its path in MJX's model."""
         self._constants: dict[str, jax.Array] = {}
         """Each simulation's values of the constants that follow from `model_fields`."""
         self.jitted_step = jax.jit(self._step_all, static_argnums=1)
@@ -91,7 +91,7 @@ class MjxPhysics(Physics):
 
     @classmethod
     def use_only(cls, device: torch.device) -> None:
-        """JAX would otherwise open every GPU, and take memory on each. This has no effect once JAX has started."""
+        """Limit JAX to `device`, or it would take memory on every GPU. This has no effect once JAX has started."""
         jax.config.update("jax_cuda_visible_devices", str(device.index or 0))
 
     def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
@@ -133,9 +133,8 @@ class MjxPhysics(Physics):
 
     def _model_with(self, own: dict[str, jax.Array]) -> Any:
         paths = {self._paths[name]: value for name, value in own.items()}
-        return self._model.tree_replace(
-            {p: value.reshape(attrgetter(p)(self._model).shape) for p, value in paths.items()}
-        )
+        reshaped = {path: value.reshape(attrgetter(path)(self._model).shape) for path, value in paths.items()}
+        return self._model.tree_replace(reshaped)
 
     def _unpack(self, row: jax.Array) -> Any:
         return self._blank.replace(**{name: row[self._spans[name]].reshape(self.initial[name].shape) for name in STATE})
@@ -170,7 +169,7 @@ class MjxPhysics(Physics):
 
 @contextlib.contextmanager
 def _native_friction_axes() -> Iterator[None]:
-    """While tracing, turn a capsule's friction pyramid on a plane the way the C engine does.
+    """While tracing, orient the friction pyramid of a capsule on a plane as the C engine does.
 
     C aligns it with the capsule. MJX uses the world's axes once the capsule is within 30° of upright,
     as Ant's shins often are, and a pyramid's grip depends on how it is turned.

@@ -1,4 +1,4 @@
-"""Loading MJCF models, quietly."""
+"""Loads MJCF models, with MuJoCo's warnings silenced."""
 
 import importlib.util
 import warnings
@@ -28,7 +28,7 @@ def quiet() -> Iterator[None]:
 
 
 def gymnasium_model(name: str) -> mujoco.MjModel:
-    """One of the models that the installed Gymnasium ships."""
+    """Load one of the models that the installed Gymnasium ships."""
     spec = importlib.util.find_spec("gymnasium")
     assert spec is not None and spec.origin is not None
     root = ElementTree.parse(Path(spec.origin).parent / "envs" / "mujoco" / "assets" / name).getroot()
@@ -44,7 +44,7 @@ def gymnasium_model(name: str) -> mujoco.MjModel:
 
 
 def load_model(path: str | Path) -> mujoco.MjModel:
-    """A user's model. Its includes and meshes are found relative to the file."""
+    """Load a user's model. Its includes and meshes are found relative to the file."""
     path = user_path(path)
     if not path.is_file():
         raise UsageError(f"There is no model file at {path}. Give the path of an MJCF (.xml) file.")
@@ -59,7 +59,7 @@ def load_model(path: str | Path) -> mujoco.MjModel:
 
 
 def part_names(model: mujoco.MjModel) -> dict[str, list[str]]:
-    """The actuators and the joints, in the model's order. An actuator with no name takes its joint's."""
+    """List the names of the actuators and joints, in the model's order. An unnamed actuator takes its joint's name."""
     joints = [model.joint(index).name or f"joint {index}" for index in range(model.njnt)]
     actuators = []
     for index in range(model.nu):

@@ -19,7 +19,7 @@ _FATAL += [int(_WARNING.mjWARN_BADCTRL)]
 
 
 class NativePhysics(Physics):
-    """Float64 on the CPU. The state's tensors are views of the engine's own memory."""
+    """Simulates with the C engine, in float64 on the CPU. The state's tensors are views of the engine's memory."""
 
     name = "mujoco"
 
@@ -27,7 +27,7 @@ class NativePhysics(Physics):
         super().__init__(model, num_envs, fields, torch.device("cpu"))
         self._late = [name for name in self.derived if name in AFTER_CONSTRAINT]
         threads = min(torch.get_num_threads(), num_envs)
-        # The late fields are computed from a whole MjData, so each simulation must then keep its own.
+        # The AFTER_CONSTRAINT fields are computed from a whole MjData, so each simulation must then keep its own.
         persistent = bool(self._late) or bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(model, num_envs, threads, persistent=persistent)
         self._scratch, self._blank = mujoco.MjData(model), self._batch.state[0].copy()
@@ -46,7 +46,7 @@ class NativePhysics(Physics):
                 self._batch.step(nstep=substeps)
         except batch.SimulationError as error:
             diverged[error.ids] = True
-        # The engine answers a blow-up by silently restarting the simulation. Only its counters tell.
+        # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.
         if self._batch.warning.any():
             diverged |= self._batch.warning[:, _FATAL].reshape(self.num_envs, -1).any(axis=1)
             self._batch.warning[:] = 0
@@ -62,7 +62,7 @@ class NativePhysics(Physics):
         chosen = np.flatnonzero(mask.numpy()).astype(np.int32)
         if self._batch.persistent:
             self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
-        else:  # a simulation is just its row, and this spares waking the threads
+        else:  # a simulation's state is just its row, and writing it directly avoids waking the threads
             self._batch.state[chosen] = self._blank
         self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
         self._arrays["qvel"][chosen] = qvel.numpy()[chosen]

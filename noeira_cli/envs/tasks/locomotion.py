@@ -93,7 +93,7 @@ class Locomotion(MujocoTask):
 
 
 def _root(model: mujoco.MjModel) -> tuple[int, list[int]]:
-    """The robot's main body, and the entries of qpos that only say where on the floor it is."""
+    """Find the robot's main body, and the entries of qpos that only give its horizontal position."""
     trees = model.body_rootid[model.jnt_bodyid]
     body = int(model.jnt_bodyid[trees == np.bincount(trees).argmax()][0]) if model.njnt else 0
     coordinates: list[int] = []
@@ -122,7 +122,7 @@ def _home(model: mujoco.MjModel) -> mujoco.MjData:
 def _action_range(
     model: mujoco.MjModel, home: mujoco.MjData, scale: float | Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Motors act about the middle of their range, and position servos about the home pose."""
+    """Return the actions' centres and radii. Motors centre on mid-range, and position servos on the home pose."""
     low, high = model.actuator_ctrlrange.T
     gain, stiffness = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 1]
     servo = (model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (stiffness > 0) & np.isclose(gain, stiffness)

@@ -1,4 +1,4 @@
-"""Gymnasium's locomotion tasks: paid for speed along x and for staying up, charged for effort."""
+"""Gymnasium's locomotion tasks: a reward for speed along x and for staying healthy, minus a control cost."""
 
 import math
 from typing import ClassVar
@@ -13,12 +13,12 @@ from noeira_cli.ranges import Count, Interval, NonNegative
 
 
 class Runner(MujocoTask):
-    """What the tasks share. Each one's weights and ranges are in its YAML."""
+    """The base class of these tasks. Each one's weights and ranges are in its YAML file."""
 
     xml: ClassVar[str]
     fields: ClassVar[tuple[str, ...]] = ()
     hidden_positions: ClassVar[int] = 1
-    """How many leading entries of qpos say where on the floor the body is."""
+    """How many leading entries of qpos give the body's horizontal position. They are not observed."""
     gaussian_start_velocity: ClassVar[bool] = False
 
     def __init__(
@@ -68,15 +68,15 @@ class Runner(MujocoTask):
         return self._reward_terms.read()
 
     def position(self) -> Tensor:
-        """How far along x the body is."""
+        """Return the body's x coordinate."""
         return self.physics.qpos[:, 0]
 
     def senses(self) -> list[Tensor]:
-        """What follows the positions in an observation."""
+        """Return the parts of an observation that follow the joint positions."""
         return [self.physics.qvel]
 
     def cost(self, action: Tensor) -> Tensor:
-        """What a step is charged."""
+        """Return the cost that is subtracted from the step's reward."""
         return self.ctrl_cost_weight * action.square().sum(1)
 
     def healthy(self) -> Tensor:
@@ -84,12 +84,12 @@ class Runner(MujocoTask):
         return torch.ones(self.num_envs, dtype=torch.bool, device=self.physics.device)
 
     def earns_bonus(self, healthy: Tensor) -> Tensor:
-        """Where `healthy_reward` is paid."""
+        """Return a mask of the copies that get `healthy_reward`."""
         return healthy
 
 
 def between(value: Tensor, interval: Interval) -> Tensor:
-    """Strictly inside the interval."""
+    """Return where `value` is strictly inside `interval`."""
     return (value > interval[0]) & (value < interval[1])
 
 
@@ -184,7 +184,7 @@ class Humanoid(Runner):
 
 
 class HumanoidV4(Humanoid):
-    """Humanoid-v4: 376 observations, no contact cost, and the bonus is paid for the fall too."""
+    """Humanoid-v4: 376 observations, no contact cost, and the healthy reward is given on the terminal step too."""
 
     first_body = 0
     first_actuated = 0

@@ -1,1 +1,1 @@
-"""What stands between the loop and an agent: its kernels, and the order in which they run."""
+"""Learners connect an agent to the loop: they define its kernels and the order in which they run."""

@@ -1,4 +1,4 @@
-"""What the loop asks of whatever acts and learns."""
+"""The interface between the training loop and the agents: `Learner`, and its base for a single agent."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -19,13 +19,13 @@ from noeira_cli.training.learners.meter import Meter
 from noeira_cli.training.policies import Acting, Policy
 from noeira_cli.training.settings import Settings
 
-# Compiling a kernel takes up to half a minute. These many calls repay it, for a kernel of each weight.
-# The choice rests on the settings alone, never on the cache, so one seed gives one result.
+# Compiling takes up to half a minute. It pays off after this many calls of a kernel of each cost.
+# The choice depends only on the settings, never on the compile cache, so one seed gives one result.
 HEAVY, MEDIUM, WHOLE_STEP, LIGHT = 1_000, 8_000, 15_000, 60_000
 
 
 class Outcome(NamedTuple):
-    """What came of the last actions. The fields are those of `Transitions`."""
+    """The result of one step of every environment. The fields are those of `Transitions`, without the action."""
 
     obs: Any
     reward: Tensor
@@ -36,57 +36,57 @@ class Outcome(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A kernel, and what decides how it is run."""
+    """A kernel, with the figures that decide its execution mode."""
 
     kernel: Kernel
     rate: float
-    """Its calls for each step of all environments."""
+    """How many times it is called for each step of all environments."""
     compile_threshold: float | None
-    """The calls that repay compiling it. None if it only runs eagerly."""
+    """The number of calls from which compiling it pays off. None if it always runs eagerly."""
 
 
 class Learner(nn.Module, ABC):
-    """`act` and `store` run inside the collector's kernels. `work` names the learner's own."""
+    """Acts and learns. `act` and `store` run inside the collector's kernels, and `work` lists its own kernels."""
 
     learning_starts: int = 0
     """Until this step its actions are random, and it is not updated."""
     pretraining: int = 0
-    """The updates that it needs before it first acts."""
+    """The number of updates that it needs before it first acts."""
     plans_actions: bool = False
-    """Whether it acts by searching in a model, which is heavy work."""
+    """Whether it acts by planning in a model, which is expensive."""
     acting_compile_threshold: int = LIGHT
     overlaps: bool = False
-    """Whether a step's updates can do without that step's own transitions."""
+    """Whether a step's updates may run during its physics, before its transitions are stored."""
     unused_settings: tuple[str, ...] = ()
     """Keys that other learners read and this one does not. A run that sets one is warned."""
     ratio: str
-    """In words, how much learning each sample gets."""
+    """A description, for the display, of how many updates it makes for each sample."""
     first_update: int
     """The step at which it is first updated."""
 
     @abstractmethod
     def act(self, obs: Any, randomly: bool = False) -> Tensor:
-        """Actions, in the task's units."""
+        """Return actions for `obs`, in the task's units."""
 
     @abstractmethod
     def store(self, outcome: Outcome) -> None:
-        """Keep what came of them."""
+        """Store the transitions that the last actions produced."""
 
     @abstractmethod
     def work(self) -> dict[str, Work]:
-        """Its kernels, by name."""
+        """Return the learner's kernels, by name."""
 
     @abstractmethod
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
-        """The kernels to run after a step, and how many updates they make. `updates` counts those so far."""
+        """Name the kernels to run after a step, and count their updates. `updates` is the count so far."""
 
     def plans(self) -> list[list[str]]:
-        """What `plan` gives at most steps, and so is worth capturing whole."""
+        """List the kernel sequences that `plan` returns at most steps, which are worth capturing as one graph."""
         return []
 
     @abstractmethod
     def agent_learners(self) -> list["AgentLearner"]:
-        """The learner of each agent: this one, or its members."""
+        """Return the learner of each agent: this one itself, or a team's members."""
 
     def agents(self) -> list[Agent]:
         """Every agent that it trains."""
@@ -94,23 +94,24 @@ class Learner(nn.Module, ABC):
 
     @abstractmethod
     def policy(self) -> Acting:
-        """What is evaluated. It shares the weights."""
+        """Return the policy to evaluate. It shares the agents' weights."""
 
-    @abstractmethod
     def replay_tensors(self) -> list[Tensor]:
-        """The experience that checkpoints write to a file of its own."""
+        """Return the replays' tensors, which checkpoints write to a separate file."""
+        return [tensor for learner in self.agent_learners() for tensor in learner.replay.bulk()]
 
-    @abstractmethod
     def clear(self) -> None:
-        """Forget that experience."""
+        """Empty the replays."""
+        for learner in self.agent_learners():
+            learner.replay.clear()
 
     @abstractmethod
     def end_episodes(self) -> None:
-        """The environments have been reset from outside."""
+        """Mark every episode as ended, after the environments were reset from outside the loop."""
 
     @abstractmethod
     def take_means(self) -> dict[str, float]:
-        """The metrics' means since they were last taken. It reads the device."""
+        """Return each metric's mean since the last call, and reset them. It reads the device."""
 
     @abstractmethod
     def check_finite(self) -> None:
@@ -139,11 +140,11 @@ class AgentLearner(Learner):
             yield
 
     def precision(self) -> torch.autocast:
-        """Mixed, if the run asks for it."""
+        """Return an autocast context, which is enabled if the run uses bfloat16."""
         return torch.autocast(self.step.device.type, torch.bfloat16, self.reduced, cache_enabled=False)
 
     def vector(self, obs: Any) -> Tensor:
-        """Observations as the agent's normaliser takes them."""
+        """Flatten observations, which may be in groups, into the vector that the agent's normaliser takes."""
         return as_vector(obs, self.agent.problem.groups)
 
     def count_step(self, done: Tensor) -> None:
@@ -157,12 +158,6 @@ class AgentLearner(Learner):
 
     def policy(self) -> Policy:
         return Policy(self.agent, *self.spaces)
-
-    def replay_tensors(self) -> list[Tensor]:
-        return self.replay.bulk()
-
-    def clear(self) -> None:
-        self.replay.clear()
 
     def take_means(self) -> dict[str, float]:
         return self.meter.take_means()

@@ -9,7 +9,7 @@ from noeira_cli.errors import RunError
 
 
 class Meter(nn.Module):
-    """Each name's sum and count, and the step at which it first was not finite."""
+    """Holds each metric's sum and count, and the first step at which it was not finite."""
 
     sums: Tensor
     counts: Tensor
@@ -23,7 +23,7 @@ class Meter(nn.Module):
         self.register_buffer("first_bad_step", torch.full((len(names),), -1), persistent=False)
 
     def add(self, logged: dict[str, Tensor], step: Tensor) -> None:
-        """Take whichever of its names are in `logged`."""
+        """Add the values in `logged` to the sums. Keys that are not in `names` are ignored."""
         zero, one = step.new_zeros(()), step.new_ones(())
         values = torch.stack([logged.get(name, zero).detach().float() for name in self.names])
         self.sums += values
@@ -32,7 +32,7 @@ class Meter(nn.Module):
         self.first_bad_step.copy_(torch.where(fresh, step, self.first_bad_step))
 
     def take_means(self) -> dict[str, float]:
-        """The means since they were last taken. It reads the device."""
+        """Return each metric's mean since the last call, and reset the sums. It reads the device."""
         entries = zip(self.names, self.sums.tolist(), self.counts.tolist(), strict=True)
         self.sums.zero_()
         self.counts.zero_()

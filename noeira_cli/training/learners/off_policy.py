@@ -16,29 +16,24 @@ from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outco
 from noeira_cli.training.settings import Settings
 
 MAX_PLANS = 8
+ReplayBuffer = UniformReplay | SequenceReplay
 
 
 class OffPolicyLearner(AgentLearner):
-    """The kernel `update` trains everything. Between the actor's turns, `critic update` runs instead."""
+    """The kernel `update` trains critics and actor. With a delayed actor, `critic update` runs in between."""
 
     agent: OffPolicyAgent
-    replay: UniformReplay | SequenceReplay
+    replay: ReplayBuffer
     overlaps = True
 
     def __init__(
-        self,
-        agent: OffPolicyAgent,
-        replay: UniformReplay | SequenceReplay,
-        spaces: tuple[Space, Space],
-        settings: Settings,
+        self, agent: OffPolicyAgent, replay: ReplayBuffer, spaces: tuple[Space, Space], settings: Settings
     ) -> None:
         super().__init__(agent, replay, spaces, settings)
-        count = agent.problem.num_envs
-        self.updates_per_step = settings.updates_per_step or count
+        self.updates_per_step = settings.updates_per_step or agent.problem.num_envs
         self.first_update = self.learning_starts = settings.learning_starts
-        self.ratio = (
-            f"{self.updates_per_step} updates a step ({self.updates_per_step / agent.problem.stride:.3g} a transition)"
-        )
+        per_transition = self.updates_per_step / agent.problem.stride
+        self.ratio = f"{self.updates_per_step} updates a step ({per_transition:.3g} a transition)"
         self.plans_actions = agent.plans
         if agent.plans:
             self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
@@ -47,7 +42,7 @@ class OffPolicyLearner(AgentLearner):
         if randomly:
             self.action.copy_(self.actions.random(len(self.action)))
         else:
-            # A planner's search outweighs its updates. Any other agent acts in one small pass.
+            # Only planning is costly enough for mixed precision. Any other agent acts in one small forward pass.
             with self.precision() if self.plans_actions else contextlib.nullcontext():
                 self.action.copy_(self.agent.act(self.agent.normaliser(self.vector(obs)), self.step, self.memory))
         return self.actions(self.action)
@@ -58,7 +53,7 @@ class OffPolicyLearner(AgentLearner):
         self.count_step(outcome.done)
 
     def update(self, actor_turn: bool = True) -> None:
-        """Kernel: sample and learn."""
+        """Kernel: sample a batch from the replay, and update the agent on it."""
         agent = self.agent
         batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
         obs, next_obs = (agent.normaliser(self.vector(part)) for part in (batch.obs, batch.next_obs))
@@ -69,7 +64,7 @@ class OffPolicyLearner(AgentLearner):
         self.meter.add(logged, self.step)
 
     def work(self) -> dict[str, Work]:
-        """Each kernel's threshold is its share of one threshold, so they are compiled together or not at all."""
+        """Return the update kernels. They split one compile threshold, so both are compiled or neither is."""
         compile_threshold, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
         return {
@@ -83,7 +78,7 @@ class OffPolicyLearner(AgentLearner):
         return ["critic update" if number % self.agent.actor_delay else "update" for number in numbers], len(numbers)
 
     def plans(self) -> list[list[str]]:
-        """One for each place in the actor's cycle at which a step can begin."""
+        """Return a plan for each position in the actor-delay cycle at which a step can begin."""
         starts = range(0, self.agent.actor_delay, math.gcd(self.agent.actor_delay, self.updates_per_step))
         return [self.plan(0, updates)[0] for updates in starts[:MAX_PLANS]]
 

@@ -1,4 +1,4 @@
-"""Learning from rollouts: some epochs of minibatches each time that one is full."""
+"""Learning from rollouts: several epochs of minibatch updates each time the rollout buffer is full."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -19,9 +19,9 @@ HEAVY_CHUNK = 4_096
 
 
 class OnPolicyLearner(AgentLearner):
-    """A minibatch is the one kernel `update`, or `draw`, `accumulate` for each chunk, and `descend`.
+    """Runs each minibatch as the kernel `update`, or if it is split as `draw`, `accumulate` per chunk, and `descend`.
 
-    A frozen learner still fills its rollouts, so that a resumed run can thaw it at any step.
+    A frozen learner still fills its rollouts, so that a resumed run can unfreeze it at any step.
     """
 
     agent: PPO
@@ -82,6 +82,7 @@ class OnPolicyLearner(AgentLearner):
         self.count_step(outcome.done)
 
     def _column(self, back: int = 0) -> Tensor:
+        """Return the rollout column of the current step, or of the step `back` steps earlier."""
         return (self.step // self.agent.problem.stride - back) % self.agent.layout.span
 
     def begin(self) -> None:
@@ -93,13 +94,13 @@ class OnPolicyLearner(AgentLearner):
         self.meter.add({"explained_variance": explained}, self.step)
 
     def update(self) -> None:
-        """Kernel: one minibatch, in one chunk."""
+        """Kernel: draw a minibatch and take one optimiser step on it, without splitting it into chunks."""
         self.draw()
         grads, logged = self._differentiate()
         self.meter.add(logged | self.agent.descend(grads, self.step), self.step)
 
     def draw(self) -> None:
-        """Kernel: choose a minibatch."""
+        """Kernel: draw the next minibatch, compute its targets, and zero the accumulated gradients."""
         agent, batches, record = self.agent, self.minibatches, self.replay.fields(self.replay.records)
         if agent.sampling.refreshed:
             batches.advantage.copy_(agent.advantages(record, batches.value, batches.ratio))
@@ -107,18 +108,18 @@ class OnPolicyLearner(AgentLearner):
         by_priority = agent.sampling.prio_alpha > 0
         drawn, weight = agent.draw_by_priority(advantage, self.step) if by_priority else (batches.next_shuffled(), 1.0)
         batches.select(drawn, agent.minibatch_targets(value[drawn], advantage[drawn], valid[drawn], weight))
-        for total in self._sums():
+        for total in self._gradient_sums():
             total.zero_()
 
     def accumulate(self) -> None:
-        """Kernel: add the next chunk's gradients."""
+        """Kernel: add the next chunk's gradients to the accumulated ones."""
         grads, logged = self._differentiate()
-        torch._foreach_add_(self._sums(), list(grads))
+        torch._foreach_add_(self._gradient_sums(), list(grads))
         self.meter.add({name: part * self.agent.sampling.chunks for name, part in logged.items()}, self.step)
 
     def descend(self) -> None:
-        """Kernel: step by the summed gradients."""
-        self.meter.add(self.agent.descend(self._sums(), self.step), self.step)
+        """Kernel: take one optimiser step with the accumulated gradients."""
+        self.meter.add(self.agent.descend(self._gradient_sums(), self.step), self.step)
 
     def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
         with torch.enable_grad(), self.precision():  # and in evaluation mode, as when it acted
@@ -127,7 +128,7 @@ class OnPolicyLearner(AgentLearner):
         self.minibatches.finish_chunk(ratio, value)
         return grads, logged
 
-    def _sums(self) -> list[Tensor]:
+    def _gradient_sums(self) -> list[Tensor]:
         return [tensor for name, tensor in self.named_buffers(recurse=False) if name.startswith("gradient_")]
 
     def work(self) -> dict[str, Work]:

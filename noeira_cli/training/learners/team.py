@@ -1,7 +1,5 @@
 """Several policies, each acting and learning for its own agents."""
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 
 from noeira_cli.envs.lineup import Lineup
@@ -22,19 +20,15 @@ class TeamLearner(Learner):
         self.first_update = min(member.first_update for member in members)
 
     def member(self, tag: str) -> AgentLearner:
-        """One policy's learner."""
+        """Return the learner of the policy `tag`."""
         return self._members[tag]
 
-    def _numbered(self) -> Iterator[tuple[int, AgentLearner]]:
-        return enumerate(self._members.values())
-
     def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
-        return self.lineup.join(
-            [member.act(self.lineup.observations(obs, index)) for index, member in self._numbered()]
-        )
+        members = enumerate(self.agent_learners())
+        return self.lineup.join([member.act(self.lineup.observations(obs, index)) for index, member in members])
 
     def store(self, outcome: Outcome) -> None:
-        for index, member in self._numbered():
+        for index, member in enumerate(self.agent_learners()):
             obs, next_obs = (self.lineup.observations(part, index) for part in (outcome.obs, outcome.next_obs))
             flags = outcome.reward, outcome.terminated, outcome.done, outcome.valid
             reward, terminated, done, valid = (self.lineup.take(part, index) for part in flags)
@@ -53,13 +47,6 @@ class TeamLearner(Learner):
 
     def policy(self) -> TeamPolicy:
         return TeamPolicy(self.lineup, [member.policy() for member in self._members.values()])
-
-    def replay_tensors(self) -> list[Tensor]:
-        return [tensor for member in self._members.values() for tensor in member.replay_tensors()]
-
-    def clear(self) -> None:
-        for member in self._members.values():
-            member.clear()
 
     def end_episodes(self) -> None:
         for member in self._members.values():
