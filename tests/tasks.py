@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from noeira_cli import Group, MujocoTask, MultiAgentTask, ObservationGroups, Task
+from noeira_cli.agents.sac import SAC
 
 
 class Match(Task):
@@ -432,5 +433,13 @@ class Levels(Counter):
         self.level, self.bonus = self.level + 1000, self.bonus + 1
         return reward, super().step(action)[1]
 
-    def shared_state(self):
+    def shared_state_names(self):
         return self.shared
+
+
+class OwnActor(SAC):
+    """A user's agent, written as if every observation were the actor's."""
+
+    def __init__(self, problem, networks, **settings):
+        super().__init__(problem, networks, **settings)
+        self.actor.body = networks.actor(problem.observation_size, 2 * problem.action_size)

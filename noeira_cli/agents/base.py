@@ -88,7 +88,7 @@ class Agent(nn.Module, ABC):
         copies = problem.num_envs * problem.agents
         self.layout = Layout(copies, problem.observation_size, problem.action_size, groups=problem.groups)
 
-    def weights(self) -> dict[str, Tensor]:
+    def learned_state(self) -> dict[str, Tensor]:
         """Return the state dict without the optimisers' state. Normalisers and target networks are included."""
         optimisers = tuple(f"{name}." for name, module in self.named_modules() if isinstance(module, Optimiser))
         return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(optimisers)}

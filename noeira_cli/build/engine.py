@@ -97,6 +97,8 @@ class EngineBuilder:
                 f"total_steps ({total_steps:,}) is below {limit} "
                 f"({learner.first_update:,}), so this run only acts at random and learns nothing."
             )
+        if env.metric_sums.ignored_because:
+            warn(env.metric_sums.ignored_because)
         settings = flatten(self.config)
         if unused := [key for key in learner.unused_settings if settings.get(key)]:
             warn(

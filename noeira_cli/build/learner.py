@@ -25,6 +25,7 @@ from noeira_cli.networks.world_model import WorldModel
 from noeira_cli.randomness import stream
 from noeira_cli.training.learners.base import AgentLearner, Learner
 from noeira_cli.training.learners.team import TeamLearner
+from noeira_cli.training.policies import Policy
 from noeira_cli.training.settings import Settings
 
 
@@ -82,7 +83,21 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
         if role.tag is not None:
             config = policies.own_config(config, role.tag)
             config |= {section: validate_section(section, config) for section in ("agent", "network")}
-        return agent_class(problem, _networks(config, network), **class_arguments("agent", config)).eval()
+        agent = agent_class(problem, _networks(config, network), **class_arguments("agent", config)).eval()
+        if problem.actor_observation_size < problem.observation_size and torch.get_default_device().type != "meta":
+            _refuse_an_actor_that_sees_everything(agent, role)
+    return agent
+
+
+@torch.no_grad()
+def _refuse_an_actor_that_sees_everything(agent: Agent, role: Role) -> None:
+    try:
+        Policy(agent, *role.spaces)(torch.zeros(2, agent.problem.actor_observation_size))
+    except RuntimeError:
+        raise UsageError(
+            f"{type(agent).__name__}'s actor cannot act without the critic-only observation groups. "
+            "Build its network with problem.actor_network(networks.actor, outputs)."
+        ) from None
 
 
 @contextmanager

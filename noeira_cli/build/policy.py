@@ -101,7 +101,7 @@ def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str]
         if entry.get("checkpoint"):
             assert isinstance(learner, TeamLearner)
             source, agent = LoadedCheckpoint(entry["checkpoint"], (), False, warn), learner.member(tag).agent
-            own, theirs = agent.weights(), source.agent_state(tag)
+            own, theirs = agent.learned_state(), source.agent_state(tag)
             optimisers = tuple({name.partition(".")[0] + "." for name in agent.state_dict().keys() - own.keys()})
             theirs = {name: tensor for name, tensor in theirs.items() if name in own or not name.startswith(optimisers)}
             now, then = (policies.own_config(one, tag)["network"].get("activation") for one in (config, source.config))

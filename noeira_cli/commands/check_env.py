@@ -32,6 +32,8 @@ def main(argv: list[str]) -> int:
     if not any(finding.fatal for finding in faults):
         faults += check_behaviour(lambda: reference_env(config, NUM_ENVS))
     lines = [str(finding) for finding in faults]
+    if env.metric_sums.ignored_because:
+        lines.append(env.metric_sums.ignored_because)
     for backend in BACKENDS.values() if task.physics_backend else ():
         if backend.on_device and config["env"]["physics"] in ("auto", backend.name):
             try:

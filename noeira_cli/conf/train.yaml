@@ -13,7 +13,7 @@ defaults:
 seed: 0
 device: auto  # auto, cpu, cuda or cuda:N
 total_steps: 600_000  # like every count of steps, summed over all environments
-tuned: auto  # the entry to take from that table: auto for the env's own, a task's name, or null for none
+tuned: auto  # the entry to take from that table: auto for the env's, a task's name, or null for only its `default`
 policies: null  # with many agents: each policy's tag and its agents; null: one for each of the task's groups
 run_dir: null  # a new folder under outputs/
 resume: null  # a run folder or a checkpoint file

@@ -43,11 +43,7 @@ def check_arguments(
     `also` names the section's other keys, for suggestions.
     """
     prefix = f"{section}." if section else ""
-    try:
-        signature = inspect.signature(target, eval_str=True)
-    except (NameError, TypeError):  # a user's annotations need not resolve
-        signature = inspect.signature(target)
-    parameters = list(signature.parameters.values())[positional:]
+    parameters = list(inspect.signature(target).parameters.values())[positional:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         for key in given:
@@ -57,7 +53,11 @@ def check_arguments(
     for name, parameter in named.items():
         if given.get(name, MISSING if parameter.default is parameter.empty else None) == MISSING:
             raise MissingError(f"{prefix}{name} has no value. Add {prefix}{name}=... to the command.")
-    kinds = {name: parameter.annotation for name, parameter in named.items()}
+    constructs = inspect.isclass(target) and not issubclass(target, tuple)  # a NamedTuple annotates its class
+    try:
+        kinds = typing.get_type_hints(target.__init__ if constructs else target, include_extras=True)
+    except (NameError, TypeError):  # a user's annotations need not resolve
+        kinds = {}
     return {key: check_value(f"{prefix}{key}", value, kinds.get(key, Any)) for key, value in given.items()}
 
 
@@ -76,7 +76,8 @@ def _strict(kind: Any) -> Any:
     if origin is Annotated:
         rules = [rule for rule in parts if isinstance(rule, Range | Rule)]
         ranged = parts[0] is float and any(isinstance(rule, Range) for rule in rules)  # it may allow ±inf
-        return Annotated[StrictFloat if ranged else _strict(parts[0]), *(AfterValidator(rule.check) for rule in rules)]
+        inner = StrictFloat if ranged else _strict(parts[0])
+        return Annotated[inner, *(AfterValidator(rule.check) for rule in rules)] if rules else inner
     if origin in (Union, types.UnionType):
         return Union[*map(_strict, parts)]
     if origin is tuple and parts and parts[-1] is not ...:
@@ -85,7 +86,9 @@ def _strict(kind: Any) -> Any:
         return list[_strict(parts[0] if parts else Any)]  # type: ignore[misc]
     if dataclasses.is_dataclass(kind):
         return InstanceOf[kind]  # type: ignore[misc]
-    return kind if origin is Literal else _SCALARS.get(origin or kind, Any)
+    if origin is Literal:
+        return kind
+    return next((strict for plain, strict in _SCALARS.items() if plain is (origin or kind)), Any)
 
 
 def describe(kind: Any) -> str:

@@ -87,9 +87,9 @@ def tuned_overrides(arguments: Sequence[str], sources: Sources) -> tuple[str | N
                 file = loader.repository.load_config(default.config_path)
                 prefix = f"{default.package}." if default.package else ""
                 settings = dict(leaves(OmegaConf.to_container(file.config), prefix))  # type: ignore[arg-type]
-                settings |= {str(getattr(choice, "group", "")).strip("/"): None for choice in file.defaults_list}
+                choices = [str(getattr(choice, "group", "")).strip("/") for choice in file.defaults_list]
                 chosen = file.provider != "main" or default.override_key in ("experiment", "trainer")
-                layers.append(Layer(group.partition("/")[0], name.removesuffix(".yaml"), settings, chosen))
+                layers.append(Layer(group.partition("/")[0], name.removesuffix(".yaml"), settings, choices, chosen))
     entry, tuned_lines = tune(layers, [*lines, *(a for a in arguments if overrides.split(a)[0] == "tuned")], sources)
     return entry, [*tuned_lines, *lines]
 

@@ -61,9 +61,10 @@ class TolerantSource(FileConfigSource):
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
         config = parse(text, path)
-        if OmegaConf.is_list(config.get("defaults")):  # a copy of an earlier release's agent file names its tuned file
+        if OmegaConf.is_list(config.get("defaults")):  # a copy of an earlier release's agent may list a file now gone
             listed: Any = OmegaConf.to_container(config.defaults)
-            config.defaults = [entry for entry in listed if not str(entry).startswith("/tuned/agent/")]
+            gone = [one for one in listed if str(one).startswith("/tuned/agent/") and not self.is_config(one[1:])]
+            config.defaults = [one for one in listed if one not in gone]
         header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
         if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
             header["package"] = header["package"] or "_global_"

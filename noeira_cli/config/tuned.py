@@ -1,7 +1,7 @@
 """Tuned settings: conf/tuned/AGENT.yaml has an entry for each task, and one named `default` for all of them.
 
 An agent or env file gets the tuning of the built-in one that it extends. Tuned settings win over the built-in
-groups, and lose to the user's own agent and env files, to `trainer=`, to an experiment and to the command line.
+groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
 """
 
 import json
@@ -13,8 +13,9 @@ from omegaconf import OmegaConf
 from noeira_cli.config import overrides
 from noeira_cli.config.sources import Sources
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.paths import CONF
 from noeira_cli.report.display import command_line
-from noeira_cli.yaml_files import flatten, read_literal
+from noeira_cli.yaml_files import flatten, leaves, read_literal
 
 DEFAULT = "default"
 
@@ -25,30 +26,51 @@ class Layer(NamedTuple):
     group: str
     name: str
     settings: dict[str, Any]
-    """By dotted key. A group that it chooses, such as `network`, is among the keys."""
+    """By dotted key."""
+    choices: list[str]
+    """The groups that its defaults list chooses from."""
     chosen: bool
     """Whether it is a user's file, an experiment or a `trainer=`, rather than a built-in default."""
 
 
 def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) -> tuple[str | None, list[str]]:
     """Return the tuned entry that applies, as AGENT/TASK, and Hydra overrides for the settings the user left alone."""
-    first_agent = next((index for index, layer in enumerate(layers) if layer.group == "agent"), len(layers))
-    own = {key: value for layer in layers[first_agent:] if layer.chosen for key, value in layer.settings.items()}
-    own |= dict(map(overrides.split, arguments))
-    composed = {key: value for layer in layers for key, value in layer.settings.items()} | own
-    agent = _agent_table(layers, composed)
-    if agent is None:
-        return None, []
-    table, asked = read_literal(Sources().files("tuned")[agent]), composed.get("tuned", "auto")
-    task = _task(layers, composed) if asked == "auto" else None if asked == "null" else asked
-    task = str(task).rpartition("/")[2] if task else None
-    if asked != "auto" and task is not None and task not in table:
-        raise UsageError(f"The tuned table for {agent} has no entry {task!r}. {suggest(task, table, 'tuned=')}")
-    settings = table.get(DEFAULT, {}) | table.get(task or "", {}) | _users_tuned_files(layers, agent, sources)
-    if "network" in own:  # a network that the user chose keeps its own size
-        settings = {key: value for key, value in settings.items() if not key.startswith("network.")}
-    entry = next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None)
-    return entry, [f"++{key}={json.dumps(value)}" for key, value in settings.items() if key not in own]
+    typed = dict(map(overrides.split, arguments))
+    composed = {key: value for layer in layers for key, value in layer.settings.items()} | typed
+    agent, asked = _agent_table(layers, composed), composed.get("tuned", "auto")
+    table = read_literal(Sources().files("tuned")[agent]) if agent else {}
+    if asked == "auto":
+        task = _task(layers, composed)
+    else:
+        task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
+        if agent and task not in (*table, DEFAULT):
+            raise UsageError(f"The tuned table for {agent} has no entry {task!r}. {suggest(task, table, 'tuned=')}")
+    own = _own_keys(layers, agent) | typed.keys()
+    entry = table.get(DEFAULT, {}) | table.get(task, {})
+    # A network that the user chose keeps its own size.
+    settings = {k: v for k, v in entry.items() if k not in own and not ("network" in own and k.startswith("network."))}
+    settings |= _users_tuned_files(layers, agent, sources)
+    lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
+    return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
+
+
+def _own_keys(layers: Sequence[Layer], agent: str | None) -> set[str]:
+    """The keys that the user's files set, and the groups that they choose from.
+
+    A main file, a replacement for a default, or an agent file that lists tuned/ files may be a copy of a built-in
+    one. There, only the values that differ from the built-in ones count.
+    """
+    built_in = flatten(read_literal(CONF / "train.yaml"))
+    for group, name in {"trainer": DEFAULT, "replay": "uniform", "agent": agent or "sac"}.items():
+        built_in |= dict(leaves(read_literal(CONF / group / f"{name}.yaml"), f"{group}."))
+    keys, before_agent = set(), True
+    for layer in layers:
+        before_agent &= layer.group != "agent"
+        if layer.chosen and (before_agent or any(group.startswith("tuned") for group in layer.choices)):
+            keys |= {key for key, value in layer.settings.items() if value != built_in.get(key)} | {layer.group}
+        elif layer.chosen:
+            keys |= {*layer.settings, *layer.choices}
+    return keys
 
 
 def _agent_table(layers: Sequence[Layer], composed: dict[str, Any]) -> str | None:
@@ -67,15 +89,18 @@ def _task(layers: Sequence[Layer], composed: dict[str, Any]) -> str:
     return next(extended, None) or next(same_class, "custom")
 
 
-def _users_tuned_files(layers: Sequence[Layer], agent: str, sources: Sources) -> dict[str, Any]:
-    """Read the user's tuned/ENV_AGENT.yaml and tuned/off_policy/ENV.yaml, which is the layout of earlier releases."""
+def _users_tuned_files(layers: Sequence[Layer], agent: str | None, sources: Sources) -> dict[str, Any]:
+    """Read the files in the user's own tuned/ folder, which has the layout of earlier releases."""
     names = {layer.group: layer.name for layer in layers}
-    kind = "on_policy" if agent == "ppo" else "off_policy"
+    kind, env = "on_policy" if agent == "ppo" else "off_policy", names.get("env")
     settings: dict[str, Any] = {}
-    for name in (f"{kind}/{names.get('env')}", f"{names.get('env')}_{names['agent']}"):
+    for name in (f"agent/{agent}", f"{kind}/{env}", f"{env}_{names.get('agent')}"):
         if sources.folder and (file := sources.folder / "tuned" / f"{name}.yaml").is_file():
             settings |= flatten(read_literal(file))
-    return settings
+    later = {
+        key for layer in layers if layer.chosen and layer.group in ("trainer", "experiment") for key in layer.settings
+    }
+    return {key: value for key, value in settings.items() if key not in later}
 
 
 def describe(config: dict[str, Any]) -> str:

@@ -193,13 +193,13 @@ class Env(nn.Module):
         return each(torch.clone, self.obs)
 
     def adopt(self, trained: Mapping[str, Any]) -> None:
-        """Before an evaluation, copy the task's `shared_state` from the state dict of the task that was trained."""
-        own, names = dict((*self.task.named_parameters(), *self.task.named_buffers())), self.task.shared_state()
+        """Before an evaluation, copy the task's shared state from the state dict of the task that was trained."""
+        own, names = dict((*self.task.named_parameters(), *self.task.named_buffers())), self.task.shared_state_names()
         fitting = [name for name, tensor in own.items() if name in trained and trained[name].shape == tensor.shape]
         for name in fitting if names is None else names:
             if name not in fitting:
                 raise UsageError(
-                    f"{type(self.task).__name__}.shared_state() names {name!r}, which is not a saved buffer or "
+                    f"{type(self.task).__name__}.shared_state_names() names {name!r}, which is not a saved buffer or "
                     "parameter with one shape for any num_envs."
                 )
             own[name].detach().copy_(trained[name])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.envs.task import Task
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, describe_error
 
 
 class StepValues(nn.Module):
@@ -22,7 +22,8 @@ class StepValues(nn.Module):
 
     def write(self, values: Mapping[str, Tensor]) -> None:
         """Store the entries of `values` that are in `names`."""
-        self.values.copy_(torch.stack([values[name] for name in self.names]))
+        for row, name in enumerate(self.names):
+            self.values[row] = values[name]
 
     def read(self) -> dict[str, Tensor]:
         """The values of the last step, or NaN before the first."""
@@ -40,23 +41,28 @@ class MetricSums(nn.Module):
     def __init__(self, task: Task, num_envs: int) -> None:
         super().__init__()
         self.num_envs = num_envs
-        # A task may have an attribute of its own by this name.
-        self.names = list(self._checked(task)) if callable(task.metrics) else []
+        self.names: list[str] = []
+        self.ignored_because: str | None = None
+        """Why nothing is logged. It is no error, since a task may have a `metrics` of its own for another purpose."""
+        try:
+            self.names = list(self._checked(task))
+        except Exception as error:
+            self.ignored_because = f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}"
         self.register_buffer("sums", torch.zeros(len(self.names), 2, dtype=torch.float64), persistent=False)
 
     def _checked(self, task: Task) -> dict[str, Tensor]:
-        metrics = task.metrics()
+        metrics = task.metrics() if callable(task.metrics) else {}
         if not isinstance(metrics, dict) or not all(isinstance(name, str) for name in metrics):
-            raise UsageError(f"{type(task).__name__}.metrics() must return a dict from names to tensors.")
+            raise UsageError("A task's metrics must be a dict from names to tensors.")
         for name, value in metrics.items():
             if not isinstance(value, Tensor) or value.shape != (self.num_envs,):
                 found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not a tensor"
-                raise UsageError(f"{type(task).__name__}.metrics()[{name!r}] {found}. It must be [num_envs].")
+                raise UsageError(f"The task's metric {name!r} {found}. It must be [num_envs].")
         return metrics
 
     def read(self, task: Task) -> list[Tensor]:
         """The task's metrics for the step just taken, in the order of `names`."""
-        metrics = self._checked(task) if callable(task.metrics) else {}
+        metrics = {} if self.ignored_because else self._checked(task)
         if metrics.keys() != set(self.names):
             raise UsageError(
                 f"{type(task).__name__}.metrics() gave {self.names} before the first step, and now {list(metrics)}. "

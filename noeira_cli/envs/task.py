@@ -70,7 +70,7 @@ class Task(nn.Module):
         """
         return {}
 
-    def shared_state(self) -> Collection[str] | None:
+    def shared_state_names(self) -> Collection[str] | None:
         """Optional: the names of the buffers and parameters that evaluation takes from the trained task, such as a map.
 
         With None, it takes all those that have the same shape in both tasks.

@@ -57,7 +57,7 @@ class Child:
         if status < 0:
             hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
             return f"It was killed by {signal.Signals(-status).name}{hint}."
-        if status > 128:
+        if status - 128 in stop_signals():
             return f"It was stopped by {signal.Signals(status - 128).name}."
         return self._last_error or f"It ended with status {status}." if status else None
 

@@ -18,7 +18,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Optimiser(nn.Module):
-    """The base of optimisers. Their state is saved with an agent's, but is not among its `weights`."""
+    """The base of optimisers. Their state is saved with an agent's, but is not among its `learned_state`."""
 
 
 class Adam(Optimiser):

@@ -21,8 +21,10 @@ LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
 
 def is_run(path: Path) -> bool:
-    """Whether `path` is a run's folder: a config, with metrics or checkpoints beside it."""
-    return (path / CONFIG).is_file() and ((path / METRICS).is_file() or (path / CHECKPOINTS).is_dir())
+    """Whether `path` is a run's folder: config.yaml, with another of a run's files beside it."""
+    return (path / CONFIG).is_file() and any(
+        (path / n).is_file() for n in (METRICS, "run.json", f"{CHECKPOINTS}/{LAST}")
+    )
 
 
 def run_of(path: Path) -> Path | None:

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from noeira_cli.envs import spaces
 from noeira_cli.errors import UsageError
+from noeira_cli.observations import Groups
 from noeira_cli.runs import store
 from noeira_cli.runs.folder import read_summary, run_of
 from noeira_cli.training.collector import Collector
@@ -45,3 +47,13 @@ def refuse_other_shapes(collector: Collector, resumed: store.Opened) -> None:
                 f"{resumed.path} does not fit this task or network: {name} is {saved.get(name, 'absent')} there "
                 f"and {now.get(name, 'absent')} here. Use the files that the run was trained with."
             )
+    if _observation_groups(resumed.checkpoint["spaces"]) != _observation_groups(collector.env.describe()):
+        raise UsageError(
+            f"{resumed.path} has observation groups in another order or dtype, or other critic-only ones. "
+            "Use the task that the run was trained with."
+        )
+
+
+def _observation_groups(described: dict[str, Any]) -> list[Groups]:
+    by_policy = described["groups"].values() if "groups" in described else [described]
+    return [spaces.groups_in(spaces.from_plain(one["observation"])) for one in by_policy]

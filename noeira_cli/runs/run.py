@@ -48,10 +48,10 @@ class Run:
         self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         try:
             (self.path / folder.CHECKPOINTS).mkdir(exist_ok=True)
+            self.identity.save(self.path)  # first, so that the folder is a run as soon as it has a config
             write_text(self.path / folder.CONFIG, yaml_files.dump(config))
             (self.path / folder.SUMMARY).unlink(missing_ok=True)  # a live run has none
             self.store = Store(self.path / folder.CHECKPOINTS, resumed)
-            self.identity.save(self.path)
             self.metrics = MetricsFile(self.path / folder.METRICS, [r for r in history if r["step"] <= self.first_step])
         except OSError as error:
             raise folder.unwritable(self.path, error) from None

@@ -59,8 +59,9 @@ class Collector(nn.Module):
 
     def agent_state(self) -> dict[str, Tensor]:
         """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""
-        owned = {id(tensor) for agent in self.learner.agents() for tensor in agent.state_dict(keep_vars=True).values()}
-        return {name: value.detach() for name, value in self.state_dict(keep_vars=True).items() if id(value) in owned}
+        agents = self.learner.agents()
+        paths = tuple(f"{path}." for path, module in self.named_modules() if module in agents)
+        return {name: tensor for name, tensor in self.state_dict().items() if name.startswith(paths)}
 
     def synchronise(self) -> None:
         """Copy the environments' current observations, after they were reset or loaded."""

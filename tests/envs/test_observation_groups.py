@@ -159,3 +159,22 @@ def test_floats_for_a_group_of_bytes_are_refused_rather_than_rounded():
 
     with pytest.raises(UsageError, match=r"picture.*float32, not torch.uint8"):
         run(tiny(), env=Dim(4))
+
+
+@pytest.mark.parametrize(
+    ("order", "critic_only"), [("bonus cue picture flag", "flag"), ("bonus picture cue flag", "bonus")]
+)
+def test_a_resume_refuses_groups_that_would_reach_the_networks_in_other_columns(order, critic_only):
+    run(tiny("total_steps=40", "run_dir=run"), env=Secret(4))
+    task = Secret(4)
+    task.observation_space = ObservationGroups(
+        {name: task.observation_space[name] for name in order.split()}, [critic_only]
+    )
+    with pytest.raises(UsageError, match="another order or dtype, or other critic-only"):
+        run(["resume=run", "total_steps=80"], env=task)
+
+
+def test_a_subclass_whose_own_actor_would_see_everything_is_refused_before_training(cli):
+    status, _, err = cli("train", *tiny(*SECRET, f"agent._target_={TASKS}:OwnActor"))
+    assert status == 2, err
+    assert "problem.actor_network" in err

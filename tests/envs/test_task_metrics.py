@@ -63,7 +63,10 @@ def test_a_subclass_with_its_own_step_logs_no_terms_and_gets_no_warning(capsys):
             self.simulate(action)
             return -self.physics.qvel.abs().sum(1), ~self.healthy()
 
-    for task_class, logged in ((Still, False), (type("Same", (HalfCheetah,), {}), True)):
+    for task_class, logged in (
+        (Still, False),
+        (type("Free", (HalfCheetah,), {"cost": lambda task, action: 0.0}), True),
+    ):
         row = run(tiny("total_steps=40"), env=task_class(4, 5, 1.0, 0.1, 0.1, False))["rows"][0]
         assert ("task/reward_forward" in row) is logged
     assert capsys.readouterr().err == ""
@@ -72,14 +75,22 @@ def test_a_subclass_with_its_own_step_logs_no_terms_and_gets_no_warning(capsys):
 @pytest.mark.parametrize(
     ("metrics", "words"),
     [
-        (lambda task: {"x": task.x}, r"\['x'\] has shape \[4, 1\]"),
+        (lambda task: {"x": task.x}, "'x' has shape [4, 1]"),
         (lambda task: {"x": 1.0}, "is not a tensor"),
-        (lambda task: {"x": task.x[:, 0]} if task.x.any() else {}, "same names every time"),
+        (lambda task: {"x": task.effort}, "no attribute 'effort'"),
     ],
 )
-def test_bad_metrics_are_refused_before_training(metrics, words):
-    with pytest.raises(UsageError, match=words):
-        run(tiny(), env=type("Mine", (Counter,), {"metrics": metrics})(4))
+def test_metrics_that_cannot_be_logged_get_a_warning_since_the_method_may_have_another_purpose(capsys, metrics, words):
+    assert run(tiny("total_steps=40"), env=type("Mine", (Counter,), {"metrics": metrics})(4))["status"] == "done"
+    err = capsys.readouterr().err
+    assert "Mine.metrics() is not logged" in err
+    assert words in err
+
+
+def test_metrics_whose_names_change_are_refused():
+    task = type("Mine", (Counter,), {"metrics": lambda task: {"x": task.x[:, 0]} if task.x.any() else {}})(4)
+    with pytest.raises(UsageError, match="same names every time"):
+        run(tiny(), env=task)
 
 
 def test_a_task_may_have_an_attribute_named_metrics():
