@@ -43,6 +43,8 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
         task = _task(layers, composed)
     else:
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
+        if agent is None and "tuned" in typed:
+            raise UsageError("tuned= cannot apply, because this config extends no built-in agent. Drop it.")
         if agent and task not in (*table, DEFAULT):
             raise UsageError(f"The tuned table for {agent} has no entry {task!r}. {suggest(task, table, 'tuned=')}")
     own = _own_keys(layers, agent) | typed.keys()

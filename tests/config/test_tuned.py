@@ -83,6 +83,8 @@ def test_what_applies(arguments, expected):
 def test_an_unknown_entry_is_refused():
     with pytest.raises(UsageError, match="Did you mean tuned=pendulum"):
         load_config(["tuned=pendulm"])
+    with pytest.raises(UsageError, match="tuned= cannot apply"):
+        resolved("tuned=null", train="seed: 0")
 
 
 COPIED = "defaults: [_self_, /tuned/agent/td3, 'optional /tuned/off_policy': '${env}']\n"
