@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from noeira_cli import evaluate, load_config, train
@@ -47,6 +48,11 @@ def tiny(*more, agent="sac"):
 def warm_up_from_zero(agent):
     """A schedule for the agent's main learning rate."""
     return f"agent.{'learning_rate' if agent in ('ppo', 'tdmpc2') else 'critic_lr'}=[[0,0],[100,3e-3]]"
+
+
+def slow(*cases):
+    """Cases for `parametrize` that only `make test-slow` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def custom(name, file=TASKS):
@@ -176,5 +182,3 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
 }
 """Every agent, and between them every replay, network option and way of batching."""
 ON_MJX = [*custom("Slider"), "env.physics=mjx"]
-COMPILED = ["sac", "dqn", "ppo"]
-"""Those that `make test` compiles. `make test-slow` compiles the rest."""

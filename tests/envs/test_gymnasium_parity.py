@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import ks_2samp
+from support import slow
 
 from noeira_cli import make_env
 from noeira_cli.envs.physics.models import quiet
@@ -108,7 +109,6 @@ def test_torch_tasks_follow_gymnasium(name):
 # After one step, each observation's error is |ours - theirs| / (1 + |theirs|), and a state's is its worst.
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
-SLOW = MUJOCO.keys() - {"half_cheetah", "reacher"}
 STATES = 256
 
 
@@ -117,7 +117,7 @@ def mjx_env(name):
     return make_env(name, STATES, "mjx")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MUJOCO])
+@pytest.mark.parametrize("name", ["half_cheetah", *slow(*(name for name in MUJOCO if name != "half_cheetah"))])
 def test_mjx_follows_gymnasium_step_by_step(name):
     reference, records = oracle(name), []
     for _ in range(STATES):
@@ -159,7 +159,7 @@ def test_the_mjx_step_lowers_for_cuda():
 
 
 @pytest.mark.parametrize("physics", ["mujoco", "mjx"])
-@pytest.mark.parametrize("name", ["half_cheetah", "reacher"])
+@pytest.mark.parametrize("name", ["half_cheetah", *slow("reacher")])
 def test_a_blown_up_simulation_is_reset_and_spares_its_neighbours(name, physics, capfd, tmp_path):
     env = mjx_env(name) if physics == "mjx" else make_env(name, 4, physics)
     action = torch.zeros(env.num_envs, *env.action_space.shape)

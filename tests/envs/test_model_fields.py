@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from support import PAYLOAD, last, resumed_equals_whole, run, tiny
+from support import PAYLOAD, last, resumed_equals_whole, run, slow, tiny
 
 from noeira_cli import UsageError, make_env
 from noeira_cli.envs.physics import backends
@@ -57,7 +57,7 @@ def test_each_environment_follows_a_model_with_its_own_mass_and_gravity(name, to
     np.testing.assert_allclose(stepped(other), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("physics", ["mujoco", pytest.param("mjx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("physics", ["mujoco", *slow("mjx")])
 def test_masses_are_drawn_for_each_episode_and_survive_a_resume(physics):
     resumed_equals_whole(tiny(*PAYLOAD, f"env.physics={physics}"))
     masses = last("parts")["state"]["env.task._extra_state"]["model.body_mass"][:, 1]

@@ -69,6 +69,7 @@ def test_each_slot_gets_its_own_gpus(monkeypatch):
     assert given("cpu", 1) == given("cuda:2", 1) == [None] * 3
 
 
+@pytest.mark.slow
 def test_a_preempted_job_requeues_and_resumes_its_own_folder():
     job = tiny(*custom("Preempted"), "total_steps=400")
     launcher = spawn("train", "-m", *job, "env.at=35,0", "hydra/launcher=submitit_local", "hydra.sweep.dir=cluster")

@@ -8,7 +8,6 @@ import pytest
 import torch
 from support import (
     AGENTS,
-    COMPILED,
     NOEIRA,
     ROOT,
     VARIANTS,
@@ -18,6 +17,7 @@ from support import (
     make_engine,
     play,
     resumed_equals_whole,
+    slow,
     summary,
     tiny,
     warm_up_from_zero,
@@ -71,6 +71,7 @@ def test_tf32_on_a_cpu_says_that_it_uses_float32(cli):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_compiled_code_reads_tensors_that_were_uploaded_in_one_piece():
     values = {"flags": torch.tensor([True, False, True]), "rows": torch.randn(3, 5), "reward": torch.randn(3)}
     upload, owner = Upload(values, torch.device("cpu")), nn.Module()
@@ -97,9 +98,7 @@ def test_a_traced_schedule_warms_up_from_zero(agent):
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in COMPILED)) for name in VARIANTS]
-)
+@pytest.mark.parametrize("name", ["sac", *slow(*(name for name in VARIANTS if name != "sac"))])
 def test_compiled_follows_eager_and_resumes_exactly(name):
     job = VARIANTS[name]
     compiled = play(make_engine(job, way=functools.partial(prepare, compiled=True)), 25)
@@ -108,6 +107,7 @@ def test_compiled_follows_eager_and_resumes_exactly(name):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_gpus_way_of_compiling_follows_eager_and_still_sees_divergence():
     job = tiny(*custom("Explodes"))
     compiled, eager = play(make_engine(job, way=lambda *kernel: for_gpu(trace(*kernel)))), play(make_engine(job))
@@ -201,6 +201,7 @@ def test_the_matrix_products_match_float64():
 
 @needs_compiler
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other test covers this processor")
+@pytest.mark.slow
 def test_the_matrix_products_match_float64_on_avx2_and_many_threads():
     script = "import runpy, sys, torch; torch.set_num_threads(5); runpy.run_path(sys.argv[1])['check_products']()"
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "OMP_WAIT_POLICY": "passive"}

@@ -11,7 +11,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last, run, spawn, summary, tiny, wait_for
+from support import (
+    ROOT,
+    VARIANTS,
+    assert_same_run,
+    custom,
+    interrupt_at,
+    last,
+    run,
+    slow,
+    spawn,
+    summary,
+    tiny,
+    wait_for,
+)
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
@@ -51,7 +64,7 @@ def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
     torch.testing.assert_close(first, torch.load("node0/alone.pt"), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["prioritised", "pufferlib", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["prioritised", *slow("pufferlib", "compiled")])
 def test_a_run_on_two_ranks_resumes_exactly(name):
     if name == "compiled" and find_compiler() is None:
         pytest.skip("no C++ compiler: install g++")
@@ -82,7 +95,7 @@ def alive(pid):
     return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-@pytest.mark.parametrize("victim", ["leader", "follower", pytest.param("frozen", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["follower", *slow("leader", "frozen")])
 def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
     leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
     wait_for(Path("run/checkpoints/previous.pt").exists)
@@ -117,6 +130,7 @@ def test_a_part_from_python_cannot_be_handed_to_other_processes():
         run(tiny(TWO), env=Match(4))
 
 
+@pytest.mark.slow
 def test_two_nodes_that_share_no_disk_learn_and_resume():
     job = "agent=ppo device=cpu env.num_envs=32 agent.learning_rate=1e-2 agent.update_epochs=2 agent.bptt_horizon=4"
     job += " network.hidden=[16] total_steps=4000 run_dir=run"

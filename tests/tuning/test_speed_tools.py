@@ -24,6 +24,7 @@ def test_the_search_finds_the_limit_to_within_an_eighth_in_few_trials(limit, sta
     assert len(tried) == len(set(tried)) < 28 and all(1 <= size <= most for size in tried)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_or_time_is_a_result():
     fits = probe(config(*custom("Hungry")), 120, 1e9)
     assert fits.failure is None and fits.steps_per_second > 10 and 1e8 < fits.memory < 1e9

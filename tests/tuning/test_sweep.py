@@ -88,6 +88,7 @@ def test_an_experiment_file_repeats_its_config(job):
     assert validate(to_plain(load_config(["experiment=my, ${best}.yaml"]))) == config
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
     Path("space.yaml").write_text("agent:\n  learning_rate: {distribution: log_normal, min: 3e-3, max: 3e-2}\n")
     command = [
