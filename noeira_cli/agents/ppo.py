@@ -6,7 +6,7 @@ compute the loss, and step the optimiser. `OnPolicyLearner` calls these, and `Mi
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -50,10 +50,14 @@ class PPO(Agent):
     actions, replay_kind = ("continuous", "discrete"), "rollouts"
     learner_class = "noeira_cli.training.learners.on_policy.OnPolicyLearner"
     many_agents = privileged_critic = True
-    fixed: ClassVar[tuple[str, ...]] = ("batch_size", "bptt_horizon", "optimizer", "normalize_reward")
-    fixed += ("use_rnn", "rnn_size", "shared_encoder", "initial_log_std")
-    metrics: tuple[str, ...] = ("policy_loss", "critic_loss", "entropy", "approx_kl", "clip_fraction")
-    metrics += ("explained_variance", "learning_rate")
+    fixed = (
+        *("batch_size", "bptt_horizon", "optimizer"),
+        *("use_rnn", "rnn_size", "shared_encoder", "normalize_reward", "initial_log_std"),
+    )
+    metrics = (
+        *("policy_loss", "critic_loss", "entropy"),
+        *("approx_kl", "clip_fraction", "explained_variance", "learning_rate"),
+    )
     rollouts: Tensor
 
     def __init__(

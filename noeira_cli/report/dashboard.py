@@ -80,8 +80,8 @@ class Dashboard(Display):
         finally:
             self._activity = None
 
-    def prepared(self, ways: dict[str, str]) -> None:
-        self._kernels = ", ".join(f"{name} {mode}" for name, mode in ways.items())
+    def prepared(self, execution_modes: dict[str, str]) -> None:
+        self._kernels = ", ".join(f"{name} {mode}" for name, mode in execution_modes.items())
 
     def advance(self, steps: int, updates: int) -> None:
         self._steps, now, marks = steps, time.monotonic(), self._marks

@@ -102,9 +102,9 @@ class Display:
         finally:
             finished.set()
 
-    def prepared(self, ways: dict[str, str]) -> None:
+    def prepared(self, execution_modes: dict[str, str]) -> None:
         """Show each kernel's execution mode, once they are all prepared."""
-        self.note("kernels: " + ", ".join(f"{name} {mode}" for name, mode in ways.items()))
+        self.note("kernels: " + ", ".join(f"{name} {mode}" for name, mode in execution_modes.items()))
 
     def advance(self, steps: int, updates: int) -> None:
         """Receive the step and update counts. Called at every step."""
