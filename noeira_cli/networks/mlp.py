@@ -111,7 +111,10 @@ def ensemble(modules: Sequence[nn.Module]) -> nn.Module:
     states = [module.state_dict() for module in modules]
     for name, first in stacked.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
-        tensor = torch.stack([state[name] for state in states])
+        # Not `torch.stack`: on the meta device, where a run's memory is estimated, it spends seconds on imports.
+        tensor = torch.empty(len(states), *first.shape, dtype=first.dtype, device=first.device)
+        for slot, state in zip(tensor, states, strict=True):
+            slot.copy_(state[name])
         learned = isinstance(first, nn.Parameter)
         setattr(stacked.get_submodule(owner), attribute, nn.Parameter(tensor) if learned else tensor)
     return stacked

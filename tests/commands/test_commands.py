@@ -85,6 +85,7 @@ def test_multirun_gives_each_job_its_own_folder_and_result(cli):
     assert_same_run("alone", "a,b/1-seed-2")
 
 
+@pytest.mark.slow
 def test_a_failed_job_spares_the_rest(cli):
     status, _, err = cli("train", "-m", *tiny(*custom("Explodes"), "env.age=1,99"))
     assert status == 1, err
@@ -93,7 +94,7 @@ def test_a_failed_job_spares_the_rest(cli):
     assert [summary(run)["status"] for run in sorted(Path("outputs").glob("*/*"))] == ["failed", "done"]
 
 
-def test_the_wheel_runs_outside_the_checkout_and_never_imports_jax(tmp_path):
+def test_the_wheel_runs_outside_the_checkout_and_imports_neither_jax_nor_dynamo(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "noeira_cli", source / "noeira_cli", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -112,9 +113,8 @@ def test_the_wheel_runs_outside_the_checkout_and_never_imports_jax(tmp_path):
     shipped = {path.relative_to(source) for path in (source / "noeira_cli").rglob("*.*")}
     assert [path for path in shipped if not ("site" / path).exists()] == []
 
-    script = (
-        "import sys, noeira_cli.cli as c; assert '/site/' in c.__file__ and not c.main() and 'jax' not in sys.modules"
-    )
+    script = "import sys, noeira_cli.cli as c; assert '/site/' in c.__file__; assert c.main() == 0"
+    script += "; assert 'jax' not in sys.modules; assert 'torch._dynamo' not in sys.modules"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     command = [sys.executable, "-c", script, "train", "experiment=smoke", "device=cpu"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -122,6 +122,7 @@ def test_the_wheel_runs_outside_the_checkout_and_never_imports_jax(tmp_path):
     assert "step 2,048/2,048" in result.stdout and "\x1b" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_end_a_run():
     process = subprocess.Popen([*NOEIRA, "train", *tiny("run_dir=run")], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.close()

@@ -117,7 +117,8 @@ def mjx_env(name):
     return make_env(name, STATES, "mjx")
 
 
-@pytest.mark.parametrize("name", ["half_cheetah", *slow(*(name for name in MUJOCO if name != "half_cheetah"))])
+@pytest.mark.parametrize("name", MUJOCO)
+@pytest.mark.slow
 def test_mjx_follows_gymnasium_step_by_step(name):
     reference, records = oracle(name), []
     for _ in range(STATES):
@@ -146,6 +147,7 @@ def test_mjx_follows_gymnasium_step_by_step(name):
     assert not step.diverged.any()
 
 
+@pytest.mark.slow
 def test_the_mjx_step_lowers_for_cuda():
     import jax
 
@@ -158,8 +160,8 @@ def test_the_mjx_step_lowers_for_cuda():
     assert "lapack" not in module and "callback" not in module
 
 
-@pytest.mark.parametrize("physics", ["mujoco", "mjx"])
-@pytest.mark.parametrize("name", ["half_cheetah", *slow("reacher")])
+@pytest.mark.parametrize("physics", ["mujoco", *slow("mjx")])
+@pytest.mark.parametrize("name", ["half_cheetah", "reacher"])
 def test_a_blown_up_simulation_is_reset_and_spares_its_neighbours(name, physics, capfd, tmp_path):
     env = mjx_env(name) if physics == "mjx" else make_env(name, 4, physics)
     action = torch.zeros(env.num_envs, *env.action_space.shape)

@@ -25,6 +25,7 @@ def training(*folders):
     return lambda: all((path := Path(folder, "metrics.jsonl")).exists() and path.stat().st_size for folder in folders)
 
 
+@pytest.mark.slow
 def test_jobs_run_at_once_in_their_own_processes_and_ctrl_c_saves_them_all():
     parent = spawn(
         "train",
@@ -46,6 +47,7 @@ def test_jobs_run_at_once_in_their_own_processes_and_ctrl_c_saves_them_all():
         assert f"To continue: noeira train resume={folder}" in output
 
 
+@pytest.mark.slow
 def test_a_killed_job_is_reported_and_the_next_saves_itself_when_the_parent_is_killed():
     parent = spawn("train", "-m", *tiny("seed=0,1", "run_dir=many", *ENDLESS))
     wait_for(training("many/0-seed-0"))

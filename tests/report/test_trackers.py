@@ -51,6 +51,7 @@ def wandb_records(file):
             pending = b""
 
 
+@pytest.mark.slow
 def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
     command = [*NOEIRA, "train", "-m", *tiny("seed=0,1", "run_dir=sweep", "logger=[wandb,tensorboard]")]
@@ -94,6 +95,7 @@ def mlflow_server(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_mlflow_on_a_real_server(mlflow_server, cli):
     from mlflow import MlflowClient
 

@@ -17,7 +17,6 @@ from support import (
     make_engine,
     play,
     resumed_equals_whole,
-    slow,
     summary,
     tiny,
     warm_up_from_zero,
@@ -98,7 +97,8 @@ def test_a_traced_schedule_warms_up_from_zero(agent):
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["sac", *slow(*(name for name in VARIANTS if name != "sac"))])
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_compiled_follows_eager_and_resumes_exactly(name):
     job = VARIANTS[name]
     compiled = play(make_engine(job, way=functools.partial(prepare, compiled=True)), 25)
@@ -192,6 +192,7 @@ def check_products():
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_matrix_products_match_float64():
     if not dense.load(find_compiler()):
         assert torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or sys.platform != "linux"

@@ -19,7 +19,6 @@ from support import (
     interrupt_at,
     last,
     run,
-    slow,
     spawn,
     summary,
     tiny,
@@ -64,7 +63,8 @@ def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
     torch.testing.assert_close(first, torch.load("node0/alone.pt"), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["prioritised", *slow("pufferlib", "compiled")])
+@pytest.mark.parametrize("name", ["prioritised", "pufferlib", "compiled"])
+@pytest.mark.slow
 def test_a_run_on_two_ranks_resumes_exactly(name):
     if name == "compiled" and find_compiler() is None:
         pytest.skip("no C++ compiler: install g++")
@@ -83,6 +83,7 @@ def test_a_run_on_two_ranks_resumes_exactly(name):
         run(["resume=parts", "trainer.processes=1"])
 
 
+@pytest.mark.slow
 def test_a_followers_error_stops_the_leader_and_spares_the_checkpoint():
     with pytest.raises(RunError, match="Rank 1 failed: OSError: the robot is unplugged"):
         run(tiny(*custom("Unplugged"), TWO, "run_dir=run"))
@@ -95,7 +96,8 @@ def alive(pid):
     return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-@pytest.mark.parametrize("victim", ["follower", *slow("leader", "frozen")])
+@pytest.mark.parametrize("victim", ["follower", "leader", "frozen"])
+@pytest.mark.slow
 def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
     leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
     wait_for(Path("run/checkpoints/previous.pt").exists)

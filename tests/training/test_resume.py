@@ -23,6 +23,7 @@ from support import (
     resumed_equals_whole,
     rows,
     run,
+    slow,
     spawn,
     summary,
     tiny,
@@ -236,6 +237,7 @@ def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, 
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.slow
 def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
     limit = (part / "metrics.jsonl").stat().st_size + 50
     process = spawn(
@@ -294,6 +296,7 @@ def test_a_resume_that_is_stopped_while_it_compiles_keeps_its_place_and_its_chan
     assert_same_run(whole, folder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_physics_back_ends():
     run(tiny("env=inverted_pendulum", "run_dir=run", "total_steps=80", "env.terminate_when_unhealthy=false"))
     shutil.copytree("run", "native")
@@ -303,7 +306,7 @@ def test_a_checkpoint_moves_between_physics_back_ends():
     torch.testing.assert_close(last("run")["state"]["env.obs"], last("native")["state"]["env.obs"], atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, *slow(signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL)])
 def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
     folder = Path("my runs/lr=3e-4,seed=[1] é")
     process = spawn("train", *tiny("total_steps=1e9", f"run_dir={folder}"))

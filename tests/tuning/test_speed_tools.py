@@ -56,6 +56,7 @@ def test_it_does_not_recommend_more_environments_than_the_run_can_use(cli, monke
     assert load_config(["experiment=a.yaml"]).env.num_envs == 128
 
 
+@pytest.mark.slow
 def test_autotune_runs_real_trials(cli):
     job = tiny("autotune.max_envs=4", "autotune.max_batch=6", "trainer.threads=1", "run_dir=tuned", agent="ppo")
     status, out, _ = cli("autotune", *job)

@@ -119,6 +119,7 @@ def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
     assert summary("again")["eval_return"] == pytest.approx(max(scores), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monkeypatch):
     """Trial 1 cannot be built, and trial 2 would run for hours."""
     settings = iter([("agent.batch_size", 140), ("total_steps", 10**8)])
