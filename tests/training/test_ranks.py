@@ -11,19 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import (
-    ROOT,
-    VARIANTS,
-    assert_same_run,
-    custom,
-    interrupt_at,
-    last,
-    run,
-    spawn,
-    summary,
-    tiny,
-    wait_for,
-)
+from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last, run, spawn, summary, tiny, wait_for
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
