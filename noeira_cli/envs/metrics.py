@@ -27,7 +27,7 @@ class StepValues(nn.Module):
 
     def read(self) -> dict[str, Tensor]:
         """The values of the last step, or NaN before the first."""
-        return dict(zip(self.names, self.values, strict=True))
+        return dict(zip(self.names, self.values.unbind(), strict=True))
 
 
 class MetricSums(nn.Module):
@@ -74,8 +74,8 @@ class MetricSums(nn.Module):
         """Count the step just taken, except where it diverged."""
         if metrics := self.read(task):
             values = torch.stack(metrics).double()
-            counted = values.isfinite() & ~diverged
-            self.sums += torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2)
+            counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
+            self.sums.add_(torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2))
 
     def take(self) -> dict[str, list[float]]:
         """Read each metric's [sum, count] from the device, and reset them to zero."""
