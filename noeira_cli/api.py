@@ -52,8 +52,9 @@ def evaluate(
     env: Env | Task | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Score a run, a checkpoint or a policy: `mean_return`, `std_return`, `returns` and `lengths`.
+    """Score a run, a checkpoint or a policy: `mean_return`, `std_return`, `returns`, `lengths` and `diverged`.
 
+    If every episode diverged, the returns are None.
     A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
     """
     episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)

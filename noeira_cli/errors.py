@@ -1,6 +1,7 @@
 """The errors that users see without a traceback."""
 
 import difflib
+import functools
 import re
 import signal
 import sys
@@ -24,6 +25,14 @@ def exit_status(command: Callable[[], int]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def warn(text: str) -> None:
+    """Print a warning to standard error, because standard output may be JSON."""
+    print(f"warning: {text}", file=sys.stderr)
+
+
+warn_once = functools.cache(warn)
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

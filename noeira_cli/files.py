@@ -3,12 +3,16 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 from noeira_cli.errors import UsageError
+
+_remembered: ContextVar[dict[Path, str]] = ContextVar("remembered")
 
 
 @contextmanager
@@ -38,11 +42,30 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode("utf-8", "surrogateescape"))
 
 
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file atomically."""
+    with source.open("rb") as original, atomic(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+@contextmanager
+def remembering(texts: dict[Path, str]) -> Iterator[None]:
+    """Within the block, `read_text` answers from `texts` and adds to it, so later edits to a file are not seen."""
+    token = _remembered.set(texts)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
 def read_text(path: Path, errors: str = "strict") -> str:
     """Read a UTF-8 or UTF-16 file, with or without a byte-order mark, and with any line ends."""
+    texts = _remembered.get({})
     try:
-        data = path.read_bytes()
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
+        if path not in texts:
+            data = path.read_bytes()
+            texts[path] = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
+        return texts[path]
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
     except UnicodeDecodeError as error:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, warn
 
 CONF = Path(__file__).parent / "conf"
 
@@ -35,12 +35,13 @@ def cache_dir(name: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
-        return _scratch(name)
-    return folder if os.access(folder, os.W_OK) else _scratch(name)
+        return _scratch(folder)
+    return folder if os.access(folder, os.W_OK) else _scratch(folder)
 
 
 @functools.cache
-def _scratch(name: str) -> Path:
-    folder = tempfile.mkdtemp(prefix=f"noeira-{name}-")
+def _scratch(wanted: Path) -> Path:
+    warn(f"The cache folder {wanted} cannot be written, so nothing in it outlasts this run. Set NOEIRA_CACHE_DIR.")
+    folder = tempfile.mkdtemp(prefix=f"noeira-{wanted.name}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.errors import UsageError
 from noeira_cli.files import read_text
+from noeira_cli.nesting import MAX_DEPTH, refuse_oversized
 
 
 def parse(text: str, path: Path) -> DictConfig:
@@ -27,8 +28,12 @@ def _load(text: str, path: Path) -> Any:
     # Text pasted from a web page has no-break spaces in its indents and after its keys.
     text = re.sub(r"^[ \xa0]*(\w+:\xa0)?", lambda start: start[0].replace("\xa0", " "), text, flags=re.MULTILINE)
     try:
-        _refuse_repeats(yaml.compose(text, yaml.SafeLoader), path)
+        root = yaml.compose(text, yaml.SafeLoader)
+        refuse_oversized(root, str(path), _child_nodes)
+        _refuse_repeats(root, path)
         config = OmegaConf.load(io.StringIO(text))
+    except RecursionError:
+        raise UsageError(f"{path} nests too deeply. The limit is {MAX_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         if "\t" in "".join(text.split("\n")[line : line + 1]):
@@ -39,6 +44,14 @@ def _load(text: str, path: Path) -> Any:
     if not isinstance(config, DictConfig):
         raise UsageError(f"{path} must hold `key: value` lines, not a list.")
     return OmegaConf.to_container(config, resolve=False)
+
+
+def _child_nodes(node: yaml.Node | None) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [
+            part for pair in node.value for part in pair if part is pair[1] or not isinstance(part, yaml.ScalarNode)
+        ]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
 def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:
@@ -67,9 +80,14 @@ def literal(value: Any) -> Any:
     return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
+def unescaped(value: Any) -> Any:
+    """Undo `literal`."""
+    return _substitute(r"(\\*)\1\\\$\{", r"\1${", value)
+
+
 def read_literal(path: Path) -> dict[str, Any]:
     """Read a file that `dump` wrote. No interpolation is resolved, so the file need not be trusted."""
-    return _substitute(r"(\\*)\1\\\$\{", r"\1${", _load(read_text(path), path))
+    return unescaped(_load(read_text(path), path))
 
 
 def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -84,6 +102,17 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten a nested config into a dict with dotted keys."""
     return dict(leaves(config))
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Nest a dict with dotted keys. A key that clashes with a plain value keeps its dots from there on."""
+    nested: dict[str, Any] = {}
+    for key, value in sorted(flat.items(), key=lambda item: item[0].count(".")):
+        section = nested
+        while "." in key and isinstance(inner := section.setdefault(key.partition(".")[0], {}), dict):
+            section, key = inner, key.partition(".")[2]
+        section[key] = value
+    return nested
 
 
 def dump(config: dict[str, Any]) -> str:

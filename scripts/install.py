@@ -4,12 +4,14 @@ usage: install.py EXTRA[,EXTRA...]. It first installs NVIDIA's small Python bind
 """
 
 import importlib
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
+PINNED_TORCH_NEEDS_MACOS = 14
 
 
 def pip_install(*arguments: str) -> None:
@@ -25,6 +27,10 @@ def plan(extras: str) -> tuple[str, list[list[str]]]:
     driver = nvidia_driver()
     package = ["--editable", f".[{extras}]"]
     pinned = ["--constraint", "constraints.txt", *package]
+    if (macos := platform.mac_ver()[0]) and int(macos.partition(".")[0]) < PINNED_TORCH_NEEDS_MACOS:
+        return f"The pinned torch needs macOS {PINNED_TORCH_NEEDS_MACOS}, so installing the newest for {macos}.", [
+            package
+        ]
     if driver is None or not driver.gpus:
         why = (
             f"the NVIDIA driver does not answer ({driver.error})" if driver and driver.error else "no NVIDIA GPU found"

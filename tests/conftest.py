@@ -12,7 +12,7 @@ os.environ["AOT_INDUCTOR_ENABLE_LINE_TABLES"] = "0"
 gc.set_threshold(50_000)  # composing and tracing make many small objects, and the default collects after every 700
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # Tests talk only to servers that they start, whatever the developer's own settings are.
-for variable in [name for name in os.environ if name.startswith(("NOEIRA_CLOUD", "WANDB_", "MLFLOW_"))]:
+for variable in [name for name in os.environ if name.startswith(("NOEIRA_CLOUD", "WANDB_", "MLFLOW_", "SLURM_"))]:
     del os.environ[variable]
 os.environ |= {"NOEIRA_CLOUD_URL": "", "NO_PROXY": "127.0.0.1,localhost", "no_proxy": "127.0.0.1,localhost"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -54,3 +54,11 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """A multirun's jobs are put in this list, and not run."""
+    jobs = []
+    monkeypatch.setattr("noeira_cli.jobs.multirun.run_here", lambda tally, at_once: jobs.extend(tally.jobs))
+    return jobs

@@ -22,6 +22,7 @@ class Server:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 key = self.headers["Authorization"]
                 server.requests.append((time.monotonic(), self.path, key))
+                server.latest_body = body
                 answer = server.answer(self.path)
                 if answer == "hang":
                     released.wait()

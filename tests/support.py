@@ -182,3 +182,12 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
 }
 """Every agent, and between them every replay, network option and way of batching."""
 ON_MJX = [*custom("Slider"), "env.physics=mjx"]
+
+
+def refusing_slurm(monkeypatch):
+    """Puts an sbatch on the path that copies its script to submitted.sh, and then refuses it."""
+    Path("bin").mkdir()
+    for name in ("srun", "sbatch"):
+        Path("bin", name).write_text('#!/bin/sh\ncp "$1" submitted.sh; echo "invalid partition" >&2; exit 1\n')
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")

@@ -1,5 +1,6 @@
 """Users' tasks, sound and faulty. A comment `# fault: WORDS` marks a line that check-env must name."""
 
+import ctypes
 import os
 import signal
 import time
@@ -443,3 +444,58 @@ class OwnActor(SAC):
     def __init__(self, problem, networks, **settings):
         super().__init__(problem, networks, **settings)
         self.actor.body = networks.actor(problem.observation_size, 2 * problem.action_size)
+
+
+class Fragile(Match):
+    """Pays `pay` a step for 10 steps. In the first `broken` copies, the 4th step's reward is NaN.
+
+    While there is a file named `broken`, that holds for every copy.
+    """
+
+    max_episode_steps, external = 10, True
+
+    def __init__(self, num_envs: int, pay: float = -1.0, broken: int = 0):
+        super().__init__(num_envs)
+        self.pay, self.broken = pay, broken
+        self.register_buffer("age", torch.zeros(num_envs))
+
+    def reset(self, mask):
+        self.age = self.age.masked_fill(mask, 0)
+
+    def step(self, action):
+        self.age += 1
+        breaks = (self.age == 4) & (
+            torch.arange(len(action)) < (len(action) if Path("broken").exists() else self.broken)
+        )
+        return torch.where(breaks, torch.nan, self.pay), torch.zeros_like(breaks)
+
+
+class Painted(Fragile):
+    """Its picture brightens with each step."""
+
+    render_fps = 25
+
+    def render(self):
+        return np.full((240, 320, 3), int(self.age[0]) % 250, np.uint8)
+
+
+class Frozen(Counter):
+    """At its 25th step, every rank enters a native call that keeps the GIL."""
+
+    external, steps = True, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 25:
+            ctypes.PyDLL(None).sleep(600)
+        return super().step(action)
+
+
+class Stalled(Frozen):
+    """At its 25th step, rank 1 sleeps."""
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 25 and os.environ.get("RANK") == "1":
+            time.sleep(600)
+        return Counter.step(self, action)

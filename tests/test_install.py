@@ -1,6 +1,7 @@
 """What `make` installs for each driver. The driver's answers are made up, and a script stands in for pip."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -62,3 +63,12 @@ def test_the_bounds_on_torch_are_the_releases_that_are_tested():
     jax_needs = {one.name: one.specifier for one in map(Requirement, metadata.requires("jax")) if not one.marker}
     assert "1.26" not in jax_needs["numpy"]
     assert "1.26" not in wanted["numpy"]
+
+
+@pytest.mark.parametrize(("macos", "pinned"), [("13.6", False), ("14.0", True)])
+def test_a_macos_that_lacks_the_pinned_torch_gets_the_newest_that_it_has(monkeypatch, macos, pinned):
+    monkeypatch.setattr("platform.mac_ver", lambda: (macos, (), "arm64"))
+    monkeypatch.setattr("noeira_cli.hardware.driver.nvidia_driver", lambda: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    _, (arguments,) = runpy.run_path(str(ROOT / "scripts/install.py"))["plan"]("plot")
+    assert ("constraints.txt" in arguments) == pinned

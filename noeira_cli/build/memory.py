@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -12,10 +13,11 @@ from noeira_cli.build.env import stepping_device
 from noeira_cli.build.learner import build_learner
 from noeira_cli.config.validate import Config
 from noeira_cli.envs.env import Env
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, warn
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.hardware.memory import available
 from noeira_cli.networks.factory import Network
+from noeira_cli.yaml_files import leaves
 
 
 def refuse_if_too_large(
@@ -27,13 +29,15 @@ def refuse_if_too_large(
             learner = build_learner(config, sample, network, torch.device("meta"))
     except (RuntimeError, NotImplementedError, TypeError) as error:
         if "overflow" in str(error).lower():
-            message = "No machine has the memory for this run. Lower network.hidden or replay.capacity."
-            raise UsageError(message) from None
-        return  # a user's network that cannot be sized without being built
+            key = _largest_network_setting(config)[0]
+            raise UsageError(f"No machine has the memory for this run. Lower {key} or replay.capacity.") from None
+        warn("The run's memory is not estimated, because its network cannot be sized without being built.")
+        return
 
     num_envs = config["env"]["num_envs"]
     per_env = _bytes(sample.buffers()) // sample.num_envs + 64 * sample.observation_size + sample.task.bytes_per_env()
     needs: Counter[str] = Counter()
+    size_key, size = _largest_network_setting(config)
     host: Counter[str] = Counter() if device.type == "cuda" else needs
     envs_on_host = stepping_device(sample, config["env"]["physics"], num_envs, device) == CPU
     (host if envs_on_host else needs)["env.num_envs"] += num_envs * per_env
@@ -43,13 +47,25 @@ def refuse_if_too_large(
         needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
         host[replay.sized_by] += _bytes(replay.bulk()[:1]) if agent.layout.offload else 0
         # Gradients, and a copy while saving, come on top of the weights and moments.
-        needs["network.hidden"] += 2 * _bytes(agent.state_dict().values())
-        needs["env.num_envs"] += 8 * units * agent.layout.copies
+        needs[size_key] += 2 * _bytes(agent.state_dict().values())
+        # Activations grow with both the rows and the network, so the larger of those two numbers gets the blame.
+        needs["env.num_envs" if agent.layout.copies > size else size_key] += 8 * units * agent.layout.copies
         for key, rows in agent.workloads().items():
-            needs[key] += 4 * rows * (2 * units + 4 * agent.layout.observation_size)
+            needs[key if rows > size else size_key] += 8 * rows * units
+            needs[key] += 16 * rows * agent.layout.observation_size
     local = int(os.environ.get("LOCAL_WORLD_SIZE", config["trainer"]["processes"]))  # ranks share the host's memory
     _refuse({key: local * size for key, size in host.items()}, CPU, cap)
     _refuse(needs, device, cap)
+
+
+def _largest_network_setting(config: Config) -> tuple[str, int]:
+    """Find the setting that sizes the networks most, and its value: for a list of layers, the widest."""
+    sizes = {"network.hidden": 0}
+    for key, value in leaves(config):
+        if re.search(r"(^|\.)(network\.\w+|agent\.(critics|rnn_size|num_bins))$", key):
+            numbers = [one for one in (value if isinstance(value, list) else [value]) if type(one) is int]
+            sizes[key] = max(numbers, default=0)
+    return max(sizes.items(), key=lambda item: item[1])
 
 
 def _refuse(needs: dict[str, int], device: torch.device, cap: float) -> None:

@@ -18,7 +18,7 @@ from noeira_cli.hardware.devices import CPU
 from noeira_cli.networks.factory import Network
 from noeira_cli.paths import user_path
 from noeira_cli.runs import store
-from noeira_cli.runs.trust import refuse_foreign_code
+from noeira_cli.runs.trust import admit
 from noeira_cli.training.learners.base import Learner
 from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.training.policies import Acting, Policy, TeamPolicy
@@ -35,11 +35,10 @@ class LoadedCheckpoint:
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         self.config = stored.apply(self.checkpoint["config"], arguments)
         self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
-        self._given_keys = [overrides.split(argument)[0] for argument in arguments]
+        self._given = overrides.given(arguments)
 
     def _check_sections(self, *sections: str) -> None:
-        if not self.trust:
-            refuse_foreign_code(self.config, self._given_keys, sections)
+        admit(self.config, self._given | {"trust": str(self.trust)}, str(self.path), sections)
         for section in sections:
             self.config[section] = validate_section(section, self.config)
 
@@ -90,9 +89,9 @@ class LoadedCheckpoint:
         self._check_sections("env")
         env = reference_env(self.config, num_envs)
         # Load the trained task's shared state, unless the user has changed the task's settings.
-        if {key for key in self._given_keys if key.startswith("env.")} <= _SAME_TASK:
+        if {key for key in self._given if key.startswith("env.")} <= _SAME_TASK:
             env.adopt(self._state("env.task."))
-        return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._given_keys else env
+        return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._given else env
 
 
 def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str], None]) -> None:

@@ -13,14 +13,18 @@ Scores a policy with no exploration, on native MuJoCo.
 """
 
 import contextlib
+import functools
 import json
 import sys
 from dataclasses import dataclass
+from typing import Any
 
-from noeira_cli.commands.flags import partition, read_options, warn
-from noeira_cli.errors import UsageError
+from noeira_cli.commands.flags import partition, read_options
+from noeira_cli.errors import RunError, UsageError, warn
 from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Seed
+
+LISTED_EPISODES = 1_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Options:
 
 
 def main(argv: list[str]) -> int:
-    """Score the checkpoint. The scores are printed even if filming fails."""
+    """Score the checkpoint. The scores are printed even if filming fails. With no score, the status is 1."""
     changes, rest = partition(argv, "env.", "network.", "agent.")
     # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
     options = Options(**read_options([argument for argument in rest if argument != "env=custom"], Options))
@@ -49,7 +53,8 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config.validate import class_of
     from noeira_cli.hardware import devices
     from noeira_cli.report import video
-    from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
+    from noeira_cli.report.display import write_line
+    from noeira_cli.training.evaluation import MAX_EVAL_ENVS, describe_divergence, run_episodes
 
     target = None if options.video is None else video.check_target(user_path(options.video))
     with contextlib.redirect_stdout(sys.stderr):  # a user's task may print
@@ -57,8 +62,10 @@ def main(argv: list[str]) -> int:
         policy = trained.policy().to(devices.choose(options.device)[0])
         env = trained.env(min(options.episodes, MAX_EVAL_ENVS), warn)
         refuse_misfit(policy, env)
-        film = video.Film(env.task) if target or options.render else None
-        result = run_episodes(policy, env, options.episodes, options.seed, film.capture if film else None)
+        film = video.Film(env.task, target.suffix if target else None) if target or options.render else None
+        watch = film.capture if film and (target or env.task.scene()) else None
+        report = functools.partial(write_line, sys.stderr)
+        result = run_episodes(policy, env, options.episodes, options.seed, watch, report=report)
 
     steps = trained.checkpoint["progress"]["steps"]
     actions = "planned" if class_of("agent", trained.config).plans else "deterministic"
@@ -66,12 +73,8 @@ def main(argv: list[str]) -> int:
         print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": actions}))
     else:
         print(f"{trained.config['agent']['name']} on {trained.config['env']['name']}, step {steps:,} ({trained.path})")
-        print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {options.episodes} episodes")
-        print(f"with {actions} actions and seed {options.seed}")
-        for tag, own in result.get("policies", {}).items():
-            print(f"{tag}: mean return {own['mean_return']:.2f} ± {own['std_return']:.2f} for each of its agents")
-        print("returns:", *(f"{score:.1f}" for score in result["returns"]))
-        print("lengths:", *result["lengths"])
+        if result["mean_return"] is not None:
+            _print_scores(result, options, actions)
     sys.stdout.flush()
     try:
         if film and target:
@@ -82,4 +85,19 @@ def main(argv: list[str]) -> int:
             film.show()
     except video.RenderError as error:
         warn(str(error))
+    if result["mean_return"] is None:
+        raise RunError(describe_divergence(result["diverged"], options.episodes))
+    if result["diverged"]:
+        warn(describe_divergence(result["diverged"], options.episodes))
     return 0
+
+
+def _print_scores(result: dict[str, Any], options: Options, actions: str) -> None:
+    episodes = f"{options.episodes} episodes" + (f" ({result['diverged']} diverged)" if result["diverged"] else "")
+    print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {episodes}")
+    print(f"with {actions} actions and seed {options.seed}")
+    for tag, own in result.get("policies", {}).items():
+        print(f"{tag}: mean return {own['mean_return']:.2f} ± {own['std_return']:.2f} for each of its agents")
+    more = ["... (json=true prints them all)"] if options.episodes > LISTED_EPISODES else []
+    print("returns:", *(f"{score:.1f}" for score in result["returns"][:LISTED_EPISODES]), *more)
+    print("lengths:", *result["lengths"][:LISTED_EPISODES], *more)

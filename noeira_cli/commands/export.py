@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Literal
 
 from noeira_cli import __version__
-from noeira_cli.commands.flags import partition, read_options, warn
-from noeira_cli.errors import UsageError, suggest
+from noeira_cli.commands.flags import partition, read_options
+from noeira_cli.errors import UsageError, suggest, warn
 from noeira_cli.paths import user_path, writable
 
 _ENDINGS = {"onnx": ".onnx", "torch": ".pt2", "bin": ".bin"}

@@ -1,7 +1,6 @@
 """Parsing that the commands share."""
 
 import argparse
-import sys
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -120,8 +119,3 @@ def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], P
         return writable("run_dir", (user_path(given["run_dir"]) if given.get("run_dir") else new_folder(label)) / name)
 
     return place, [argument for argument in argv if overrides.split(argument)[0] not in ("out", "run_dir")]
-
-
-def warn(text: str) -> None:
-    """Print a warning to standard error, because standard output may be JSON."""
-    print(f"warning: {text}", file=sys.stderr)

@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
     if importlib.util.find_spec("optuna") is None:
         raise UsageError("noeira sweep needs the `sweep` extra. Run: pip install optuna")
 
+    from noeira_cli.jobs import srun
     from noeira_cli.runs.folder import locked, new_folder
     from noeira_cli.tuning.sweep import Sweep
     from noeira_cli.tuning.sweep_plan import Options, choose_plan
@@ -33,6 +34,7 @@ def main(argv: list[str]) -> int:
     jobs, arguments = take_jobs(flags.arguments)
     options, arguments = take_options(arguments, Options, "sweep.")
     plan, folder = choose_plan(options, arguments, sources)
+    srun.refuse_copies(plan)
     folder = folder or new_folder(f"sweep-{plan.start['env']['name']}-{plan.start['agent']['name']}")
     with locked(folder):
         plan.save(folder)

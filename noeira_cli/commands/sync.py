@@ -4,6 +4,7 @@ Sends a run's metrics to NOEIRA_CLOUD_URL: those the server has not acknowledged
 of them for a run made offline. A sweep's folder stands for every run below it.
 """
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import read_options
-from noeira_cli.errors import RunError, UsageError
+from noeira_cli.errors import RunError, UsageError, warn
 from noeira_cli.paths import user_path
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 ATTEMPTS = 7
 LONGEST_WAIT = 300
+PATIENT_BATCHES = 3
+"""After this many batches in a row are given up, each further one gets one try, until one succeeds."""
 
 
 @dataclass(frozen=True)
@@ -54,41 +57,47 @@ def main(argv: list[str]) -> int:
 
 def _sync(folder: Path, server: "Server") -> None:
     from noeira_cli.report.identity import Identity
-    from noeira_cli.report.logger import measurements
+    from noeira_cli.report.logger import last_score, measurements, score_of
     from noeira_cli.report.metrics_file import read_rows
-    from noeira_cli.report.remote.client import Client, Refused, Unavailable, batches
+    from noeira_cli.report.remote.client import MAX_TRIES, Client, Refused, Unavailable, batches, outcome_of
     from noeira_cli.runs.folder import METRICS, read_config, read_summary
     from noeira_cli.yaml_files import flatten
 
-    def retry(request: Callable[..., None], *arguments: Any) -> None:
-        for attempt in range(ATTEMPTS):
+    def retry(request: Callable[..., None], *arguments: Any, tries: int = ATTEMPTS) -> None:
+        for attempt in itertools.count():
             try:
                 return request(*arguments)
             except Unavailable as error:
-                if attempt == ATTEMPTS - 1 or error.wait(attempt) > LONGEST_WAIT:
+                if attempt + 1 >= (tries if error.counts else ATTEMPTS) or error.wait(attempt) > LONGEST_WAIT:
                     raise
                 time.sleep(error.wait(attempt))
 
     identity, rows = Identity.of(folder), list(read_rows(folder / METRICS))
     identity.save(folder)
-    client, summary, sent = Client(server, folder, identity), read_summary(folder), 0
-    ending = summary.get("status", "stopped"), summary.get("reason", "killed"), int(rows[-1]["step"]) if rows else 0
+    client, summary = Client(server, folder, identity), read_summary(folder)
+    outcome = outcome_of(score_of(summary) if summary else last_score(rows))
+    sent = given_up = failures_in_a_row = 0
     rejected = None
     try:
         retry(client.register, flatten(read_config(folder)))
         for batch in batches(row for row in rows if row["step"] not in client.acknowledged):
+            points = sum(len(measurements(row)) for row in batch)
             try:
-                retry(client.ingest, batch)
-                sent += sum(len(measurements(row)) for row in batch)
-            except Refused as error:
-                if error.lasting:
+                retry(client.ingest, batch, tries=MAX_TRIES if failures_in_a_row < PATIENT_BATCHES else 1)
+                sent, failures_in_a_row = sent + points, 0
+            except (Refused, Unavailable) as error:
+                if (
+                    error.lasting
+                    if isinstance(error, Refused)
+                    else not error.counts or error.retry_after > LONGEST_WAIT
+                ):
                     raise
-                rejected = error
-        retry(client.finish, *ending)
+                warn(f"Steps {batch[0]['step']:,} to {batch[-1]['step']:,} are given up: {error}.")
+                rejected, given_up, failures_in_a_row = error, given_up + points, failures_in_a_row + 1
+        retry(client.finish, summary.get("status", "stopped"), outcome, int(rows[-1]["step"]) if rows else 0)
         if rejected is not None:
             raise rejected
     except (Refused, Unavailable) as error:
-        raise RunError(
-            f"{error}. {sent:,} points of {folder} were sent: run the same command again for the rest."
-        ) from None
+        tally = f"{sent:,} points of {folder} were sent" + (f", and {given_up:,} given up" if given_up else "")
+        raise RunError(f"{error}. {tally}: run the same command again for the rest.") from None
     print(f"{folder}: {sent:,} points sent to {server.url}, which now has all of run {identity.id}.")

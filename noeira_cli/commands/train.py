@@ -27,13 +27,14 @@ flags:
 
 import argparse
 import contextlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from noeira_cli.commands.flags import Parser, partition, take_jobs
-from noeira_cli.errors import UsageError
+from noeira_cli.commands.flags import Parser, take_jobs
+from noeira_cli.errors import UsageError, warn
 
 if TYPE_CHECKING:
     from noeira_cli.config.sources import Sources
+    from noeira_cli.jobs.request import Request
 
 
 def main(argv: list[str]) -> int:
@@ -51,35 +52,43 @@ def main(argv: list[str]) -> int:
         _show(flags, sources)
         return 0
     jobs, arguments = take_jobs(flags.arguments)
-    if flags.multirun or any(argument.startswith("hydra/launcher=") for argument in arguments):
-        return _multirun(arguments, sources, jobs)
-    if jobs is not None:
-        raise UsageError("jobs= is how many of a multirun's jobs run at once. Add -m, as in: -m seed=0,1,2 jobs=3.")
 
     from noeira_cli.config.load import assemble
+    from noeira_cli.config.validate import to_plain
     from noeira_cli.distributed.ranks import is_follower
+    from noeira_cli.jobs import srun
+    from noeira_cli.jobs.request import Request
+    from noeira_cli.runs.folder import without_location
     from noeira_cli.train import train
 
     # Other ranks get their config from rank 0, so a run to resume need only be on rank 0's disk.
-    signal = train({} if is_follower() else assemble(arguments, sources))["signal"]
+    request = Request(arguments, sources, None) if is_follower() else Request.of(arguments, sources)
+    if flags.multirun or (request.block and request.block.asks_for_multirun):
+        return _multirun(request, jobs)
+    if jobs is not None:
+        raise UsageError("jobs= is how many of a multirun's jobs run at once. Add -m, as in: -m seed=0,1,2 jobs=3.")
+    if request.block and request.block.params:
+        warn("hydra.sweeper.params applies only to a multirun, so this is one job. To sweep, add -m.")
+    config: Any = {} if is_follower() else assemble(arguments, sources)
+    srun.refuse_copies((without_location(to_plain(config)), config.get("resume")))
+    signal = train(config)["signal"]
     return 128 + signal if signal else 0
 
 
-def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> int:
-    """Validate every job, then run them all. A job that fails is reported, and the rest continue."""
+def _multirun(request: "Request", at_once: int | None) -> int:
+    """Check the jobs, then run them all. A job that fails is reported, and the rest continue."""
     from noeira_cli.commands.compare import compare
     from noeira_cli.distributed.ranks import under_torchrun
-    from noeira_cli.jobs import cluster, multirun
+    from noeira_cli.jobs import cluster, multirun, srun
 
     if under_torchrun():
         raise UsageError("torchrun starts the ranks of one job, so it cannot take -m. Use trainer.processes=N with -m.")
-    launcher_arguments, job_arguments = partition(arguments, "hydra/launcher", "hydra.launcher")
-    name = cluster.chosen(launcher_arguments)
-    if name and at_once:
+    launcher = cluster.Launcher(request.block) if request.block and request.block.launcher else None
+    if launcher and at_once:
         raise UsageError("jobs= is for this machine. On Slurm, use hydra.launcher.array_parallelism=N.")
-    launcher = cluster.Launcher(name, launcher_arguments, sources) if name else None
-    planned, root = multirun.plan(job_arguments if launcher else arguments, sources, here=not launcher)
-    tally = multirun.Tally(planned)
+    planned = multirun.plan(request, here=not launcher)
+    srun.refuse_copies((request.arguments, planned[0].checked))
+    root, tally = multirun.assign_folders(planned, request.sweep_dir), multirun.Tally(planned)
     signal = launcher.run(tally, root) if launcher else multirun.run_here(tally, at_once or 1)
     if runs := tally.runs():
         print()
@@ -93,14 +102,15 @@ def _multirun(arguments: list[str], sources: "Sources", at_once: int | None) -> 
 def _show(flags: argparse.Namespace, sources: "Sources") -> None:
     from omegaconf import OmegaConf
 
-    from noeira_cli.config import compose
+    from noeira_cli.config import compose, overrides
     from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.load import assemble, load
 
     if flags.cfg == "job" and not flags.package:
-        config = assemble(flags.arguments, sources)
+        one_job = [] if "resume" in overrides.given(flags.arguments) else ["hydra.mode=RUN"]
+        config = assemble([*flags.arguments, *one_job], sources)
         with contextlib.suppress(MissingError):  # print an incomplete config too, so the user sees what is missing
-            config = load(flags.arguments, sources)
+            config = load([*flags.arguments, *one_job], sources)
         print(OmegaConf.to_yaml(config, resolve=flags.resolve), end="")
         return
     hydra, lines = compose.make_hydra(sources), compose.tuned_overrides(flags.arguments, sources)[1]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -18,19 +19,27 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from noeira_cli.config import overrides
-from noeira_cli.config.sources import GROUPS, PRIMARY, Sources, TolerantSource, with_group_choices
+from noeira_cli.config import hydra_block, overrides
+from noeira_cli.config.hydra_block import HydraBlock
+from noeira_cli.config.sources import (
+    GROUPS,
+    PRIMARY,
+    STORED,
+    RunSource,
+    Sources,
+    TolerantSource,
+    is_stored,
+    read_stored,
+    with_group_choices,
+)
 from noeira_cli.config.tuned import Layer, tune
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import read_text
 from noeira_cli.paths import CONF, user_path
-from noeira_cli.yaml_files import leaves, parse
+from noeira_cli.runs import trust
+from noeira_cli.yaml_files import leaves, literal, parse, unescaped
 
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
-_LAUNCHER = (
-    "Only noeira train uses a launcher, and it must be chosen on the command line: "
-    "noeira train -m hydra/launcher=submitit_slurm hydra.launcher.KEY=VALUE ..."
-)
 _ALTERNATIVES = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
@@ -44,11 +53,13 @@ OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, roun
 def make_hydra(sources: Sources) -> Hydra:
     """Create a private Hydra instance, leaving the calling program's global one untouched."""
     Plugins.instance().register(TolerantSource)
+    Plugins.instance().register(RunSource)
     search_path = create_config_search_path(f"noeira://{CONF}")
     if sources.folder is not None:
         if not sources.folder.is_dir():
             raise UsageError(f"The config folder {sources.folder} does not exist.")
-        search_path.prepend("command-line", f"noeira://{sources.folder.absolute()}", SearchPathQuery(provider="main"))
+        path = f"{(TolerantSource if sources.groups_folder else RunSource).scheme()}://{sources.folder.absolute()}"
+        search_path.prepend("command-line", path, SearchPathQuery(provider="main"))
     return Hydra(task_name="noeira", config_loader=ConfigLoaderImpl(search_path))
 
 
@@ -71,41 +82,74 @@ def _register_experiment_file(argument: str) -> str:
     file = user_path(overrides.unquote(value))
     text = read_text(file)
     name = f"file-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    ConfigStore.instance().store(name, with_group_choices(parse(text, file)), "experiment", "_global_")
+    if is_stored(file):
+        ConfigStore.instance().store(name, read_stored(file), "experiment", "_global_", STORED)
+    else:
+        ConfigStore.instance().store(name, with_group_choices(parse(text, file)), "experiment", "_global_")
     return f"experiment={name}"
 
 
-def tuned_overrides(arguments: Sequence[str], sources: Sources) -> tuple[str | None, list[str]]:
-    """Return the tuned entry that applies, and Hydra overrides for its settings followed by the arguments."""
+def tuned_overrides(
+    arguments: Sequence[str], sources: Sources, mode: RunMode = RunMode.RUN
+) -> tuple[str | None, list[str], dict[str, Any]]:
+    """Return the tuned entry that applies, Hydra overrides for it and the arguments, and the user's `hydra` keys."""
     lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
-    loader: Any = make_hydra(sources).config_loader
-    layers = []
+    given = overrides.given(arguments)
     with plain_errors(sources):
-        for default in loader.compute_defaults_list(sources.primary(), lines, RunMode.RUN).defaults:
-            group, _, name = default.config_path.rpartition("/")
-            if not group.startswith("hydra"):
-                file = loader.repository.load_config(default.config_path)
-                prefix = f"{default.package}." if default.package else ""
-                settings = dict(leaves(OmegaConf.to_container(file.config), prefix))  # type: ignore[arg-type]
-                choices = [str(getattr(choice, "group", "")).strip("/") for choice in file.defaults_list]
-                chosen = file.provider != "main" or default.override_key in ("experiment", "trainer")
-                layers.append(Layer(group.partition("/")[0], name.removesuffix(".yaml"), settings, choices, chosen))
+        layers, launcher = _read_layers(lines, given, sources, mode)
+    in_files = {key: value for one in layers for key, value in (dict.fromkeys(one.choices) | one.settings).items()}
+    in_files, typed = ({key: one[key] for key in filter(hydra_block.is_hydra_key, one)} for one in (in_files, given))
+    hydra_block.check_keys(in_files, typed, launcher)
     entry, tuned_lines = tune(layers, [*lines, *(a for a in arguments if overrides.split(a)[0] == "tuned")], sources)
-    return entry, [*tuned_lines, *lines]
+    return entry, [*tuned_lines, *lines], in_files | typed
+
+
+def _read_layers(lines: list[str], given: dict[str, str], sources: Sources, mode: RunMode) -> tuple[list[Layer], str]:
+    """Return the files that the config is composed from, and the launcher's name. A run's file must pass the gate."""
+    loader: Any = make_hydra(sources).config_loader
+    parsed, repository = loader._parse_overrides_and_create_caching_repo(sources.primary(), lines)
+    layers, launcher = [], "basic"
+    for default in create_defaults_list(repository, sources.primary(), parsed, True, mode == RunMode.MULTIRUN).defaults:
+        group, _, name = str(default.config_path).rpartition("/")
+        launcher = name if group == "hydra/launcher" else launcher
+        if not group.startswith("hydra"):
+            file = repository.load_config(default.config_path)
+            content: Any = OmegaConf.to_container(file.config)
+            if file.provider == STORED:
+                trust.admit(unescaped(content), given, "The run's config.yaml")
+            settings = dict(leaves(content, f"{default.package}." if default.package else ""))
+            choices = [str(getattr(choice, "group", "")).strip("/") for choice in file.defaults_list]
+            chosen = file.provider != "main" or default.override_key in ("experiment", "trainer")
+            layers.append(Layer(group.partition("/")[0], name.removesuffix(".yaml"), settings, choices, chosen))
+    return layers, launcher
+
+
+def read_hydra_block(arguments: Sequence[str], sources: Sources) -> HydraBlock:
+    """Compose a config for its `hydra` node alone. A group that a sweep will choose may still be missing."""
+    return _compose(arguments, sources, RunMode.MULTIRUN)[1]
+
+
+def _compose(arguments: Sequence[str], sources: Sources, mode: RunMode) -> tuple[str | None, HydraBlock]:
+    entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode)
+    with plain_errors(sources):
+        config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, mode)
+    return entry, HydraBlock(config, hydra_settings)
 
 
 def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     """Compose one job's config, without validating it."""
-    if any(argument.lstrip("+").startswith("hydra.launcher.") for argument in arguments):
-        raise UsageError(_LAUNCHER)
-    entry, lines = tuned_overrides(arguments, sources)
-    with plain_errors(sources):
-        config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, RunMode.RUN)
-    if config.hydra.runtime.choices.get("hydra/launcher") not in ("basic", None):
-        raise UsageError(_LAUNCHER)
-    with open_dict(config):
+    entry, block = _compose(arguments, sources, RunMode.RUN)
+    if block.asks_for_multirun:
+        raise UsageError(
+            "This config asks for a multirun, by hydra.mode or a launcher, and only noeira train runs those. "
+            "To use it as one job here, add hydra.mode=RUN."
+        )
+    config = block.config
+    with open_dict(config), plain_errors(sources):
         if "agent" in config.hydra.runtime.choices or entry:  # a run's own config.yaml keeps the entry that it names
             config.tuned = entry
+        if folder := "run_dir" not in overrides.given(arguments) and block.folder("run"):
+            config.run_dir = literal(folder)
         del config["hydra"]
     return config
 
@@ -118,10 +162,14 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
             warnings.filterwarnings("ignore", message="(?s).*Support for .yml files")
             yield
+    except RecursionError:
+        raise UsageError("A defaults list or a ${...} in this config leads back to itself. Remove the loop.") from None
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         if (group, name.lower()) in _ALTERNATIVES:
             raise UsageError(_ALTERNATIVES[group, name.lower()]) from None
+        if group == "hydra/launcher":
+            raise UsageError(_no_such_launcher(name)) from None
         if sources.folder and (sources.folder / group / f"{name}.yml").exists():
             raise UsageError(f"Rename {sources.folder / group / name}.yml to {name}.yaml, as Hydra needs.") from None
         hint = suggest(name, sources.files(group) or error.options or ())
@@ -134,3 +182,9 @@ def plain_errors(sources: Sources) -> Iterator[None]:
             ) from None
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise UsageError(f"{str(error).strip().partition(chr(10))[0]}{cause}") from None
+
+
+def _no_such_launcher(name: str) -> str:
+    if name in ("submitit_slurm", "submitit_local"):
+        return f"hydra/launcher={name} needs the `slurm` extra. Run: pip install hydra-submitit-launcher"
+    return f"hydra/launcher={name} is not supported. Use submitit_slurm or submitit_local, or jobs=N here."

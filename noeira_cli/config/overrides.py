@@ -1,21 +1,25 @@
 """Translates the `key=value` arguments that users type into Hydra's override grammar."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Sequence
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from noeira_cli.errors import UsageError
+from noeira_cli.nesting import MAX_DEPTH, refuse_oversized
 from noeira_cli.yaml_files import literal
 
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
 )
 """Keys whose value is taken literally, so that a path needs only the shell's quoting."""
+
+MAX_JOBS = 100_000
 
 
 def _is_text(key: str) -> bool:
@@ -35,6 +39,11 @@ def split(argument: str) -> tuple[str, str]:
     return key.lstrip("+~"), value
 
 
+def given(arguments: Sequence[str]) -> dict[str, str]:
+    """The keys that the arguments set, each with its value as it was typed, less any quotes."""
+    return {key: unquote(value) for key, value in map(split, arguments)}
+
+
 def unquote(value: str) -> str:
     """Strip one pair of quotes, which a user may have added for Hydra."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
@@ -47,7 +56,12 @@ def parse(argument: str) -> Override:
         quoted = QuotedString(literal(unquote(value)), Quote.single).with_quotes()
         argument = f"{argument.partition('=')[0]}={quoted}"
     try:
-        return OverridesParser.create().parse_override(argument)
+        override = OverridesParser.create().parse_override(argument)
+        if not override.is_sweep_override():
+            refuse_oversized(override.value(), f"The value of {key}")
+        return override
+    except RecursionError:
+        raise UsageError(f"The value of {key} nests too deeply. The limit is {MAX_DEPTH} levels.") from None
     except HydraException:
         raise UsageError(
             f"{argument!r} cannot be parsed. A list looks like network.hidden=[64,64], and text with "
@@ -82,12 +96,19 @@ def _several_values_message(argument: str) -> str:
     return f"{argument} names several values. {one}For a sweep with one run for each value, add -m."
 
 
-def expand(arguments: Sequence[str]) -> list[list[str]]:
-    """Expand a multirun's arguments into one list for each combination of the swept values."""
-    jobs: list[list[str]] = [[]]
-    for argument in arguments:
-        jobs = [[*job, choice] for job in jobs for choice in _choices(argument)]
-    return jobs
+def choices(arguments: Sequence[str]) -> list[list[str]]:
+    """For each of a multirun's arguments, list the arguments that it stands for. Each combination is a job."""
+    each = [_choices(argument) for argument in arguments]
+    _refuse_too_many(math.prod(map(len, each)), "These values")
+    return each
+
+
+def _refuse_too_many(jobs: float, what: str) -> None:
+    if jobs > MAX_JOBS:
+        raise UsageError(
+            f"{what} would make {jobs:,.0f} jobs, and a multirun may have {MAX_JOBS:,}. "
+            "Sweep fewer values, or search them with noeira sweep."
+        )
 
 
 def _choices(argument: str) -> list[str]:
@@ -98,7 +119,13 @@ def _choices(argument: str) -> list[str]:
         paths = [part.rpartition(":")[0] for part in parts] if key in ("env.task", "network._target_") else parts
         swept = key == "env.id" or (key != "run_dir" and all(map(os.path.exists, paths)) and not os.path.exists(value))
         return [f"{key}={part}" for part in parts] if swept else [argument]
+    override = parse(argument)
     try:
-        return [job[0] for job in BasicSweeper.split_arguments([parse(argument)], None)[0]]
-    except (HydraException, IndexError):
-        raise UsageError(f"{argument} is not a list of values to sweep. Write it like seed=0,1,2.") from None
+        if isinstance(sweep := override.value(), RangeSweep):  # counted first, since listing it may take hours
+            _refuse_too_many((sweep.stop - sweep.start) / sweep.step, argument)  # type: ignore[operator]
+        values = [job[0] for job in BasicSweeper.split_arguments([override], None)[0]]
+    except (HydraException, IndexError, ZeroDivisionError):
+        values = []
+    if not values:
+        raise UsageError(f"{argument} is not a list of values to sweep. Write it like seed=0,1,2.")
+    return values

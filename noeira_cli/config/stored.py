@@ -14,11 +14,10 @@ from noeira_cli.config import overrides
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import GROUPS, Sources
 from noeira_cli.config.validate import Config, class_of, to_plain
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.report.display import typed
 from noeira_cli.runs import store, trust
-from noeira_cli.runs.folder import read_config, run_of
-from noeira_cli.runs.run import without_location
+from noeira_cli.runs.folder import read_config, run_of, without_location
 from noeira_cli.training.settings import Settings
 from noeira_cli.yaml_files import flatten, leaves
 
@@ -62,10 +61,11 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
     if "logger" in named:
         saved["logger"] = {}
     config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
-    if config["trust"] is not True:
-        trust.refuse_foreign_code(config, named, config.keys())
+    trust.admit(config, overrides.given(arguments), str(path))
     if "logger" in named:
-        config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.folder))).get("logger")
+        config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.groups_folder))).get(
+            "logger"
+        )
     config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
     return OmegaConf.create(yaml_files.literal(config))
 
@@ -74,7 +74,8 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
     """Apply the settings in config.yaml, which an earlier resume may have changed before it saved a checkpoint."""
     try:
         latest = read_config(folder)
-    except UsageError:
+    except UsageError as error:
+        warn_once(f"{error} The checkpoint's own settings are used.")
         return saved
     for key, value in leaves(latest):
         section, _, name = key.partition(".")

@@ -97,7 +97,7 @@ def _users_tuned_files(layers: Sequence[Layer], agent: str | None, sources: Sour
     kind, env = "on_policy" if agent == "ppo" else "off_policy", names.get("env")
     settings: dict[str, Any] = {}
     for name in (f"agent/{agent}", f"{kind}/{env}", f"{env}_{names.get('agent')}"):
-        if sources.folder and (file := sources.folder / "tuned" / f"{name}.yaml").is_file():
+        if sources.groups_folder and (file := sources.groups_folder / "tuned" / f"{name}.yaml").is_file():
             settings |= flatten(read_literal(file))
     later = {
         key for layer in layers if layer.chosen and layer.group in ("trainer", "experiment") for key in layer.settings

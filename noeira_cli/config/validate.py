@@ -16,6 +16,7 @@ from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.nesting import refuse_runaway_interpolations
 from noeira_cli.networks.world_model import WorldModel
 from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
@@ -91,7 +92,9 @@ def class_of(section: str, config: Config) -> Any:
 def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
     """Copy a config into plain dicts and lists, resolving its interpolations."""
     try:
-        return OmegaConf.to_container(OmegaConf.create(config), resolve=True)  # type: ignore[arg-type, return-value]
+        tree = OmegaConf.create(config)  # type: ignore[arg-type]
+        refuse_runaway_interpolations(OmegaConf.to_container(tree))
+        return OmegaConf.to_container(tree, resolve=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections.abc import Iterator
 
+import psutil
 import torch.distributed as dist
 
 from noeira_cli import processes
@@ -16,7 +17,13 @@ from noeira_cli.errors import UsageError
 
 # Followers wait this long for the leader to evaluate or save. The watchdog, not this limit, finds a lost rank.
 PATIENCE = datetime.timedelta(days=1)
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_INTERFACE_VARIABLES = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"}
+
+
+def loopback_interface() -> str:
+    """The name of the interface that has 127.0.0.1: lo on Linux, and lo0 on macOS."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(one.address == "127.0.0.1" for one in own)), "lo")
 
 
 @contextlib.contextmanager
@@ -33,8 +40,8 @@ def joined(size: int, follower_module: str = "", threads: int = 1) -> Iterator[R
             listener = socket.create_server(("127.0.0.1", 0))
             rank, (address, port) = 0, listener.getsockname()
             store = dist.TCPStore(address, port, size, True, START_TIMEOUT, False, master_listen_fd=listener.detach())
-            for name in _LOOPBACK.keys() - os.environ.keys():
-                os.environ[name] = _LOOPBACK[name]
+            for name in _INTERFACE_VARIABLES - os.environ.keys():
+                os.environ[name] = loopback_interface()
                 stack.callback(os.environ.pop, name)
             shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": size, "OMP_NUM_THREADS": threads}
             for other in range(1, size):

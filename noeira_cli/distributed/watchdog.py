@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import os
 import signal
 import subprocess
@@ -13,8 +14,12 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from noeira_cli.errors import RunError, describe_error
+from noeira_cli.kernels.unlocked import UnlockedKernel
 
 BEAT_SECONDS, SILENT_SECONDS, GRACE_SECONDS = 0.5, 30, 10
+KERNEL_SECONDS = 300
+"""A compiled kernel is one update or one step. If a call lasts this long, the rank is taken to be stuck."""
+FROZEN_SECONDS = SILENT_SECONDS + 2 * GRACE_SECONDS
 START_TIMEOUT = datetime.timedelta(minutes=5)
 
 
@@ -23,6 +28,9 @@ class Watchdog:
 
     When a rank dies, gloo's calls fail but NCCL's hang, and when a machine vanishes both hang. So if this rank
     has not ended by itself soon after a loss, the watchdog calls `on_failure` with the cause, and ends it.
+
+    Its threads need the GIL. If a native call keeps that for `FROZEN_SECONDS`, by when the other ranks have given this
+    one up, faulthandler's C thread prints where it is stuck and ends it with status 1.
     """
 
     def __init__(self, rank: int, size: int, address: str, port: int, children: Sequence[subprocess.Popen]) -> None:
@@ -76,7 +84,9 @@ class Watchdog:
             self.cause = self.cause or f"Rank {self.rank} lost contact with rank 0, which may have been killed."
 
     def _lost_rank(self) -> str | None:
-        """Describe a rank that has exited with an error or stopped sending heartbeats, if there is one."""
+        """Describe a rank that has exited with an error or stopped sending heartbeats, or is stuck, if there is one."""
+        if (since := UnlockedKernel.running_since) and time.monotonic() - since > KERNEL_SECONDS:
+            return f"Rank {self.rank} is stuck in a compiled kernel, for {KERNEL_SECONDS} s. Try trainer.compile=false."
         for rank, child in enumerate(self.children, 1):
             if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # lets it report its own error
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
@@ -89,6 +99,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while self.cause is None and not self._ended.wait(BEAT_SECONDS):
+            faulthandler.dump_traceback_later(FROZEN_SECONDS, exit=True, file=2)
             if loss := self._lost_rank():
                 self.cause = self.cause or loss
         self._found.set()
@@ -99,3 +110,4 @@ class Watchdog:
             for child in self.children:
                 child.kill()
             os._exit(1)
+        faulthandler.cancel_dump_traceback_later()

@@ -111,16 +111,19 @@ class MujocoTask(Task):
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         self.physics.load_state_dict(state)
+        self.inexact_because = self.physics.inexact_because
 
 
 def _control_space(model: mujoco.MjModel) -> Box:
     if model.nu == 0:
         raise UsageError("The model has no actuators, so there is nothing to control. Add an <actuator> section.")
     low, high = model.actuator_ctrlrange.T.astype(np.float32)
-    unbounded = [model.actuator(int(index)).name or f"number {index}" for index in np.flatnonzero(low >= high)]
+    names = part_names(model)["actuators"]
+    unbounded = [names[index] for index in np.flatnonzero(low >= high)]
     if unbounded:
         raise UsageError(
             f"These actuators have no control range: {', '.join(unbounded)}. "
-            'Give each a ctrlrange="LOW HIGH", or a position servo inheritrange="1".'
+            'Give each a ctrlrange="LOW HIGH", or a position servo inheritrange="1". '
+            'A velocity input needs velrange="LOW HIGH".'
         )
     return Box(low, high, dtype=np.float32)

@@ -38,6 +38,8 @@ class Task(nn.Module):
     """The memory that stepping one copy needs beyond its buffers, if that is enough to matter to the estimate."""
     restored: bool = True
     """False after loading a checkpoint whose episodes could not be restored. They then start afresh."""
+    inexact_because: str | None = None
+    """After loading a checkpoint whose episodes go on, but not exactly as they would have: the reason."""
     physics_backend: Backend | None = None
     """The back end that currently simulates it, for a task that `env.physics` applies to."""
     renders_with_mujoco: bool = False

@@ -3,24 +3,46 @@
 import contextlib
 import ctypes
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""By controller, which is none in version 2: the files of the limit and the usage, and the prefix in memory.stat."""
 
 
 def available(device: torch.device) -> int:
-    """Return the free bytes on the device, capped in a container by its memory limit."""
+    """Return the free bytes on the device. In a container or a Slurm job, that is within its memory limit."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    for file in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or its limit is the word "max"
-            free = min(free, int(Path(file).read_text()))
-    return free
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Yield the bytes left under the limit of this process's cgroup, and of each one above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            for level in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # a container hides it, or its limit is the word "max"
+                    yield _room_in(_CGROUP_ROOT / controllers / level, *_CGROUP_FILES[controller])
+
+
+def _room_in(cgroup: Path, limit_file: str, usage_file: str, prefix: str) -> int:
+    limit, used = int((cgroup / limit_file).read_text()), 0
+    with contextlib.suppress(OSError):  # some sandboxes show the limit alone
+        stat = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+        cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))  # it can be dropped
+        used = int((cgroup / usage_file).read_text()) - cached
+    return max(limit - used, 0)
 
 
 def keep_freed_memory() -> None:

@@ -1,25 +1,25 @@
 """Sends jobs to Slurm through submitit, with the settings of Hydra's submitit launcher."""
 
-import importlib.util
+import re
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from noeira_cli import yaml_files
-from noeira_cli.config import compose, overrides
+from noeira_cli.config.compose import plain_errors
+from noeira_cli.config.hydra_block import HydraBlock
 from noeira_cli.config.sources import Sources
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.jobs import worker
-from noeira_cli.jobs.multirun import Tally
-from noeira_cli.report.display import write_line
+from noeira_cli.jobs.multirun import Planned, Tally
+from noeira_cli.report.display import Display, write_line
 from noeira_cli.training.signals import REQUEUE
 
-_CLUSTERS = {"submitit_slurm": "slurm", "submitit_local": "local"}
+_CLUSTERS = {"SlurmLauncher": "slurm", "LocalLauncher": "local"}
 _COMMON = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes", "name"}
 _COMMON |= {"stderr_to_stdout"}
 TIMEOUTS = 20
@@ -30,12 +30,12 @@ TERM_TO_WARNING_SECONDS = 60
 class Requeueable:
     """The callable that submitit runs on the node. After a requeue, it resumes from its folder's checkpoint."""
 
-    def __call__(self, config: dict[str, Any]) -> str | None:
+    def __call__(self, job: Planned) -> str | None:
         """Returns why the run did not reach its end, or None."""
         import submitit
 
         try:
-            number = worker.start_or_continue(config)["signal"]
+            number = worker.start_or_continue(job.config())["signal"]
         except (UsageError, RunError) as error:
             return str(error)
         # The run is saved and submitit's signal handlers are restored. Its warning signal requeues the job and exits.
@@ -45,28 +45,22 @@ class Requeueable:
             time.sleep(TERM_TO_WARNING_SECONDS)  # a pre-emption's warning may yet follow, or else SIGKILL
         return f"It was stopped by {signal.Signals(number).name}." if number else None
 
-    def checkpoint(self, config: dict[str, Any]) -> Any:
+    def checkpoint(self, job: Planned) -> Any:
         """Tell submitit what to run after a requeue."""
         import submitit
 
-        return submitit.helpers.DelayedSubmission(self, config)
+        return submitit.helpers.DelayedSubmission(self, job)
 
 
 class Launcher:
-    """The `hydra/launcher` that the arguments choose, with its `hydra.launcher.` settings checked."""
+    """The launcher that a `hydra:` block or the arguments choose, with its settings checked."""
 
-    def __init__(self, name: str, arguments: list[str], sources: Sources) -> None:
-        if name not in _CLUSTERS:
-            raise UsageError(f"hydra/launcher={name} is not supported. Use {' or '.join(_CLUSTERS)}, or jobs=N here.")
-        if not all(importlib.util.find_spec(module) for module in ("submitit", "hydra_plugins")):
-            raise UsageError(f"hydra/launcher={name} needs the `slurm` extra. Run: pip install hydra-submitit-launcher")
-        self.cluster = _CLUSTERS[name]
-        if self.cluster == "slurm":
-            arguments = [f"hydra.launcher.max_num_timeout={TIMEOUTS}", *arguments]
-        lines = compose.hydra_overrides(arguments, sources)
-        with compose.plain_errors(sources):
-            loader = compose.make_hydra(sources).config_loader
-            self.hydra = loader.load_configuration(sources.primary(), lines, RunMode.RUN).hydra
+    def __init__(self, block: HydraBlock) -> None:
+        if block.launcher not in _CLUSTERS:
+            raise UsageError(f"The launcher {block.launcher} is not supported. Use submitit_slurm, or jobs=N here.")
+        self.cluster, self.hydra = _CLUSTERS[block.launcher], block.config.hydra
+        if self.cluster == "slurm" and "hydra.launcher.max_num_timeout" not in block.settings:
+            self.hydra.launcher.max_num_timeout = self.hydra.launcher.max_num_timeout or TIMEOUTS
         if self.hydra.launcher.nodes * self.hydra.launcher.tasks_per_node > 1:
             raise UsageError(
                 "A job is one task on one node. For several GPUs there, add trainer.processes=N to "
@@ -78,8 +72,10 @@ class Launcher:
         import submitit
 
         self.hydra.sweep.dir = yaml_files.literal(str(root.absolute()))
-        settings: Any = OmegaConf.to_container(self.hydra.launcher, resolve=True)
+        with plain_errors(Sources()):
+            settings: Any = OmegaConf.to_container(self.hydra.launcher, resolve=True)
         del settings["_target_"]
+        _refuse_sbatch_syntax(settings, root)
         limit = {"slurm_max_num_timeout": settings.pop("max_num_timeout")} if self.cluster == "slurm" else {}
         try:
             executor = submitit.AutoExecutor(settings.pop("submitit_folder"), self.cluster, **limit)
@@ -93,10 +89,13 @@ class Launcher:
         """Submit the jobs and wait for them. Ctrl-C stops only the waiting, and makes this return SIGINT."""
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
+        executor = self.executor(root)
         try:
-            jobs = self.executor(root).map_array(Requeueable(), [job.config for job in tally.jobs])
+            with Display().busy(f"submitting {len(tally.jobs):,} jobs"):
+                jobs = executor.map_array(Requeueable(), tally.jobs)
         except FailedJobError as error:
-            raise UsageError(f"The jobs were not accepted: {str(error).strip()}") from None
+            too_many = " An array may hold only MaxArraySize jobs, by default 1,001." if len(tally.jobs) > 1001 else ""
+            raise UsageError(f"The jobs were not accepted: {str(error).strip()}{too_many}") from None
         for index, job in enumerate(jobs):
             write_line(sys.stdout, f"Job {index + 1} ({tally.jobs[index].label}) is {job.job_id}: {job.paths.stdout}")
         waiting = dict(enumerate(jobs))
@@ -121,7 +120,15 @@ class Launcher:
         return None
 
 
-def chosen(arguments: list[str]) -> str | None:
-    """Return the name given as `hydra/launcher=`, or None for the default launcher."""
-    name = dict(map(overrides.split, arguments)).get("hydra/launcher", "basic")
-    return None if name == "basic" else name
+def _refuse_sbatch_syntax(settings: dict[str, Any], root: Path) -> None:
+    """Raise for text that an #SBATCH line would read as syntax. Only a `%` that the user wrote there is meant so."""
+    logs = str(Path(settings["submitit_folder"]).expanduser().absolute())
+    for folder in (root.absolute(), Path.cwd(), Path.home()):
+        if logs.startswith(str(folder)) and re.search(r"[%\\\n\r]", str(folder)):
+            raise UsageError(
+                f"The jobs' logs would go under {str(folder)!r}, and Slurm reads a %, a backslash or a line break in "
+                "that name as syntax. Choose another run_dir, or set hydra.launcher.submitit_folder=/OTHER/FOLDER/%j."
+            )
+    for key, value in yaml_files.leaves(settings):
+        if key != "setup" and re.search(r"[\n\r]", f"{key}{value}"):
+            raise UsageError(f"hydra.launcher.{key} holds a line break, which would end its #SBATCH line. Remove it.")

@@ -1,59 +1,118 @@
 """Several runs from one command."""
 
+import itertools
+import math
 import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from noeira_cli import files
 from noeira_cli.build.env import reference_env
 from noeira_cli.build.learner import refuse_misfit
 from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config
-from noeira_cli.errors import RunError
+from noeira_cli.errors import RunError, UsageError
 from noeira_cli.hardware import devices
 from noeira_cli.jobs.pool import Pool
+from noeira_cli.jobs.request import Request
 from noeira_cli.paths import user_path
 from noeira_cli.report.display import write_line
 from noeira_cli.runs.folder import is_run, new_folder, refuse_if_used, run_of, safe_name
 
+ALWAYS_CHECKED, CHECKING_SECONDS = 16, 5
+"""Before the first job starts, this many are checked, and then more until these seconds are up."""
+LISTED_JOBS = 20
 
-class Planned(NamedTuple):
-    """One job. Its label is the settings that tell it from the others."""
+
+@dataclass
+class Planned:
+    """One job. Its label is the settings that tell it from the others.
+
+    `texts` holds the YAML files as they were first read, so that editing one cannot change a job that is waiting.
+    """
 
     label: str
-    config: Config
+    arguments: Sequence[str]
+    sources: Sources
+    texts: dict[Path, str]
+    folder: Path = Path()
+    checked: Config | None = None
 
-    @property
-    def folder(self) -> Path:
-        """The job's run folder."""
-        return Path(self.config["run_dir"])
+    def resolve(self) -> Config:
+        """Compose and validate the job's config."""
+        with files.remembering(self.texts):
+            return resolve(self.arguments, self.sources)
+
+    def config(self) -> Config:
+        """The config to run, in the job's folder. Raises UsageError if it was not checked before, and is invalid."""
+        return (self.checked or self.resolve()) | {"run_dir": str(self.folder)}
+
+    def origin(self) -> Path | None:
+        """The folder of the run that it resumes, if it resumes one."""
+        source = self.checked["resume"] if self.checked else overrides.given(self.arguments).get("resume")
+        return run_of(user_path(source)) if source else None
 
 
-def plan(arguments: list[str], sources: Sources, here: bool) -> tuple[list[Planned], Path]:
-    """Return a validated job for each combination, and their parent folder. A resumed run keeps its own folder.
+def plan(request: Request, here: bool) -> list[Planned]:
+    """Return a job for each combination, as many checked as time allows. Devices are checked if they run `here`."""
+    choices = request.choices
+    texts: dict[Path, str] = {}
+    swept = [index for index, values in enumerate(choices) if len(set(values)) > 1]
+    jobs = [
+        Planned(" ".join(job[index] for index in swept), job, request.sources, texts)
+        for job in itertools.product(*choices)
+    ]
+    deadline, fitting = time.monotonic() + CHECKING_SECONDS, set()
+    for count, index in enumerate(_checking_order([len(values) for values in choices])):
+        if count >= ALWAYS_CHECKED and time.monotonic() > deadline:
+            write_line(sys.stdout, f"{count:,} of the {len(jobs):,} jobs are checked. The rest will be as they start.")
+            break
+        config = jobs[index].checked = jobs[index].resolve()
+        if (parts := repr((config["env"], config["agent"]["_target_"], config["device"]))) not in fitting:
+            fitting.add(parts)
+            refuse_misfit(config, reference_env(config, 1))
+            if here:
+                devices.choose(config["device"])
+    return jobs
 
-    Devices are checked only for jobs that run `here`.
-    """
-    jobs = overrides.expand(arguments)
-    configs = [resolve(job, sources) for job in jobs]
-    for config in {repr((c["env"], c["agent"]["_target_"])): c for c in configs}.values():
-        refuse_misfit(config, reference_env(config, 1))
-    for device in {config["device"] for config in configs} if here else ():
-        devices.choose(device)
-    asked = configs[0]["run_dir"]
-    origins = [run_of(user_path(c["resume"])) if c["resume"] and not asked else None for c in configs]
+
+def _checking_order(sizes: list[int]) -> Iterator[int]:
+    """Yield each job's index once. The first ones try every argument's values, working inwards from its two ends."""
+
+    def nth(turn: int) -> int:
+        index = 0
+        for size in sizes:
+            step, from_the_end = divmod(turn % size, 2)
+            index = index * size + (size - 1 - step if from_the_end else step)
+        return index
+
+    yield from dict.fromkeys(itertools.chain(map(nth, range(max(sizes, default=1))), range(math.prod(sizes))))
+
+
+def assign_folders(jobs: list[Planned], sweep_dir: str | None) -> Path:
+    """Give each job its folder, and return their parent. A resumed run keeps its own."""
+    assert jobs[0].checked is not None
+    asked = jobs[0].checked["run_dir"] or sweep_dir
+    origins = [None if asked else job.origin() for job in jobs]
     if len({origin.resolve() for origin in origins if origin}) < len(jobs):  # else two would share a folder
         origins = [None] * len(jobs)
     root = origins[0] or (user_path(asked) if asked else new_folder("multirun"))
-    planned = []
-    for index, (job, config, origin) in enumerate(zip(jobs, configs, origins, strict=True)):
-        label = " ".join(part for part in job if any(part not in other for other in jobs))
-        folder = origin or root / safe_name(f"{index}-{label}")
-        if origin is None:
-            refuse_if_used(folder)
-        planned.append(Planned(label or "the only job", config | {"run_dir": str(folder)}))
-    return planned, root
+    present = set(root.iterdir()) if root.is_dir() else ()
+    for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
+        job.folder, job.label = origin or root / safe_name(f"{index}-{job.label}"), job.label or "the only job"
+        if job.folder in present:
+            refuse_if_used(job.folder)
+    return root
+
+
+def _listed(labels: Sequence[str]) -> str:
+    more = f"; and {len(labels) - LISTED_JOBS:,} more" if len(labels) > LISTED_JOBS else ""
+    return "; ".join(labels[:LISTED_JOBS]) + more
 
 
 class Tally:
@@ -75,20 +134,23 @@ class Tally:
     def raise_if_any_failed(self) -> None:
         """Raise a RunError that lists the failed jobs, if there are any, so that the exit status is 1."""
         if self.failed:
-            raise RunError(f"{len(self.failed)} of {len(self.jobs)} jobs failed: {'; '.join(self.failed)}")
+            raise RunError(f"{len(self.failed)} of {len(self.jobs)} jobs failed: {_listed(self.failed)}")
 
 
 def run_here(tally: Tally, at_once: int) -> int | None:
     """Run the jobs on this machine. Returns the signal that stopped them, if one did."""
-    waiting, started = list(enumerate(tally.jobs)), {}
+    waiting, started = deque(enumerate(tally.jobs)), {}
     with Pool(min(at_once, len(waiting))) as pool:
         while pool.running or (waiting and pool.has_room):
             if waiting and pool.has_room:
-                index, job = waiting.pop(0)
+                index, job = waiting.popleft()
                 write_line(sys.stdout, f"Job {index + 1} of {len(tally.jobs)}: {job.label}")
-                started[pool.start(job.config, job.label)] = index
+                try:
+                    started[pool.start(job.config(), job.label)] = index
+                except UsageError as error:
+                    tally.fail(index, str(error))
             elif (child := pool.wait()).failure and not (pool.signal and child.process.returncode not in (1, 2)):
-                tally.fail(started[child], child.failure)
+                tally.fail(started.pop(child), child.failure)
     if waiting:
-        write_line(sys.stdout, f"Not started: {'; '.join(job.label for _, job in waiting)}")
+        write_line(sys.stdout, f"Not started: {_listed([job.label for _, job in waiting])}")
     return pool.signal

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from noeira_cli.kernels import cache
 from noeira_cli.kernels.trace import Program
+from noeira_cli.kernels.unlocked import UnlockedKernel
+from noeira_cli.networks import replicas
 from noeira_cli.paths import cache_dir
 
 # Torch's own generator, not Inductor's: a compiled kernel then draws the numbers an eager one does.
@@ -114,6 +116,8 @@ def _for_cpu(program: Program, mode: str) -> Callable[[], Any]:
         return library
 
     path = cache.library(_cache_key(program, options), build)
+    if replicas.count() > 1:
+        return UnlockedKernel(path, program.tensors)
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
     return functools.partial(runner.run, program.tensors)
 

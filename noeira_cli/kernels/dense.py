@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from noeira_cli.errors import first_line
 from noeira_cli.kernels import cache
 
 aten = torch.ops.aten
@@ -41,26 +42,40 @@ def _(a: Tensor, b: Tensor, bias: Tensor | None, gate: Tensor | None, relu: bool
     return a.new_empty(*a.shape[:-1], b.shape[-1])
 
 
-@functools.cache
+def is_supported() -> bool:
+    """Whether dense.cpp has code for this system and processor."""
+    return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in _FLAGS
+
+
 def load(compiler: str) -> bool:
     """Build the library if need be, and make it visible to compiled kernels. False if it cannot run here."""
-    flags = _FLAGS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux" or flags is None:
-        return False
-    root = Path(torch.__file__).parent
+    return why_unavailable(compiler) is None
+
+
+@functools.cache
+def why_unavailable(compiler: str) -> str | None:
+    """Load the library, and return why that failed, or None."""
+    if not is_supported():
+        return "noeira's own need Linux and a processor with AVX2"
 
     def build(folder: Path) -> Path:
-        library = folder / "dense.so"
-        command = [compiler, "-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *flags]
-        command += ["-mprfchw", f"-I{root / 'include'}", str(SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu"]
-        subprocess.run([*command, "-o", str(library)], check=True, capture_output=True)
+        from torch.utils import cpp_extension  # it knows the layouts of other builds, such as conda-forge's
+
+        library, flags = folder / "dense.so", _FLAGS[torch.backends.cpu.get_cpu_capability()]
+        command = [compiler, "-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", "-mprfchw"]
+        command += [*flags, *(f"-I{path}" for path in cpp_extension.include_paths()), str(SOURCE)]
+        command += [*(f"-L{path}" for path in cpp_extension.library_paths()), "-ltorch_cpu", "-o", str(library)]
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
         return library
 
     try:
-        ctypes.CDLL(str(cache.library(SOURCE.read_text(encoding="utf-8"), build)), mode=ctypes.RTLD_GLOBAL)
-    except (OSError, subprocess.CalledProcessError):
-        return False
-    return True
+        ctypes.CDLL(str(cache.library(compiler + SOURCE.read_text(encoding="utf-8"), build)), mode=ctypes.RTLD_GLOBAL)
+    except subprocess.CalledProcessError as error:
+        lines = [line for line in error.stderr.splitlines() if "error" in line] or [f"status {error.returncode}"]
+        return f"{SOURCE.name} failed to build ({lines[0].strip()})"
+    except (OSError, ImportError) as error:
+        return f"{SOURCE.name} failed to load ({first_line(error)})"
+    return None
 
 
 def inductor_options() -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from noeira_cli.report.display import duration, number, typed
-from noeira_cli.report.logger import Row
+from noeira_cli.report.display import duration, number, score_text, typed
+from noeira_cli.report.logger import Row, Score, is_evaluation, last_score, score_of
 
 RESAMPLES = 10_000
 _NAMES = ("env.name", "agent.name")
@@ -33,7 +33,18 @@ class Run:
     @property
     def evaluated(self) -> bool:
         """Whether it has an evaluation yet."""
-        return any("eval_return" in row for row in self.rows)
+        return any(map(is_evaluation, self.rows))
+
+    def final(self) -> Score:
+        """The last evaluation, or the last training episodes if there is none yet."""
+        return last_score(self.rows) if self.evaluated else (self.curve()[-1, 2], 0)
+
+    def best(self) -> Score:
+        """The best evaluation, or the best training episodes if there is none yet."""
+        if not self.evaluated:
+            return self.curve()[:, 2].max(), 0
+        with_score = [row for row in self.rows if "eval_return" in row]
+        return score_of(max(with_score, key=lambda row: row["eval_return"])) if with_score else self.final()
 
 
 def _is_incidental(key: str) -> bool:
@@ -74,21 +85,26 @@ def bootstrap(values: np.ndarray) -> np.ndarray:
 
 def cells(runs: Sequence[Run]) -> list[str]:
     """Format one group as table cells: seeds, final return, best return, steps, time and status."""
-    scored = [run for run in runs if len(run.curve())]
+    scored = [run for run in runs if run.evaluated or len(run.curve())]
     evaluated = all(run.evaluated for run in scored)
 
-    def interval(score: Callable[[np.ndarray], float]) -> str:
-        values = [np.mean([score(run.curve()[:, 2]) for run in repeats]) for repeats in by_seed(scored)]
-        if not values:
+    def interval(score_of_run: Callable[[Run], Score]) -> str:
+        scores = [[score_of_run(run) for run in repeats] for repeats in by_seed(scored)]
+        if not scores:
             return "-"
-        mean, low, high = map(number, bootstrap(np.array(values)))
-        return (f"{mean} [{low}, {high}]" if len(values) > 1 else mean) + ("" if evaluated else "*")
+        diverged = sum(count for repeats in scores for _, count in repeats)
+        returns: list[Any] = [[value for value, _ in repeats] for repeats in scores]
+        if any(None in repeats for repeats in returns):  # leaving that seed out would flatter the group
+            return score_text(None, diverged)
+        mean, low, high = map(number, bootstrap(np.array([np.mean(repeats) for repeats in returns])))
+        text = (f"{mean} [{low}, {high}]" if len(scores) > 1 else mean) + ("" if evaluated else "*")
+        return f"{text} ({diverged:,} diverged)" if diverged else text
 
     steps, seconds = np.mean([(run.rows[-1]["step"], run.rows[-1]["time"]) if run.rows else (0, 0) for run in runs], 0)
     seeds, statuses = len(by_seed(runs)), Counter(run.status for run in runs)
     count = str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)"
     status = ", ".join(f"{total} {name}" if len(statuses) > 1 else name for name, total in statuses.items())
-    return [count, interval(lambda returns: returns[-1]), interval(np.max), f"{steps:,.0f}", duration(seconds), status]
+    return [count, interval(Run.final), interval(Run.best), f"{steps:,.0f}", duration(seconds), status]
 
 
 def plot(groups: dict[str, list[Run]], out: Path) -> None:
@@ -103,6 +119,9 @@ def plot(groups: dict[str, list[Run]], out: Path) -> None:
         for index, (label, runs) in enumerate(groups.items()):
             seeds = [[run.curve() for run in repeats] for repeats in by_seed([r for r in runs if len(r.curve())])]
             curves = [curve for repeats in seeds for curve in repeats]
+            about = f"{len(seeds)} {'seeds' if len(seeds) > 1 else 'seed'}"
+            if diverged := sum(score_of(row)[1] for run in runs for row in run.rows):
+                about += f", {diverged:,} evaluation episodes diverged"
             for axes, column, unit in ((by_step, 0, 1), (by_time, 1, 60)) if curves else ():
                 x = np.unique(np.concatenate([curve[:, column] for curve in curves]))
                 end = min(curve[-1, column] for curve in curves)
@@ -110,7 +129,7 @@ def plot(groups: dict[str, list[Run]], out: Path) -> None:
                 x = x if len(x) <= 400 else np.linspace(x[0], x[-1], 400)
                 returns = [np.mean([np.interp(x, c[:, column], c[:, 2]) for c in repeats], 0) for repeats in seeds]
                 mean, low, high = bootstrap(np.stack(returns))
-                name = f"{label} ({len(seeds)} {'seeds' if len(seeds) > 1 else 'seed'})" if axes is by_step else None
+                name = f"{label} ({about})" if axes is by_step else None
                 axes.plot(x / unit, mean, color=f"C{index}", marker="." if len(x) <= 20 else "", label=name)
                 axes.fill_between(x / unit, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
         by_step.set(xlabel="environment steps", ylabel="return")

@@ -17,8 +17,8 @@ from rich.table import Table
 from rich.text import Text
 
 from noeira_cli.report.curve import chart
-from noeira_cli.report.display import Display, Plan, agent_metrics, duration, number
-from noeira_cli.report.logger import Row
+from noeira_cli.report.display import Display, Plan, agent_metrics, duration, number, score_text
+from noeira_cli.report.logger import Row, is_evaluation, score_of
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
 _POLICY_RETURN = "/episode_return"
@@ -49,6 +49,8 @@ class Dashboard(Display):
         self._chart: tuple[object, Text] = (None, Text())
         self._phases: dict[str, float] = {}
         self._kernels = "preparing"
+        self._evaluation = "-"
+        self._side_job: str | None = None
         self._steps = 0
 
     def __exit__(self, *_: object) -> None:
@@ -80,11 +82,14 @@ class Dashboard(Display):
         finally:
             self._activity = None
 
+    def progress(self, text: str) -> None:
+        self._side_job = text
+
     def prepared(self, execution_modes: dict[str, str]) -> None:
         self._kernels = ", ".join(f"{name} {mode}" for name, mode in execution_modes.items())
 
     def advance(self, steps: int, updates: int) -> None:
-        self._steps, now, marks = steps, time.monotonic(), self._marks
+        self._steps, self._side_job, now, marks = steps, None, time.monotonic(), self._marks
         if marks and updates and not marks[-1][2]:
             marks.clear()  # the warm-up's speed says nothing about the time left
         if marks and now - marks[-1][0] < 0.25:
@@ -97,7 +102,9 @@ class Dashboard(Display):
         self._rates = ((steps - steps_then) / elapsed, (updates - updates_then) / elapsed) if elapsed > 0 else None
 
     def log(self, row: Row, phases: dict[str, float]) -> None:
-        self._latest, self._phases = self._latest | row, phases
+        self._latest, self._phases, self._side_job = self._latest | row, phases, None
+        if is_evaluation(row):
+            self._evaluation = score_text(*score_of(row))
         for name in row:
             if name in _CURVES or name.endswith(_POLICY_RETURN):
                 self._curves.setdefault(name, []).append((row["step"], row[name]))
@@ -150,6 +157,8 @@ class Dashboard(Display):
             note = " (cached for next time)" if activity[0].startswith("compiling") else ""
             self._spinner.update(text=_line(f"{activity[0]}: {now - activity[1]:.0f} s{note}"))
             return self._spinner
+        if side_job := self._side_job:
+            return _line(side_job)
         text = f"{duration(now - self._began)} elapsed"
         if rates := self._rates:
             if rates[1]:
@@ -168,6 +177,7 @@ class Dashboard(Display):
         legend = _line("")
         for name, label in labels.items():
             value = number(self._latest[name]) if name in self._latest else "-"
+            value = self._evaluation if name == "eval_return" else value
             legend.append(f"{'━ ' if name in drawn else ''}{label} {value}   ", drawn.get(name))
         key = (width, height, self._latest.get("step"))
         if self._chart[0] != key:

@@ -11,8 +11,8 @@ from typing import Any, TextIO
 
 from noeira_cli.report.logger import Row
 
-HEARTBEAT_SECONDS = 10
-_SHOWN = ("mean_reward", "episode_return", "eval_return")
+HEARTBEAT_SECONDS, FIRST_REPORT_SECONDS = 10, 3
+_SHOWN = ("mean_reward", "episode_return", "eval_return", "eval_diverged")
 _NOT_AGENT_METRICS = {"step", "time", "updates", "steps_per_second", "episode_length", "eval_std", *_SHOWN}
 
 
@@ -43,6 +43,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def score_text(score: float | None, diverged: int) -> str:
+    """Format an evaluation's return, with the count of its episodes that diverged if any did."""
+    return ("none" if score is None else number(score)) + (f" ({diverged:,} diverged)" if diverged else "")
+
+
 def duration(seconds: float) -> str:
     """Format seconds as H:MM:SS."""
     whole = int(seconds)
@@ -62,6 +67,22 @@ def command_line(settings: Mapping[str, Any]) -> str:
 def agent_metrics(row: Row) -> Row:
     """Return the agent's own metrics in a row, such as its losses."""
     return {name: value for name, value in row.items() if name not in _NOT_AGENT_METRICS}
+
+
+class Countdown:
+    """Gives `report` a line about a job's progress every few seconds. A quick job prints nothing."""
+
+    def __init__(self, activity: str, total: int, unit: str, report: Callable[[str], None] | None) -> None:
+        self.activity, self.total, self.unit, self.report = activity, total, unit, report
+        self._began = time.monotonic()
+        self._due = self._began + FIRST_REPORT_SECONDS
+
+    def update(self, done: int) -> None:
+        """Take the count that is done so far."""
+        if self.report is not None and (now := time.monotonic()) >= self._due:
+            self._due = now + HEARTBEAT_SECONDS
+            left = f", {duration((now - self._began) * (self.total - done) / done)} left" if done else ""
+            self.report(f"{self.activity}: {done:,} of {self.total:,} {self.unit}{left}")
 
 
 class Display:
@@ -101,6 +122,10 @@ class Display:
             yield
         finally:
             finished.set()
+
+    def progress(self, text: str) -> None:
+        """Show how far a long job within the run has got, until the run's next step."""
+        self.note(text)
 
     def prepared(self, execution_modes: dict[str, str]) -> None:
         """Show each kernel's execution mode, once they are all prepared."""

@@ -1,7 +1,7 @@
 """The logger interface, through which a run's metrics reach files and trackers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,11 +14,29 @@ if TYPE_CHECKING:
 Row = dict[str, float]
 """One row of metrics by name, always with `step` and `time`."""
 
+Score = tuple[float | None, int]
+"""An evaluation's mean return, or None if it has none, and the count of its episodes that diverged."""
+
 
 def measurements(row: Row) -> Row:
     """Return a row's finite values, without `step` and `time`."""
     numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
     return {name: value for name, value in numbers.items() if name not in ("step", "time") and math.isfinite(value)}
+
+
+def is_evaluation(row: Row) -> bool:
+    """Whether a row has an evaluation, even one with no score."""
+    return "eval_return" in row or "eval_diverged" in row
+
+
+def score_of(record: Mapping[str, Any]) -> Score:
+    """Read the evaluation in a row or a summary."""
+    return record.get("eval_return"), int(record.get("eval_diverged", 0))
+
+
+def last_score(rows: Sequence[Row]) -> Score:
+    """Read the last evaluation among the rows."""
+    return score_of(next((row for row in reversed(rows) if is_evaluation(row)), {}))
 
 
 @dataclass(frozen=True)
@@ -32,6 +50,8 @@ class RunInfo:
     step: int
     warn: Callable[[str], None]
     note: Callable[[str], None]
+    score: Callable[[], Score] = lambda: (None, 0)
+    """Returns the run's latest evaluation."""
 
 
 class Logger:

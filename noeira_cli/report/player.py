@@ -1,8 +1,10 @@
 """The child process that draws: `player.py probe`, `write FOLDER OUT` or `show FOLDER`.
 
-It runs as a script and imports nothing of noeira, so that it starts without torch.
+It runs as a script and imports nothing of noeira, so that it starts without torch. `Encoder` needs no OpenGL, so the
+parent uses that too.
 """
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -64,28 +66,52 @@ def draw(model: mujoco.MjModel, poses: np.ndarray, width: int, height: int) -> I
             yield renderer.render()
 
 
-def write(folder: Path, out: Path) -> None:
-    """Encode the episode in real time, dropping frames where the format cannot show them all."""
-    import imageio.v2 as imageio
+class Encoder:
+    """Writes an .mp4 or a .gif in real time, a frame at a time, so that memory does not grow with the episode.
 
+    It takes the frame of every `stride`th step, where the format cannot show them all. Give it a plain file name,
+    because ffmpeg and imageio both interpret special characters.
+    """
+
+    def __init__(self, path: Path, seconds_per_step: float) -> None:
+        self.stride = int(np.ceil(1 / (seconds_per_step * MAX_FPS[path.suffix]) - 1e-6))
+        self.path, self._seconds = path, seconds_per_step * self.stride
+        if path.suffix == ".gif":
+            self._out: Any = path.open("wb")
+        else:
+            import imageio.v2 as imageio
+
+            self._out = imageio.get_writer(path, fps=1 / self._seconds, macro_block_size=2)
+
+    def add(self, frame: np.ndarray) -> None:
+        """Append a [height, width, 3] frame of bytes."""
+        if self.path.suffix != ".gif":
+            self._out.append_data(frame)
+            return
+        from PIL import GifImagePlugin, Image
+
+        image = Image.fromarray(frame).convert("RGB").quantize()  # Pillow's `save` would hold every frame
+        if not self._out.tell():
+            self._out.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0})[0])
+        parts = GifImagePlugin.getdata(image, duration=1000 * self._seconds, include_color_table=True)
+        self._out.writelines(parts)
+        parts.clear()  # the list belongs to a class, which only the garbage collector frees
+
+    def close(self) -> None:
+        """Finish the file."""
+        if self.path.suffix == ".gif":
+            self._out.write(b";")
+        self._out.close()
+
+
+def write(folder: Path, out: Path) -> None:
+    """Draw and encode the episode's poses."""
     episode, suffix = np.load(folder / "episode.npz"), out.suffix.lower()
-    stride = int(np.ceil(1 / (episode["seconds"] * MAX_FPS[suffix]) - 1e-6))
-    seconds = float(episode["seconds"]) * stride
-    if "poses" in episode:
-        model = mujoco.MjModel.from_binary_path(str(folder / "model.mjb"))
-        frames = draw(model, episode["poses"][::stride], *SIZES[suffix])
-    else:
-        frames = iter(episode["frames"][::stride])
-    # Write to a plain file name first, because ffmpeg and imageio both interpret special characters.
-    plain = folder / f"video{suffix}"
-    if suffix == ".gif":
-        writer: Any = imageio.get_writer(plain, duration=1000 * seconds, loop=0)
-    else:
-        writer = imageio.get_writer(plain, fps=1 / seconds, macro_block_size=2)
-    with writer:
-        for frame in frames:
-            writer.append_data(frame)
-    shutil.copyfile(plain, out)
+    model = mujoco.MjModel.from_binary_path(str(folder / "model.mjb"))
+    with contextlib.closing(Encoder(folder / f"video{suffix}", float(episode["seconds"]))) as encoder:
+        for frame in draw(model, episode["poses"][:: encoder.stride], *SIZES[suffix]):
+            encoder.add(frame)
+    shutil.copyfile(encoder.path, out)
 
 
 def show(folder: Path) -> None:

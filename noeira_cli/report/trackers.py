@@ -9,8 +9,11 @@ from collections import deque
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
+from requests.utils import get_netrc_auth
+
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.report.logger import Logger, Row, RunInfo, measurements
+from noeira_cli.yaml_files import unflatten
 
 QUEUE_ROWS, BATCH_ROWS = 10_000, 40
 RETRY_SECONDS, CLOSE_SECONDS = 30.0, 30.0
@@ -60,6 +63,13 @@ class Tracker(Logger):
     def _work(self) -> None:
         opened = warned = False
         rows: list[Row] = []
+
+        def warn_once(error: Exception) -> None:
+            nonlocal warned
+            if not warned:
+                self.run.warn(f"{self.package} failed, and training goes on. {first_line(error)[:300]}")
+            warned = True
+
         while True:
             closing, pause = self._closing.is_set(), 1.0
             try:
@@ -69,15 +79,17 @@ class Tracker(Logger):
                 while rows := rows or [self._queue.popleft() for _ in range(min(len(self._queue), BATCH_ROWS))]:
                     self.write(rows)
                     rows = []
-                if closing:
-                    self.finish(self._status)
             except Exception as error:
-                if not warned:
-                    self.run.warn(f"{self.package} failed, and training goes on. {first_line(error)[:300]}")
-                warned, pause = True, RETRY_SECONDS
+                warn_once(error)
+                pause = RETRY_SECONDS
             if closing:
-                return
+                break
             self._closing.wait(pause)
+        try:
+            if opened:  # even after a failure: a run that is left open may be shown as finished
+                self.finish(self._status)
+        except Exception as error:
+            warn_once(error)
 
 
 class TensorBoard(Tracker):
@@ -122,7 +134,7 @@ class WeightsAndBiases(Tracker):
     def open(self) -> None:
         wandb, run = self.library, self.run
         # Without a login it would prompt, from this thread and under the dashboard.
-        if self._mode == "online" and not wandb.login(prompt=False, verify=False):
+        if self._mode == "online" and not self._logged_in():
             self._mode = "offline"
             run.warn(
                 "wandb is not logged in, so it logs offline. Run wandb login, then wandb sync on the run's wandb/."
@@ -132,22 +144,30 @@ class WeightsAndBiases(Tracker):
             id=run.identity.id,
             name=run.identity.name,
             dir=run.folder.absolute(),
-            config=run.config,
+            config=unflatten(run.config),
             allow_val_change=True,
             mode=self._mode,
-            resume="allow" if self._mode == "online" else None,
+            resume="allow",  # offline too: without it, syncing a resumed run replaces the history before the resume
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
         if self._mode == "online":
             run.note(f"wandb: {self._run.url}")
 
+    def _logged_in(self) -> bool:
+        wandb = self.library
+        if wandb.run is None:
+            return wandb.login(prompt=False, verify=False)
+        # While the calling program has a run of its own, `login` is false whatever the credentials.
+        settings = wandb.setup().settings
+        return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
+
     def write(self, rows: list[Row]) -> None:
         for row in rows:
             self._run.log(measurements(row), step=row["step"], commit=True)
 
     def finish(self, status: str) -> None:
-        self._run.finish(exit_code=int(status == "failed"))
+        self._run.finish(exit_code={"done": 0, "failed": 1, "stopped": 255}[status])  # 255 is what it gives Ctrl-C
 
 
 class MLflow(Tracker):

@@ -2,17 +2,21 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
+import mujoco
 import numpy as np
 
 from noeira_cli.envs.scene import Scene
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.paths import writable
+from noeira_cli.report.player import Encoder
 
 NO_OPENGL = "No OpenGL was found. Install it with: sudo apt-get install libosmesa6 (or libegl1, for a GPU)."
 _PLAYER = Path(__file__).with_name("player.py")
@@ -39,22 +43,37 @@ def find_opengl() -> str | None:
     return next((gl for gl in dict.fromkeys([chosen, *native]) if gl and not _play(["probe"], gl).returncode), None)
 
 
+def _python_for(mode: str) -> str:
+    """The interpreter that the player needs. On macOS, MuJoCo's viewer runs only under its own launcher."""
+    if mode != "show" or sys.platform != "darwin":
+        return sys.executable
+    launcher = shutil.which("mjpython", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if launcher is None:
+        raise RenderError("On macOS, render=true needs mjpython, which comes with MuJoCo. Put its folder on PATH.")
+    return launcher
+
+
 def _play(arguments: list[str], gl: str) -> subprocess.CompletedProcess[str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENGL_PLATFORM"}
     # Run in a scratch folder, where MuJoCo's log file does no harm. -P keeps this package off the child's path.
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-P", str(_PLAYER), *arguments]
+        command = [_python_for(arguments[0]), "-P", str(_PLAYER), *arguments]
         return subprocess.run(command, env=environment | {"MUJOCO_GL": gl}, cwd=scratch, capture_output=True, text=True)
 
 
 class Film:
-    """Records the first environment's poses or, for a task that draws itself, its frames."""
+    """Records the first environment's poses or, for a task that draws itself, its frames.
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    With the `suffix` of the video to come, frames go straight to the encoder. Without one, they are kept in memory.
+    """
+
+    def __init__(self, task: Task, suffix: str | None = None) -> None:
+        self.task, self._suffix = task, suffix
         self.scenes: list[Scene] = []
         self.frames: list[np.ndarray] = []
         self.failure: str | None = None
+        self._encoder: Encoder | None = None
+        self._steps = 0
         if task.scene() is None and type(task).render is Task.render:
             raise UsageError(f"{type(task).__name__} cannot be drawn. Give it a render() method that returns an image.")
 
@@ -64,17 +83,42 @@ class Film:
             self.scenes.append(scene)
         elif self.failure is None:
             try:
-                if not self.frames and self.task.renders_with_mujoco:
+                if not self._steps and self.task.renders_with_mujoco:
                     os.environ["MUJOCO_GL"] = _require_opengl()
-                self.frames.append(np.array(self.task.render(), dtype=np.uint8))
+                frame = np.array(self.task.render(), dtype=np.uint8)
+                if self._suffix is None:
+                    self.frames.append(frame)
+                else:
+                    self._encode(frame, self._steps, self._suffix)
             except Exception as error:  # the scores must survive a renderer's failure
                 self.failure = str(error) if isinstance(error, RenderError) else first_line(error)
+        self._steps += 1
+
+    def _encode(self, frame: np.ndarray, step: int, suffix: str) -> None:
+        if self._encoder is None:
+            self._scratch = tempfile.TemporaryDirectory()
+            self._encoder = Encoder(Path(self._scratch.name, f"video{suffix.lower()}"), 1 / self.task.render_fps)
+        if step % self._encoder.stride == 0:
+            self._encoder.add(frame)
 
     def save(self, path: Path) -> None:
         """Write an .mp4 or a .gif."""
+        if self.scenes:
+            self._run("write", _require_opengl(), str(path.absolute()))
+            return
+        for step, frame in enumerate(self.frames):
+            self._encode(frame, step, path.suffix)
+        if (encoder := self._encoder) is not None:
+            self._encoder = None
+            try:
+                with self._scratch:
+                    encoder.close()
+                    if self.failure is None:
+                        shutil.copyfile(encoder.path, path)
+            except OSError as error:
+                raise RenderError(f"The video could not be written. {first_line(error)}") from None
         if self.failure is not None:
             raise RenderError(f"The task could not be drawn. {self.failure}")
-        self._run("write", _require_opengl() if self.scenes else "disable", str(path.absolute()))
 
     def show(self) -> None:
         """Play the episode over and over in MuJoCo's viewer, until its window is closed."""
@@ -85,15 +129,10 @@ class Film:
         self._run("show", "glfw")
 
     def _run(self, mode: str, gl: str, *more: str) -> None:
-        import mujoco
-
         with tempfile.TemporaryDirectory() as scratch:
-            if self.scenes:
-                mujoco.mj_saveModel(self.scenes[0].model, f"{scratch}/model.mjb")
-                poses = np.stack([scene.qpos for scene in self.scenes])
-                np.savez(f"{scratch}/episode.npz", poses=poses, seconds=self.scenes[0].seconds_per_step)
-            else:
-                np.savez(f"{scratch}/episode.npz", frames=np.stack(self.frames), seconds=1 / self.task.render_fps)
+            mujoco.mj_saveModel(self.scenes[0].model, f"{scratch}/model.mjb")
+            poses = np.stack([scene.qpos for scene in self.scenes])
+            np.savez(f"{scratch}/episode.npz", poses=poses, seconds=self.scenes[0].seconds_per_step)
             result = _play([mode, scratch, *more], gl)
         if result.returncode:
             cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]

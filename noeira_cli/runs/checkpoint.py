@@ -14,6 +14,7 @@ from torch import Tensor
 from noeira_cli.distributed.snapshots import PIECE_BYTES, on_cpu
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.files import atomic
+from noeira_cli.nesting import refuse_oversized
 
 FORMAT_VERSION = 1
 _KEYS = {"config", "spaces", "progress", "state", "replay"}
@@ -54,6 +55,7 @@ def read(path: Path) -> Checkpoint:
         raise UsageError(f"{path} has format {version}, and this noeira reads up to {FORMAT_VERSION}. Upgrade noeira.")
     if version != FORMAT_VERSION or not checkpoint.keys() >= _KEYS or not isinstance(checkpoint["config"], dict):
         raise DamagedError(f"{path} is not a noeira checkpoint.")
+    refuse_oversized([checkpoint[key] for key in ("config", "spaces", "progress")], str(path))
     return checkpoint
 
 

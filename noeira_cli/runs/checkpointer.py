@@ -25,11 +25,11 @@ class Checkpointer(Checkpoints):
 
     def restore(self, progress: Progress) -> None:
         collector, learner = self.engine.collector, self.engine.learner
-        checkpoint, path, replay, progress.best_return = None, None, None, None
+        checkpoint, path, replay = None, None, None
         if self.run and self.resumed:  # only the leader reads the files
             checkpoint, path = self.resumed.checkpoint, self.resumed.path
             replay = (self.resumed.replay, checkpoint["replay"]["bytes"]) if self.resumed.replay else None
-            progress.best_return = self.run.store.best_return(self.run.config)
+            progress.best_return, progress.best_diverged = self.run.store.best_score(self.run.config)
         snapshots.restore_states(collector, checkpoint, self.ranks)
         self.display.note(f"Resumed from {path} at step {progress.steps}.")
         if self.ranks.share(replay is not None):
@@ -42,6 +42,8 @@ class Checkpointer(Checkpoints):
                 f"{path} has no replay beside it, so this is not an exact continuation. "
                 f"The policy refills the replay, and updates go on from step {progress.updates_from}."
             )
+        if cause := collector.env.task.inexact_because:
+            self.display.warn(f"{cause}, so this is not an exact continuation.")
         if not collector.env.task.restored:
             self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
             self.engine.reset()

@@ -13,11 +13,12 @@ from typing import Any
 import filelock
 
 from noeira_cli import yaml_files
-from noeira_cli.errors import UsageError, suggest
+from noeira_cli.errors import UsageError, suggest, warn
 
 OUTPUTS = Path("outputs")
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+SET_ASIDE = "set-aside"
 
 
 def is_run(path: Path) -> bool:
@@ -36,6 +37,13 @@ def run_of(path: Path) -> Path | None:
     return path if is_run(path) else None
 
 
+def metrics_of(checkpoint: Path) -> Path | None:
+    """Return the metrics file that holds the rows before this checkpoint, or None if it is in no run's folder."""
+    folder = checkpoint.absolute().parent
+    owner = folder if folder.parent.name == SET_ASIDE else run_of(folder)
+    return owner / METRICS if owner else None
+
+
 def find_runs(path: Path) -> list[Path]:
     """The run at `path`, or every run below it."""
     if not path.exists():
@@ -50,6 +58,11 @@ def find_runs(path: Path) -> list[Path]:
 def read_config(folder: Path) -> dict[str, Any]:
     """Read config.yaml, with nothing interpolated."""
     return yaml_files.read_literal(folder / CONFIG)
+
+
+def without_location(config: dict[str, Any]) -> dict[str, Any]:
+    """Clear `run_dir`, `resume` and `trust`, which a stored config never holds, so the run can be moved or repeated."""
+    return config | {"run_dir": None, "resume": None, "trust": False}
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -103,8 +116,9 @@ def locked(path: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise UsageError(f"Another process is using {path}. Wait for it to end, or stop it.") from None
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise unwritable(path, error) from None
+        warn(f"The file system of {path} has no locks, so nothing keeps a second process out of that folder.")
     try:
         yield
     finally:

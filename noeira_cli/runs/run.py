@@ -11,19 +11,15 @@ from noeira_cli.report.identity import Identity
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
 from noeira_cli.runs import folder
 from noeira_cli.runs.resume import open_for_resume
+from noeira_cli.runs.set_aside import keep_newer_work
 from noeira_cli.runs.store import Store
-
-
-def without_location(config: dict[str, Any]) -> dict[str, Any]:
-    """Clear `run_dir`, `resume` and `trust` from a config before storing it, so the run can be moved or repeated."""
-    return config | {"run_dir": None, "resume": None, "trust": False}
 
 
 class Run:
     """A run's folder. Nothing is written until `begin`, so a refused job leaves no files. `locks` holds its lock."""
 
     def __init__(self, config: dict[str, Any], locks: ExitStack, warn: Callable[[str], None]) -> None:
-        self.config, self._locks = without_location(config), locks
+        self.config, self._locks, self._warn = folder.without_location(config), locks, warn
         source, self._run_dir = (user_path(config[key]) if config[key] else None for key in ("resume", "run_dir"))
         origin = folder.run_of(source) if source else None
         self._in_place = origin is not None and (self._run_dir or origin).resolve() == origin.resolve()
@@ -42,11 +38,13 @@ class Run:
             self.path = self._run_dir or folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
             self._locks.enter_context(folder.locked(self.path))
             folder.refuse_if_used(self.path)
-        parent = folder.run_of(resumed.path.parent) if resumed else None
-        history = read_rows(parent / folder.METRICS) if parent else ()
+        source = self.path / folder.METRICS if self._in_place else resumed and folder.metrics_of(resumed.path)
+        history = list(read_rows(source)) if source else []
         self.identity = Identity.of(self.path)
         self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         try:
+            if self._in_place:
+                keep_newer_work(self.path, resumed, history, config, self._warn)
             (self.path / folder.CHECKPOINTS).mkdir(exist_ok=True)
             self.identity.save(self.path)  # first, so that the folder is a run as soon as it has a config
             write_text(self.path / folder.CONFIG, yaml_files.dump(config))

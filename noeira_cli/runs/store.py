@@ -1,6 +1,5 @@
 """A run's checkpoints: which are kept, and which one to open."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any
 
 from noeira_cli.distributed.snapshots import ReplayBytes
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.files import atomic
+from noeira_cli.files import copy_file
+from noeira_cli.report.logger import Score
 from noeira_cli.runs import checkpoint as fmt
 from noeira_cli.runs.checkpoint import Checkpoint, DamagedError
 from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, PREVIOUS, run_of
@@ -32,7 +32,7 @@ class Opened:
     def report_fallback(self, warn: Callable[[str], None]) -> None:
         """Say why this file was opened, if it is not the newest."""
         for note in self.notes:
-            warn(f"{note} Falling back to {self.path}.")
+            warn(f"{note} Falling back to {self.path}, from step {self.steps:,}.")
 
 
 def candidates(path: Path) -> list[Path]:
@@ -71,7 +71,7 @@ def open_checkpoint(path: Path, *, with_replay: bool = False) -> Opened:
         if opened.replay or not with_replay:
             return opened
         incomplete = incomplete or opened
-        notes.append(f"The replay of {file} is missing or damaged.")
+        notes.append(f"{file} has the weights of step {opened.steps:,}, but its replay is missing or damaged.")
     if incomplete is None:
         raise UsageError(" ".join([*notes, "Use another checkpoint, or restore this one from a copy."]))
     return incomplete
@@ -84,12 +84,13 @@ class Store:
         self.folder = folder
         self._good_replay = resumed.replay.name if resumed and resumed.replay else None
         self._last_is_good = resumed is not None and resumed.path.name == LAST
+        self.weights_only_at: int | None = None
+        """The step of last.pt, while a failed save has left it without its replay."""
         if resumed is not None and resumed.path.parent.resolve() != folder.resolve():
             # Copy the source checkpoint, so that a run that branches from another can at once be resumed alone.
             for source, name in ((resumed.replay, self._good_replay), (resumed.path, LAST)):
                 if source and name:
-                    with source.open("rb") as original, atomic(folder / name) as copy:
-                        shutil.copyfileobj(original, copy)
+                    copy_file(source, folder / name)
             self._last_is_good = True
 
     def save(self, checkpoint: Checkpoint, replay: ReplayBytes) -> None:
@@ -99,27 +100,29 @@ class Store:
         # The small file goes first: if time runs out, the newest policy is what survives.
         keep_as = self.folder / PREVIOUS if self._last_is_good else None
         fmt.write(self.folder / LAST, checkpoint | {"replay": entry}, keep_as)
-        self._last_is_good = False
+        self._last_is_good, self.weights_only_at = False, checkpoint["progress"]["steps"]
         for stale in [*self.folder.glob("replay-*.bin"), *self.folder.glob(".*.partial")]:
             if stale.name != self._good_replay:
                 stale.unlink()
         fmt.write_replay(self.folder / name, replay.pieces)
-        self._last_is_good, self._good_replay = True, name
+        self._last_is_good, self._good_replay, self.weights_only_at = True, name, None
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Write best.pt, which has no replay."""
         fmt.write(self.folder / BEST, checkpoint | {"replay": None})
 
-    def best_return(self, config: dict[str, Any]) -> float | None:
+    def best_score(self, config: dict[str, Any]) -> Score:
         """Return the score of best.pt, which may be newer than the checkpoint that a run resumes from.
 
-        A score covers the policies that learn, so this returns None if the set of frozen policies has changed.
+        A score covers the policies that learn, so there is none if the set of frozen policies has changed.
         """
         try:
             best = fmt.read(self.folder / BEST)
         except UsageError:
-            return None
-        return best["progress"]["best_return"] if _frozen_tags(best["config"]) == _frozen_tags(config) else None
+            return None, 0
+        if _frozen_tags(best["config"]) != _frozen_tags(config):
+            return None, 0
+        return best["progress"]["best_return"], best["progress"].get("best_diverged", 0)
 
 
 def _frozen_tags(config: dict[str, Any]) -> set[str]:

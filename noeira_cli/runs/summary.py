@@ -3,7 +3,6 @@
 import contextlib
 import json
 import platform
-import shlex
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -13,8 +12,8 @@ import torch
 
 from noeira_cli import __version__
 from noeira_cli.files import write_text
-from noeira_cli.report.display import Display, Plan, number
-from noeira_cli.report.logger import RunInfo
+from noeira_cli.report.display import Display, Plan, score_text
+from noeira_cli.report.logger import RunInfo, Score, score_of
 from noeira_cli.report.system import SystemGauge
 from noeira_cli.runs import trust
 from noeira_cli.runs.folder import SUMMARY
@@ -27,7 +26,12 @@ from noeira_cli.yaml_files import flatten
 def announce(run: Run, loop: Loop) -> None:
     """Start the loggers and the display."""
     engine, display, config = loop.engine, loop.display, run.config
-    loop.logger.start(RunInfo(run.path, run.identity, flatten(config), run.first_step, display.warn, display.note))
+
+    def score() -> Score:
+        return loop.progress.eval_return, loop.progress.eval_diverged
+
+    info = RunInfo(run.path, run.identity, flatten(config), run.first_step, display.warn, display.note, score)
+    loop.logger.start(info)
     envs = f"{engine.collector.env.num_envs} envs"
     if loop.ranks.size > 1:
         envs = f"{loop.ranks.size} ranks of {envs}"
@@ -54,7 +58,7 @@ def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
         write_text(run.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
     except OSError as error:
         loop.display.warn(f"{run.path / SUMMARY} could not be written ({error.strerror}).")
-    _report_ending(summary, loop.saved_at, run.config, loop.display)
+    _report_ending(summary, loop.saved_at, run, loop.display)
     loop.logger.close(status, reason)
     if summary["fallbacks"]:
         loop.display.note(fallbacks.in_one_line(summary["fallbacks"]))
@@ -74,7 +78,9 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
         "steps": progress.steps,
         "updates": progress.updates,
         "eval_return": progress.eval_return,
+        "eval_diverged": progress.eval_diverged,
         "best_eval_return": progress.best_return,
+        "best_eval_diverged": progress.best_diverged,
         "steps_per_second": progress.learning_steps / progress.learning_seconds if progress.learning_steps else None,
         "seconds": progress.seconds,
         "compile_seconds": progress.compile_seconds,
@@ -88,23 +94,23 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
     }
 
 
-def _report_ending(summary: dict[str, Any], saved_at: int | None, config: dict[str, Any], display: Display) -> None:
-    path, steps = summary["run_dir"], summary["steps"]
-
-    def command(words: str, key: str, sections: tuple[str, ...] = ("",)) -> str:
-        foreign = trust.foreign_code(config).items()
-        named = [shlex.quote(f"{name}={value}") for name, value in foreign if name.startswith(sections)]
-        return " ".join([words, f"{key}={shlex.quote(path)}", *named])
-
+def _report_ending(summary: dict[str, Any], saved_at: int | None, run: Run, display: Display) -> None:
+    steps, newer = summary["steps"], run.store.weights_only_at
     if summary["status"] == "done":
         speed = summary["steps_per_second"]
         rate = f", {speed:,.0f} steps/s while learning" if speed else ""
-        display.note(f"Done at step {steps:,}: evaluation return {number(summary['eval_return'])}{rate}.")
+        display.note(f"Done at step {steps:,}: evaluation return {score_text(*score_of(summary))}{rate}.")
         if "stop_at_return" in summary["reason"]:
             display.note("It reached trainer.stop_at_return. To go on, resume with that set to null.")
-        display.note(f"To score it: {command('noeira eval', 'checkpoint', ('env.', 'agent.', 'network.'))}")
-    elif summary["status"] == "stopped" or saved_at is not None:
+        command = trust.command("noeira eval", "checkpoint", run.path, run.config, ("env", "agent", "network"))
+        display.note(f"To score it: {command}")
+    elif summary["status"] == "stopped" or saved_at is not None or newer is not None:
         why = f" ({summary['reason']})" if summary["status"] == "stopped" else ""
-        saved = "Nothing was saved yet" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
+        saved = "No whole checkpoint was saved" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"
         display.note(f"The run {summary['status']} at step {steps:,}{why}. {saved}.")
-        display.note(f"To continue: {command('noeira train', 'resume')}")
+        if newer is not None:
+            how = (
+                "refills the replay" if saved_at is None else "sets them aside, and says how to go on from them instead"
+            )
+            display.note(f"last.pt has the weights of step {newer:,}, without their replay. A resume {how}.")
+        display.note(f"To continue: {trust.command('noeira train', 'resume', run.path, run.config)}")

@@ -82,8 +82,6 @@ class Engine:
 
     def _worth_compiling(self, total_steps: int) -> set[str]:
         choice = self.settings.compile
-        if choice == "auto" and self.settings.processes > 1 and self.device.type == "cpu":
-            choice = False  # the watchdog cannot end a rank that is stuck inside a compiled kernel
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         return {
             name

@@ -1,7 +1,7 @@
 """How policies are scored."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from noeira_cli.envs.env import Env
 from noeira_cli.randomness import derive_seed, stream
+from noeira_cli.report.display import Countdown
 from noeira_cli.training.gpu_evaluation import GpuPlanner
 from noeira_cli.training.policies import Acting, TeamPolicy
 
@@ -23,24 +24,28 @@ def run_episodes(
     seed: int,
     watch: Callable[[], None] | None = None,
     check: Callable[[], None] | None = None,
+    report: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Score the policy. `watch` is called at every step of the first episode, and `check` at every step.
 
     Each environment gets its quota of episodes in advance: taking the first to finish would favour short ones.
+    While a long evaluation runs, `report` is given a line about its progress every few seconds.
     """
     quota = [len(range(index, episodes, env.num_envs)) for index in range(env.num_envs)]
-    finished: list[list[tuple[list[float], int]]] = [[] for _ in quota]
+    finished: list[list[tuple[list[float], int, bool]]] = [[] for _ in quota]
     returns = torch.zeros(env.reward_shape, dtype=torch.float64).view(env.num_envs, -1)
     lengths, remaining = torch.zeros(env.num_envs, dtype=torch.int64), episodes
     reset_memory = policy.reset if isinstance(policy, Acting | GpuPlanner) else lambda mask=None: None
     reset_memory()
     obs, device = env.reset(derive_seed(seed, "evaluation")), getattr(policy, "device", None)
+    countdown = Countdown("evaluating", episodes, "episodes", report)
     with stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
         while remaining:
             if watch is not None and not finished[0]:
                 watch()
             if check is not None:
                 check()
+            countdown.update(episodes - remaining)
             step = env.step(policy(obs))
             obs = step.obs
             reset_memory(step.endings()[1])
@@ -48,18 +53,36 @@ def run_episodes(
             lengths += 1
             for index in (step.terminated | step.truncated).nonzero().flatten().tolist():
                 if len(finished[index]) < quota[index]:
-                    finished[index].append((returns[index].tolist(), int(lengths[index])))
+                    finished[index].append((returns[index].tolist(), int(lengths[index]), bool(step.diverged[index])))
                     remaining -= 1
                 returns[index], lengths[index] = 0, 0
     reset_memory()
     results = [finished[episode % env.num_envs][episode // env.num_envs] for episode in range(episodes)]
-    by_agent, steps = zip(*results, strict=True)
+    by_agent, steps, diverged = zip(*results, strict=True)
+    counts = {"lengths": list(steps), "diverged": sum(diverged)}
     if not isinstance(policy, TeamPolicy):
-        return _statistics([statistics.fmean(row) for row in by_agent]) | {"lengths": list(steps)}
+        return _statistics([statistics.fmean(row) for row in by_agent], diverged) | counts
     lineup = policy.lineup
-    each = {tag: _statistics([lineup.mean(row, tag) for row in by_agent]) for tag in lineup.tags}
-    return _statistics([lineup.mean(row) for row in by_agent]) | {"lengths": list(steps), "policies": each}
+    each = {tag: _statistics([lineup.mean(row, tag) for row in by_agent], diverged) for tag in lineup.tags}
+    return _statistics([lineup.mean(row) for row in by_agent], diverged) | counts | {"policies": each}
 
 
-def _statistics(scores: list[float]) -> dict[str, Any]:
+def _statistics(returns: list[float], diverged: Sequence[bool]) -> dict[str, Any]:
+    """Sum up the episodes. One that diverged counts as its return so far or the worst whole one, whichever is lower.
+
+    Its own return would flatter it where rewards are costs, and leaving it out would flatter it where they are not.
+    With no whole episode, every figure is None.
+    """
+    whole = [value for value, broke in zip(returns, diverged, strict=True) if not broke]
+    if not whole:
+        return {"mean_return": None, "std_return": None, "returns": [None] * len(returns)}
+    worst = min(whole)
+    scores = [min(value, worst) if broke else value for value, broke in zip(returns, diverged, strict=True)]
     return {"mean_return": statistics.fmean(scores), "std_return": statistics.pstdev(scores), "returns": scores}
+
+
+def describe_divergence(diverged: int, episodes: int) -> str:
+    """Say how many of an evaluation's episodes diverged, and what that did to its score."""
+    effect = "Each counts as no better than the worst whole one." if diverged < episodes else "There is no score."
+    cause = "the simulation blew up, or an observation or reward was non-finite"
+    return f"{diverged:,} of the {episodes:,} evaluation episodes diverged: {cause}. {effect}"

@@ -17,6 +17,9 @@ class Progress:
     diverged: int = 0
     eval_return: float | None = None
     best_return: float | None = None
+    eval_diverged: int = 0
+    """How many episodes diverged in the latest evaluation. `best_diverged` is that count for the best one."""
+    best_diverged: int = 0
     seconds: float = 0.0
     learning_steps: int = 0
     learning_seconds: float = 0.0

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from noeira_cli.envs.env import Env, Totals
 from noeira_cli.report.display import Display
-from noeira_cli.report.logger import Logger, Row
+from noeira_cli.report.logger import Logger, Row, is_evaluation
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
-from noeira_cli.training.evaluation import run_episodes
+from noeira_cli.training.evaluation import describe_divergence, run_episodes
 from noeira_cli.training.gpu_evaluation import GpuPlanner, on_host
 from noeira_cli.training.interfaces import Checkpoints, Progress, RankGroup
 from noeira_cli.training.policies import Policy, TeamPolicy
@@ -163,7 +163,7 @@ class Loop:
             outcome = "done", "reached trainer.stop_at_return"
         if self.should_stop is not None and self.should_stop(dict(row)) and outcome is None:
             outcome = "stopped", "should_stop returned true"
-            if "eval_return" not in row:
+            if not is_evaluation(row):
                 row |= self._evaluate()
         self.logger.log(row)
         self.display.log(row, self.engine.timer.seconds())
@@ -192,18 +192,30 @@ class Loop:
         try:
             with self.engine.timer.phase("evaluate"), contextlib.nullcontext() if planner else on_host(self.policy):
                 self.eval_env.adopt(self.env.task.state_dict())
-                result = run_episodes(planner or self.policy, self.eval_env, episodes, self.engine.seed, check=check)
+                policy, seed, report = planner or self.policy, self.engine.seed, self.display.progress
+                result = run_episodes(policy, self.eval_env, episodes, seed, check=check, report=report)
         except Interrupted:
             self._eval_seconds, self._eval_abandoned = time.monotonic() - began, True
             return {}
-        progress.eval_return = score = result["mean_return"]
-        if progress.best_return is None or score > progress.best_return:
-            before, progress.best_return = progress.best_return, score
-            if not self.checkpoints.save_best(self._timed_progress()):
-                progress.best_return = before
+        score, diverged = result["mean_return"], result["diverged"]
+        progress.eval_return, progress.eval_diverged = score, diverged
+        if diverged:
+            self.display.warn(f"At step {progress.steps:,}, {describe_divergence(diverged, episodes)}")
+        row: Row = {"eval_diverged": diverged} if diverged else {}
+        if score is not None:
+            self._save_if_best(score, diverged)
+            each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
+            row = {"eval_return": score, "eval_std": result["std_return"]} | each | row
         self._eval_seconds = time.monotonic() - began
-        each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
-        return {"eval_return": score, "eval_std": result["std_return"]} | each
+        return row
+
+    def _save_if_best(self, score: float, diverged: int) -> None:
+        progress = self.progress
+        if progress.best_return is None or score > progress.best_return:
+            before = progress.best_return, progress.best_diverged
+            progress.best_return, progress.best_diverged = score, diverged
+            if not self.checkpoints.save_best(self._timed_progress()):
+                progress.best_return, progress.best_diverged = before
 
     def _timed_progress(self) -> Progress:
         self.progress.seconds = time.monotonic() - self._time_origin

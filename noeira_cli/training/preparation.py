@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from noeira_cli.errors import RunError, first_line
-from noeira_cli.kernels.compiler import missing_tool
+from noeira_cli.kernels.compiler import find_compiler, missing_tool
 from noeira_cli.kernels.graphs import Captured, CaptureError, capture
 from noeira_cli.kernels.runner import Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
@@ -32,6 +32,7 @@ class Preparer:
         self.graphs = device.type == "cuda" and settings.cuda_graph is not False
         self.fallbacks: list[Fallback] = []
         self._captured: list[Captured] = []
+        self._blas_reported = False
 
     def prepare(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display) -> Prepared:
         """Compile and capture `kernel` as asked. On failure, try again without compiling, and then run it eagerly."""
@@ -50,9 +51,24 @@ class Preparer:
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
                 failure = f"The {name} kernel cannot run as '{execution_mode(compiling, self.graphs)}'"
                 causes.append(self._warn_or_raise(failure, error, display))
+        if self.device.type == "cpu" and prepared.mode == "compiled":
+            self._report_blas(display)
         if causes:
             self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
         return prepared
+
+    def _report_blas(self, display: Display) -> None:
+        """Say once if compiled kernels use BLAS for their matrix products. It is a warning where ours should run."""
+        from noeira_cli.kernels import dense
+
+        compiler = find_compiler()
+        if compiler and not self._blas_reported and (cause := dense.why_unavailable(compiler)):
+            self._blas_reported = True
+            if dense.is_supported():
+                display.warn(f"Matrix products run in BLAS, which is slower, because {cause}.")
+                self.fallbacks.append(Fallback(kernel="matrix products", asked="fused", ran="BLAS", cause=cause))
+            else:
+                display.note(f"matrix products: BLAS ({cause})")
 
     def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool) -> Prepared:
         ready = prepare(owner, kernel, compiled=compiled, mode=self.settings.compile_mode)

@@ -42,6 +42,31 @@ class Dimension(NamedTuple):
             value = _rounded(trial.suggest_float(key, self.min, self.max, log=self.distribution == "log"))
         return min(max(float(f"{value:.15g}"), self.min), self.max)
 
+    def nearest(self, value: Any) -> Any:
+        """Return Optuna's parameter for the point of this range that is nearest to `value`, or None if none is."""
+        if self.values is not None:
+            near = [one for one in self.values if one == value]
+            if not near and all(map(_is_number, [value, *self.values])):
+                near = sorted(self.values, key=lambda one: abs(one - value))
+            return json.dumps(near[0]) if near else None
+        assert self.min is not None and self.max is not None
+        if not _is_number(value):  # a schedule, `auto` or null
+            return None
+        inside = min(max(value, self.min), self.max)
+        if self.distribution in ("integer", "pow2"):
+            return round(math.log2(inside) if self.distribution == "pow2" else inside)
+        return inside / (1 - inside) if self.distribution == "logit" else float(inside)
+
+
+def nearest_point(space: dict[str, Dimension], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return Optuna's parameters for the point nearest to these settings, without the keys that have none."""
+    point = {key: dimension.nearest(settings.get(key)) for key, dimension in space.items()}
+    return {key: value for key, value in point.items() if value is not None}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
 
 def _rounded(value: float) -> float:
     return float(f"{value:.4g}")

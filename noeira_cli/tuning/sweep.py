@@ -18,13 +18,16 @@ from sqlalchemy import URL
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.jobs.pool import Child, Pool
 from noeira_cli.randomness import derive_seed
-from noeira_cli.report.display import command_line, number, write_line
+from noeira_cli.report.display import command_line, score_text, write_line
+from noeira_cli.report.logger import last_score, score_of
 from noeira_cli.report.metrics_file import read_rows
 from noeira_cli.report.tables import print_table
 from noeira_cli.runs import trust
 from noeira_cli.runs.folder import METRICS, is_run, locked, read_summary
 from noeira_cli.tuning.experiment import write_experiment
+from noeira_cli.tuning.space import nearest_point
 from noeira_cli.tuning.sweep_plan import SweepPlan
+from noeira_cli.yaml_files import flatten
 
 RANDOM_TRIALS, PEERS_TO_PRUNE, SHARE_BEFORE_PRUNING = 6, 3, 0.5
 Curve = list[tuple[float, float]]
@@ -62,6 +65,11 @@ class Sweep:
         storage = url.render_as_string()
         goals: Any = ["maximize", "minimize"] if self.pareto else ["maximize"]
         self.study = optuna.create_study(storage=storage, study_name="sweep", directions=goals, load_if_exists=True)
+        for about in (
+            trial.user_attrs for trial in self.study.trials
+        ):  # the plan passed the gate, and this must fit it
+            if not (isinstance(about.get("label", 0), int) and plan.holds(about.get("settings", {}))):
+                raise UsageError(f"{folder / 'study.db'} holds trials from another sweep. Restore it from a copy.")
         # The seed depends on the trial count, so that a resumed sweep does not repeat its first draws.
         seed = derive_seed(plan.start["seed"], f"sweep from trial {len(self.study.trials)}") % 2**32
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
@@ -77,6 +85,8 @@ class Sweep:
 
     def run(self, at_once: int) -> int | None:
         """Run trials until there are enough. Returns the signal that stopped it, if one did."""
+        for _ in self.study.get_trials(False, (TrialState.WAITING,)):  # queued just before a kill
+            self.study.ask()
         for trial in self.study.get_trials(False, (TrialState.RUNNING,)):
             self.study.tell(trial.number, state=TrialState.FAIL)
         ended = {trial.user_attrs["label"] for trial in self._ended()}
@@ -94,10 +104,8 @@ class Sweep:
         folder = self.folder / f"trial-{label:03}"
         earlier = [trial for trial in self.study.get_trials(False) if trial.user_attrs.get("label") == label]
         if earlier:  # an interrupted trial resumes from its own checkpoint, with the same settings
-            self.study.enqueue_trial(earlier[-1].params)
             _wait_until_free(folder)
-        trial = self.study.ask()
-        settings = {key: dimension.suggest(trial, key) for key, dimension in self.plan.space.items() if label}
+        trial, settings = self._ask(label, earlier[-1].params if earlier else None)
         trial.set_user_attr("settings", settings)
         trial.set_user_attr("label", label)
         try:
@@ -106,6 +114,18 @@ class Sweep:
             self._finish(_Running(trial, folder), str(error), interrupted=False)
         else:
             self._running[pool.start(config, f"trial {label}", quiet=True)] = _Running(trial, folder)
+
+    def _ask(self, label: int, params: dict[str, Any] | None) -> tuple[optuna.Trial, dict[str, Any]]:
+        """Start an Optuna trial, with `params` if they are given, and return it with the settings to change."""
+        space = self.plan.space
+        if label == 0:  # it changes nothing, but TPE must know where in the space its score belongs
+            params = nearest_point(space, flatten(self.plan.start))
+            space = {key: space[key] for key in params}
+        if params is not None:
+            self.study.enqueue_trial(params)
+        trial = self.study.ask()
+        settings = {key: dimension.suggest(trial, key) for key, dimension in space.items()}
+        return trial, settings if label else {}
 
     def _curve(self, folder: Path) -> Curve:
         """Read a trial's evaluation returns against steps or, in a Pareto sweep, seconds since its first row."""
@@ -128,17 +148,22 @@ class Sweep:
         if failure and interrupted and not running.pruned:
             self.study.tell(trial, state=TrialState.FAIL)
             return
-        trial.set_user_attr("curve", curve or [(0, summary.get("eval_return"))])
-        if failure is None:
-            score, seconds = summary["eval_return"], summary["seconds"] - summary["compile_seconds"]
+        score, diverged = score_of(summary)
+        trial.set_user_attr("curve", curve or [(0, score)])
+        if failure is None and score is None:
+            failure = f"its last evaluation has no score ({diverged} diverged)."
+        if failure is None and score is not None:
+            seconds = summary["seconds"] - summary["compile_seconds"]
+            trial.set_user_attr("diverged", diverged)
             trial.set_user_attr("seconds", seconds)
-            outcome = f"return {number(score)} in {seconds:,.1f} s"
+            outcome = f"return {score_text(score, diverged)} in {seconds:,.1f} s"
             self.study.tell(trial, [score, seconds] if self.pareto else [score])
         else:
             # TPE ignores a failed trial, but steers away from a pruned one.
             for step, score in curve if running.pruned and not self.pareto else ():
                 trial.report(score, int(step))
-            outcome = f"pruned at a return of {number(curve[-1][1])}" if running.pruned else f"failed: {failure}"
+            last = score_text(*last_score(list(read_rows(running.folder / METRICS))))
+            outcome = f"pruned at a return of {last}" if running.pruned else f"failed: {failure}"
             trial.set_user_attr("failed", not running.pruned)
             self.study.tell(trial, state=TrialState.PRUNED)
         label, settings = trial.user_attrs["label"], _settings_text(trial.user_attrs["settings"])
@@ -153,7 +178,7 @@ class Sweep:
         files = [("best.yaml", trial) for trial in best[:1]]
         files += [(f"pareto-{trial.user_attrs['label']:03}.yaml", trial) for trial in best if self.pareto]
         for name, trial in files:
-            about = f"Trial {trial.user_attrs['label']} of a sweep, which had a return of {number(trial.values[0])}."
+            about = f"Trial {trial.user_attrs['label']} of a sweep, which had a return of {_score(trial)}."
             write_experiment(self.folder / name, self.plan.config(trial.user_attrs["settings"]), about)
 
     def _best(self) -> list[FrozenTrial]:
@@ -175,15 +200,19 @@ class Sweep:
             file = shlex.quote(str(self.folder / "best.yaml"))
             print(f"noeira train experiment={file} seed={self.plan.start['seed'] + 1}")
         if stopped:
-            trusted = " trust=true" if trust.foreign_code(self.plan.start) else ""
+            trusted = " trust=true" if any(map(trust.needing_consent, self.plan.reachable())) else ""
             print(f"To continue: noeira sweep resume={shlex.quote(str(self.folder))}{trusted}")
         elif not best:
             raise RunError("No trial finished. Their errors are above.")
 
 
+def _score(trial: FrozenTrial) -> str:
+    return score_text(trial.values[0], trial.user_attrs.get("diverged", 0))
+
+
 def _cells(trial: FrozenTrial) -> list[str]:
     about = trial.user_attrs
-    return [str(about["label"]), number(trial.values[0]), f"{about['seconds']:,.1f}", _settings_text(about["settings"])]
+    return [str(about["label"]), _score(trial), f"{about['seconds']:,.1f}", _settings_text(about["settings"])]
 
 
 def _settings_text(settings: dict[str, Any]) -> str:

@@ -13,10 +13,11 @@ from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, validate
 from noeira_cli.errors import UsageError
 from noeira_cli.files import write_text
+from noeira_cli.jobs.request import Request
 from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count
-from noeira_cli.runs.folder import refuse_if_used
-from noeira_cli.runs.trust import foreign_code
+from noeira_cli.runs.folder import refuse_if_used, without_location
+from noeira_cli.runs.trust import admit
 from noeira_cli.tuning import space as spaces
 from noeira_cli.tuning.space import Dimension
 from noeira_cli.tuning.variation import varied
@@ -46,7 +47,19 @@ class SweepPlan:
 
     def config(self, settings: dict[str, Any]) -> Config:
         """Return the starting config with these settings applied, validated."""
-        return validate(varied(self.start, settings))
+        return validate(without_location(varied(self.start, settings)))
+
+    def reachable(self) -> list[Config]:
+        """The start, and the start with each end or choice of each dimension, none of them validated."""
+        ends = [{key: value} for key, dimension in self.space.items() for value in dimension.extremes()]
+        return [self.start, *(varied(self.start, settings) for settings in ends)]
+
+    def holds(self, settings: dict[str, Any]) -> bool:
+        """Whether the search could have chosen these settings, as far as their keys and their text go."""
+        return all(
+            key in self.space and (isinstance(value, int | float) or value in (self.space[key].values or ()))
+            for key, value in settings.items()
+        )
 
     def save(self, folder: Path) -> None:
         """Write sweep.yaml."""
@@ -56,19 +69,23 @@ class SweepPlan:
 
 def choose_plan(options: dict[str, Any], arguments: list[str], sources: Sources) -> tuple[SweepPlan, Path | None]:
     """Return the plan saved in `resume=` or `run_dir=`, or else a new one, and that folder if one was named."""
-    named = {key: overrides.unquote(value) for key, value in map(overrides.split, arguments)}
+    named = overrides.given(arguments)
     if named.get("resume") == "":
         raise UsageError("resume= needs a sweep's folder.")
     rest = [argument for argument in arguments if overrides.split(argument)[0] not in ("resume", "run_dir", "trust")]
-    folder = user_path(place) if (place := named.get("resume") or named.get("run_dir")) else None
+    request = Request.of([*rest, *(one for one in arguments if one.startswith("trust="))], sources)
+    if request.block and request.block.params:
+        raise UsageError("hydra.sweeper.params is for noeira train -m. A sweep's search space is sweep.space=FILE.")
+    folder = user_path(place) if (place := named.get("resume") or named.get("run_dir") or request.sweep_dir) else None
+    consent = ["trust=true"] if named.get("trust") == "true" else []
     if folder is None or not ("resume" in named or (folder / FILE).exists()):
         if folder is not None:
             refuse_if_used(folder)
-        return new_plan(Options(**options), rest, sources), folder
+        return new_plan(Options(**options), [*rest, *consent], sources), folder
 
     # A user who repeats the original arguments has named the code that the sweep runs, so it is trusted.
-    again = new_plan(Options(**options), rest, sources) if rest or "resume" not in named else None
-    saved = saved_plan(folder, trust=again is not None or named.get("trust") == "true")
+    again = new_plan(Options(**options), [*rest, *consent], sources) if rest or "resume" not in named else None
+    saved = saved_plan(folder, trust=again is not None or bool(consent))
     changed = replace(saved.options, **options)
     differs = changed.space != saved.options.space
     if again is not None:  # an older sweep.yaml may have no `tuned` entry
@@ -98,7 +115,7 @@ def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepP
     if options.prune and "trainer.eval_every" not in named:
         interval = max(1, start["total_steps"] // EVALUATIONS)
         start["trainer"]["eval_every"] = min(start["trainer"]["eval_every"] or interval, interval)
-    plan = SweepPlan(options, start | {"run_dir": None}, space)
+    plan = SweepPlan(options, without_location(start), space)
     for key, dimension in space.items():
         if "." not in key and key not in ("total_steps", "seed"):
             raise UsageError(f"The search space cannot vary {key}. Name a setting, like agent.gamma.")
@@ -117,10 +134,9 @@ def saved_plan(folder: Path, trust: bool) -> SweepPlan:
     saved = yaml_files.read_literal(folder / FILE)
     try:
         plan = SweepPlan(Options(**saved["sweep"]), saved["start"], spaces.parse(saved["space"]))
-    except (KeyError, TypeError):
+        reachable = plan.reachable()
+    except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{folder / FILE} is damaged. Restore it from a copy, or start a new sweep.") from None
-    reachable = [{key: value} for key, dimension in plan.space.items() for value in dimension.extremes()]
-    for config in () if trust else (plan.start, *reachable):
-        for key, value in foreign_code(config).items():
-            raise UsageError(f"This sweep reaches outside noeira, with {key}={value}. If you trust it, add trust=true.")
+    for config in reachable:
+        admit(config, {"trust": str(trust)}, str(folder / FILE))
     return plan

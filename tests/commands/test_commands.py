@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -158,3 +159,26 @@ def test_without_opengl_or_a_display_the_scores_still_print(cli, monkeypatch):
         assert status == 0, err
         assert "mean return" in out
         assert words in err
+
+
+@pytest.mark.parametrize("name", ["long.mp4", "long.gif"])
+def test_frames_stream_to_the_encoder(cli, name):
+    import imageio.v2 as imageio
+
+    run(tiny(*custom("Painted"), "run_dir=run", "total_steps=4"))
+    command = ["eval", "checkpoint=run", "trust=true", "episodes=1", f"video={name}"]
+    assert cli(*command)[0] == 0  # so that nothing is left to import
+    tracemalloc.start()
+    status, _, err = cli(*command, "env.max_episode_steps=200")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert status == 0, err
+    assert peak < 50 * 240 * 320 * 3
+    with imageio.get_reader(name) as reader:
+        assert [frame[..., :3].mean() for frame in reader] == pytest.approx(list(range(200)), abs=3)
+
+
+def test_on_macos_the_viewer_runs_under_mjpython(monkeypatch):
+    monkeypatch.setattr(video.sys, "platform", "darwin")
+    monkeypatch.setattr(video.shutil, "which", lambda name, path: f"/scripts/{name}")
+    assert (video._python_for("show"), video._python_for("write")) == ("/scripts/mjpython", sys.executable)

@@ -1,14 +1,20 @@
 """Multiruns and the cluster launcher, on real processes."""
 
+import itertools
 import os
+import pickle
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same_run, custom, last, rows, run, spawn, summary, tiny, wait_for
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same_run, custom, last, refusing_slurm, rows, run, spawn, summary, tiny, wait_for
 
+from noeira_cli.config.compose import read_hydra_block
 from noeira_cli.config.sources import Sources
+from noeira_cli.jobs import multirun
 from noeira_cli.jobs.cluster import Launcher
 from noeira_cli.jobs.pool import gpus_for
 
@@ -86,19 +92,15 @@ def test_a_preempted_job_requeues_and_resumes_its_own_folder():
 
 
 def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
-    Path("bin").mkdir()
-    for name in ("srun", "sbatch"):
-        Path("bin", name).write_text('#!/bin/sh\ncp "$1" submitted.sh; echo "invalid partition" >&2; exit 1\n')
-        Path("bin", name).chmod(0o755)
     settings = ["hydra/launcher=submitit_slurm", "hydra.launcher.partition=gpu", "hydra.launcher.gpus_per_node=2"]
     assert "login node" in cli("train", "-m", *tiny("seed=0,1"), *settings)[2]
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+    refusing_slurm(monkeypatch)
     status, _, err = cli("train", "-m", *tiny("seed=0,1"), *settings)
     assert status == 2, err
     assert "invalid partition" in err
     script = Path("submitted.sh").read_text()
     assert all(line in script for line in ("--partition=gpu", "--gpus-per-node=2", "--array=0-1", "--signal=USR2@120"))
-    assert Launcher("submitit_slurm", settings, Sources()).hydra.launcher.max_num_timeout > 0
+    assert Launcher(read_hydra_block(settings, Sources())).hydra.launcher.max_num_timeout > 0
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,13 @@ def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
         ("-m hydra.launcher.partition=gpu", "must be chosen on the command line"),
         ("-m hydra/sweeper=optuna", "noeira sweep"),
         ("-m env=pendulum,cartpole", "does not fit env=cartpole"),
+        ("-m seed=range(1000000000)", "1,000,000,000 jobs"),
+        ("-m seed=shuffle(range(1000000000))", "1,000,000,000 jobs"),
+        ("-m agent.tau=range(0,1,1e-12)", "a multirun may have 100,000"),
+        ("-m seed=range(1000) total_steps=range(1,1001)", "1,000,000 jobs"),
+        ("-m seed=range(0,5,0)", "not a list of values"),
+        ("-m seed=range(5,0)", "not a list of values"),
+        ("-m seed=range(5000) agent.gamma=0.5,7,0.6", "agent.gamma must be"),
         ("experiment=absent.yaml", "absent.yaml cannot be read"),
     ],
 )
@@ -121,3 +130,69 @@ def test_bad_input_is_refused(cli, arguments, cause):
     assert status == 2, err
     assert cause in err
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("name", ["50%j", "a\n#SBATCH --uid=0", "back\\slash"])
+def test_a_folders_name_never_reaches_sbatch_as_syntax(cli, monkeypatch, name):
+    refusing_slurm(monkeypatch)
+    command = ["train", "-m", *tiny("seed=0,1"), "hydra/launcher=submitit_slurm"]
+    status, _, err = cli(*command, f"run_dir={name}")
+    assert status == 2, err
+    assert "submitit_folder" in err
+    assert not os.path.exists("submitted.sh")
+    assert "invalid partition" in cli(*command, f"run_dir={name}", "hydra.launcher.submitit_folder='logs/%j'")[2]
+    assert name not in Path("submitted.sh").read_text()
+    assert "line break" in cli(*command, "hydra.launcher.comment='a\nb'")[2]
+
+    Path(name).mkdir(exist_ok=True)
+    monkeypatch.chdir(name)
+    assert "submitit_folder" in cli(*command)[2]
+
+
+def test_a_large_multirun_checks_a_few_jobs_and_the_rest_are_as_their_files_were(cli, planned, monkeypatch):
+    monkeypatch.setattr(multirun, "CHECKING_SECONDS", 0)
+    monkeypatch.setattr(multirun, "ALWAYS_CHECKED", 3)
+    Path("mine.yaml").write_text("agent: {tau: 0.25}")
+    status, out, err = cli("train", "-m", "env=pendulum", "experiment=mine.yaml", "seed=range(10000)", "run_dir=many")
+    assert status == 0, err
+    assert "3 of the 10,000 jobs are checked" in out
+    assert [index for index, job in enumerate(planned) if job.checked] == [0, 1, 9999]
+    Path("mine.yaml").write_text("agent: {tau: 0.5}")
+    config = pickle.loads(pickle.dumps(planned[5000])).config()
+    assert (config["seed"], config["agent"]["tau"], config["run_dir"]) == (5000, 0.25, "many/5000-seed-5000")
+
+
+@given(st.lists(st.integers(1, 6), max_size=4))
+def test_jobs_are_checked_once_each_and_every_value_comes_first(sizes):
+    order, jobs = list(multirun._checking_order(sizes)), list(itertools.product(*map(range, sizes)))
+    assert sorted(order) == list(range(len(jobs)))
+    first = [jobs[index] for index in order[: max(sizes, default=1)]]
+    assert [len(set(values)) for values in zip(*first, strict=True)] == sizes
+
+
+def test_a_job_that_is_found_invalid_at_its_turn_fails_alone(capsys):
+    bad = multirun.Planned("gamma=7", ["agent.gamma=7"], Sources(), {})
+    tally = multirun.Tally([bad, bad])
+    assert multirun.run_here(tally, 1) is None
+    assert tally.failed == ["gamma=7"] * 2
+    assert "agent.gamma must be" in capsys.readouterr().err
+
+
+def test_srun_does_not_run_copies_of_one_job(cli, monkeypatch, tmp_path):
+    def task(number, *arguments):
+        monkeypatch.setenv("SLURM_PROCID", str(number))
+        return cli("train", *tiny("total_steps=4", *arguments))
+
+    monkeypatch.setenv("NOEIRA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert "srun" not in task(0)[2]  # a batch script
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    status, _, err = task(2)
+    assert status == 0, err
+    assert "srun started 4 tasks" in err
+    status, _, err = task(0, "run_dir=elsewhere")
+    assert status == 2, err
+    assert "task 2 is running this same job" in err
+    assert task(1, "seed=1")[0] == 0
+    monkeypatch.setenv("SLURM_STEP_ID", "1")
+    assert task(0)[0] == 0

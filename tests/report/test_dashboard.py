@@ -36,6 +36,15 @@ def dashboard():
     return board
 
 
+def test_an_evaluation_with_no_score_replaces_the_one_before(dashboard):
+    dashboard.log(ROW | {"eval_return": 12.5, "eval_diverged": 1}, {})
+    assert "evaluation 12.5 (1 diverged)" in screen(dashboard)
+    dashboard.log(ROW | {"eval_diverged": 10}, {})
+    assert "evaluation none (10 diverged)" in screen(dashboard)
+    dashboard.progress("evaluating: 5 of 9 episodes")
+    assert "evaluating: 5 of 9 episodes" in screen(dashboard)
+
+
 def test_it_shows_learning_before_any_episode_ends_and_text_stays_text(dashboard):
     dashboard.log(ROW, {"update": 9.0, "physics": 1.0})
     shown = screen(dashboard).replace("\xa0", " ")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from server import Server, points_of
-from support import run, tiny, wait_for
+from support import rows, run, summary, tiny, wait_for
 
 from noeira_cli import UsageError
 from noeira_cli.commands import sync
@@ -49,12 +49,16 @@ def test_the_wire_format(cli, server, monkeypatch):
     assert (status, first, last) == (0, "/api/runs", f"/api/runs/{start['run_id']}/finish")
     assert re.fullmatch(r"[\w-]+", start["run_id"]) and start["run_name"] == "my run"
     assert start["config"]["agent.gamma"] == "0.99" and all(isinstance(v, str) for v in start["config"].values())
-    assert end == {"run_id": start["run_id"], "status": "done", "outcome": "reached total_steps"}
+    name, score = end.pop("outcome").split("=")
+    assert (name, float(score)) == ("eval_return", pytest.approx(summary("my run")["eval_return"]))
+    assert end == {"run_id": start["run_id"], "status": "done"}
     assert {(path, body["run_id"]) for path, body in middle} == {("/api/ingest", start["run_id"])}
     assert 190 <= max(len(body["metrics"]) for _, body in middle) <= 200
     points = [point for _, body in middle for point in body["metrics"]]
     assert [point["step"] for point in points] == sorted(point["step"] for point in points)
-    assert all(1000 * began <= point["wall_time_ms"] <= 1000 * time.time() for point in points)
+    times = {(row["step"], round(1000 * row["time"])) for row in rows("my run")}
+    assert {(point["step"], point["wall_time_ms"]) for point in points} == times
+    assert 0 < points[-1]["wall_time_ms"] <= 1000 * (time.time() - began)
     assert {"policy_loss", "critic_loss", "alpha", "mean_q", "episode_return"} <= {point["name"] for point in points}
     assert server.points() == points_of("my run")
     assert {key for _, _, key in server.requests} == {f"Bearer {SECRET}"}
@@ -74,6 +78,7 @@ def test_an_offline_run_sends_nothing_until_it_is_synced(cli, server, monkeypatc
     assert server.requests == []
     assert cli("sync", "run=run")[0] == 0
     assert [path.rpartition("/")[2] for path, _ in server.stored] == ["runs", "ingest", "finish"]
+    assert float(server.bodies("/finish")[0]["outcome"][12:]) == pytest.approx(summary("run")["eval_return"])
     assert server.points() == points_of("run")
 
 
@@ -179,6 +184,69 @@ def test_a_failed_sync_says_why(cli, server, monkeypatch, fault, words):
     assert status == 1, err
     assert words in err
     assert SECRET not in err
+
+
+def poison(server, step):
+    """The server answers 500 to any batch that holds this step. Returns the list of those requests."""
+    refused = []
+
+    def answer(path):
+        if any(point["step"] == step for point in server.latest_body.get("metrics", ())):
+            refused.append(path)
+            return 500
+        return 200
+
+    server.answer = answer
+    return refused
+
+
+@pytest.mark.parametrize("closing", [False, True])
+def test_a_batch_that_always_fails_is_given_up_and_counted(server, monkeypatch, closing):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 30 if closing else 0.001)
+    refused, said = poison(server, 1), []
+    logger = started(said)
+    logger.log({"step": 1, "time": 0.0, "a": 1.0})
+    wait_for(lambda: refused)
+    logger.log({"step": 2, "time": 0.0, "a": 2.0})
+    wait_for(lambda: closing or server.points())
+    logger.close("done", "")
+    assert (len(refused), server.points()) == (10, [(2, "a", 2.0)])
+    assert "1 points sent, 1 dropped" in said[-1]
+
+
+def test_an_outage_or_a_failing_ping_costs_no_batch(server, monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(live, "PING_SECONDS", 0.01)
+    server.answer = lambda path: 500 if "ping" in path else 200
+    logger = started([])
+    wait_for(lambda: len(server.requests) > 2)
+    server.stop()
+    logger.log({"step": 1, "time": 0.0, "a": 1.0})
+    time.sleep(0.5)
+    server.start()
+    wait_for(server.points)
+    logger.close("done", "")
+
+
+def test_sync_goes_on_past_a_batch_that_always_fails(cli, server, monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0.001)
+    run(tiny("run_dir=run", "logger=none", "trainer.log_every=4"))
+    refused = poison(server, 4)
+    status, _, err = cli("sync", "run=run")
+    assert (status, len(refused)) == (1, 10)
+    assert f"and {len(points_of('run')) - len(server.points())} given up" in err
+    assert (server.points()[-1][0], len(server.bodies("/finish"))) == (240, 1)
+    server.answer = lambda path: 200
+    assert cli("sync", "run=run")[0] == 0
+    assert server.points() == points_of("run")
+
+
+@pytest.mark.parametrize(
+    ("score", "outcome"),
+    [((812.4, 0), "eval_return=812.4"), ((-20, 2), "eval_return=-20.0 eval_diverged=2"), ((None, 0), "")],
+)
+def test_the_outcome_is_the_score(score, outcome):
+    assert client.outcome_of(score) == outcome
 
 
 PLAIN = f"{URL}=http://127.0.0.1:1/x\n{KEY}={SECRET}\n"

@@ -6,12 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import requests
 from server import Server
 from support import NOEIRA, rows, run, tiny, wait_for
+
+from noeira_cli.report import trackers
 
 
 def series(folder, name):
@@ -68,6 +72,38 @@ def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
         logged = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item} for row in history]
         assert [(row["_step"], row["mean_q"]) for row in logged] == series(folder, "mean_q")
         assert len(list(folder.glob("tensorboard/events.*"))) == 1
+
+
+@pytest.mark.slow
+def test_wandb_resumes_offline_with_a_nested_config_and_a_stopped_run_is_not_finished(tmp_path):
+    homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    script = f"""
+from noeira_cli import load_config, train
+train(load_config({tiny("run_dir=run", "logger=wandb")}), lambda row: True)
+train(load_config(["resume=run"]))
+"""
+    result = subprocess.run([sys.executable, "-c", script], env=os.environ | homes, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "warning" not in result.stderr.lower()
+    records = [one for file in sorted(Path("run").glob("wandb/offline-run-*/*.wandb")) for one in wandb_records(file)]
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [255, 0]
+    start = [record.run for record in records if record.HasField("run")][-1]
+    assert json.loads({item.key: item.value_json for item in start.config.update}["agent"])["gamma"] == 0.99
+    assert start.resume_mode
+
+
+@pytest.mark.parametrize(("key", "mode"), [("k" * 40, "online"), (None, "offline")])
+def test_wandb_finds_the_login_beside_a_run_of_the_callers_own(monkeypatch, tmp_path, key, mode):
+    """Its `login` is false then. The run is ended with the right code even though writing fails."""
+    wandb = mock.Mock()
+    wandb.login.return_value = False
+    wandb.setup().settings = types.SimpleNamespace(api_key=key, identity_token_file=None, base_url="http://127.0.0.1:1")
+    wandb.init().log.side_effect = OSError("full")
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    monkeypatch.setattr(trackers, "importlib", mock.Mock(import_module=lambda name: wandb))
+    run(tiny("logger=wandb", "logger.wandb.mode=online"), should_stop=lambda row: True)
+    assert (wandb.init.call_args.kwargs["mode"], wandb.init.call_args.kwargs["resume"]) == (mode, "allow")
+    wandb.init.return_value.finish.assert_called_once_with(exit_code=255)
 
 
 @pytest.fixture

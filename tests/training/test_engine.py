@@ -4,9 +4,11 @@ import re
 
 import pytest
 import torch
-from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, tiny
+from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, run, tiny
 
+from noeira_cli.kernels import dense
 from noeira_cli.kernels.runner import warm_up
+from noeira_cli.paths import cache_dir
 from noeira_cli.report.display import Silent
 from noeira_cli.training import preparation
 
@@ -71,15 +73,36 @@ def test_overlap_changes_nothing_where_it_cannot_apply(job):
     assert_same(play(make_engine([*job, "trainer.overlap=true"]), 14), play(make_engine(job), 14))
 
 
-@pytest.mark.parametrize(
-    ("setting", "processes", "mode"), [("auto", 1, "compiled"), ("auto", 2, "eager"), ("true", 2, "compiled")]
-)
-def test_ranks_on_a_cpu_are_not_compiled_unless_asked(monkeypatch, setting, processes, mode):
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_long_run_is_compiled_by_default_on_any_number_of_ranks(monkeypatch, processes):
     monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
+    monkeypatch.setattr(preparation, "find_compiler", lambda: None)
     monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
-    engine = make_engine(tiny(f"trainer.compile={setting}", f"trainer.processes={processes}"))
+    engine = make_engine(tiny("trainer.compile=auto", f"trainer.processes={processes}"))
     engine.prepare(10**7, Silent())
-    assert set(engine.execution_modes.values()) == {mode}
+    assert set(engine.execution_modes.values()) == {"compiled"}
+
+
+@pytest.mark.skipif(not dense.is_supported(), reason="dense.cpp needs x86-64 Linux")
+def test_a_failure_to_build_the_matrix_products_is_reported_once(monkeypatch, capsys, tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text('#!/bin/sh\necho "$@" > arguments; echo "fatal error: shim.h: No such file" >&2; exit 1\n')
+    compiler.chmod(0o755)
+    monkeypatch.setattr("torch.utils.cpp_extension.include_paths", lambda: ["/conda/include"])
+    monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
+    monkeypatch.setattr(preparation, "find_compiler", lambda: str(compiler))
+    monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
+    (fallback,) = run(tiny("trainer.compile=true", "total_steps=4"))["fallbacks"]
+    assert (fallback["ran"], "shim.h" in fallback["cause"]) == ("BLAS", True)
+    assert capsys.readouterr().err.count("shim.h") == 1
+    assert "-I/conda/include" in (tmp_path / "arguments").read_text()
+
+
+def test_a_cache_folder_that_cannot_be_written_is_reported(monkeypatch, capsys, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NOEIRA_CACHE_DIR", str(tmp_path / "file"))
+    assert cache_dir("kernels").is_dir()
+    assert "NOEIRA_CACHE_DIR" in capsys.readouterr().err
 
 
 def test_ranks_share_the_agents_tensors_and_none_of_a_task_that_has_an_agent_of_its_own():

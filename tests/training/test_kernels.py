@@ -194,9 +194,9 @@ def check_products():
 @needs_compiler
 @pytest.mark.slow
 def test_the_matrix_products_match_float64():
-    if not dense.load(find_compiler()):
-        assert torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or sys.platform != "linux"
+    if not dense.is_supported():
         pytest.skip("dense.cpp needs x86-64 Linux")
+    assert dense.why_unavailable(find_compiler()) is None
     check_products()
 
 

@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last, run, spawn, summary, tiny, wait_for
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
+from noeira_cli.distributed.rendezvous import loopback_interface
 from noeira_cli.kernels.compiler import find_compiler
 
 TWO = "trainer.processes=2"
@@ -113,6 +116,48 @@ def test_a_follower_gives_up_a_leader_that_falls_silent():
     finally:
         leader.kill()
     assert "Rank 0 has been silent" in leader.communicate()[0]
+
+
+def with_short_limits(limits, *arguments):
+    """Starts a leader whose watchdog has these limits."""
+    script = f"from noeira_cli.distributed import watchdog as w; vars(w).update({limits}); import noeira_cli.cli as c"
+    command = [sys.executable, "-c", f"{script}; raise SystemExit(c.main())", "train", *arguments, TWO, "run_dir=run"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stuck_with_the_gil_is_ended():
+    leader = with_short_limits({"FROZEN_SECONDS": 8}, *tiny(*custom("Frozen")))
+    wait_for(Path("run/checkpoints/previous.pt").exists)
+    (follower,) = psutil.Process(leader.pid).children()
+    try:
+        assert leader.wait(30) == 1
+    finally:
+        follower.kill()  # its own limit is the full one
+        leader.kill()
+    assert "tasks.py" in leader.communicate()[0]
+
+
+@pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
+@pytest.mark.slow
+def test_a_rank_that_waits_inside_a_compiled_kernel_is_ended():
+    """The follower stalls outside any kernel with its heartbeat alive, so the leader waits in the update's exchange."""
+    job = tiny(*custom("Stalled"), "trainer.compile=true")
+    leader = with_short_limits({"KERNEL_SECONDS": 5, "GRACE_SECONDS": 1}, *job)
+    try:
+        output = leader.communicate(timeout=400)[0]
+    finally:
+        leader.kill()
+    assert leader.returncode == 1, output
+    assert "Rank 0 is stuck in a compiled kernel" in summary("run")["reason"]
+
+
+def test_the_loopback_interface_is_found_by_its_address(monkeypatch):
+    def interface(address):
+        return [types.SimpleNamespace(address=address)]
+
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"en0": interface("10.0.0.2"), "lo0": interface("127.0.0.1")})
+    assert loopback_interface() == "lo0"
 
 
 def test_a_part_from_python_cannot_be_handed_to_other_processes():

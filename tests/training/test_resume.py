@@ -16,6 +16,7 @@ from support import (
     AGENTS,
     ROOT,
     VARIANTS,
+    assert_same,
     assert_same_run,
     custom,
     interrupt_at,
@@ -33,6 +34,7 @@ from support import (
 from noeira_cli import RunError, evaluate, load_policy
 from noeira_cli.build.learner import built_in_agents
 from noeira_cli.runs import checkpoint
+from noeira_cli.runs.folder import find_runs
 from noeira_cli.runs.store import Store
 from noeira_cli.training import loop, settings
 from noeira_cli.training.engine import Engine
@@ -193,6 +195,7 @@ def test_a_damaged_newest_file_falls_back_and_says_so(cli, whole, part, name, da
     status, out, err = cli("train", "resume=part", "total_steps=240")
     assert status == 0
     assert "damaged" in err and "previous.pt" in err and "at step 80" in out
+    assert (part / "set-aside/step-160/last.pt").exists()
     assert_same_run(whole, part)
 
 
@@ -230,10 +233,33 @@ def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step 240 could not be saved.*No space"):
         patch.setattr(checkpoint, "write_replay", full)
         run(["resume=part", "total_steps=240"])
-    assert "step 160 could not be saved" in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "step 160 could not be saved" in err
+    assert "Its checkpoint is from step 80" in out
+    assert "weights of step 240" in out
+    newer, all_rows = Path("part/checkpoints/last.pt").read_bytes(), rows("part")
+
+    run(["resume=part"], should_stop=lambda row: True)
+    out, err = capsys.readouterr()
+    assert "previous.pt at step 80" in out
+    assert Path("part/set-aside/step-240/last.pt").read_bytes() == newer
+    assert rows("part/set-aside/step-240") == all_rows
+    command = shlex.split(re.search(r"from step 80\..* from step 240 instead.*: noeira train (.*)", err)[1])
+    assert run([*command, "total_steps=280"])["rows"][:-1] == all_rows
+
     run(["resume=part"])
-    assert "previous.pt at step 80" in capsys.readouterr().out
-    assert_same_run(whole, "part")
+    assert os.listdir("part/set-aside") == ["step-240"]
+    assert_same(last(whole)["state"], last("part")["state"])
+
+
+def test_rows_after_the_checkpoint_are_kept_aside_each_time(part):
+    for attempt in ("step-200", "step-200-2"):
+        with (part / "metrics.jsonl").open("a") as file:
+            file.write(f'{{"step": 200, "time": 1, "attempt": "{attempt}"}}\n')
+        run(["resume=part"])
+        assert rows(part)[-1]["step"] == 160
+        assert rows(part / "set-aside" / attempt)[-1]["attempt"] == attempt
+    assert find_runs(Path()) == [part]
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
@@ -278,6 +304,7 @@ def test_a_run_killed_before_its_first_save_is_whole_starts_again(whole, written
             file.unlink()
     run(["resume=part", "total_steps=240"])
     assert_same_run(whole, "part")
+    assert sorted(os.listdir("part/set-aside/step-80")) == [*written, "metrics.jsonl"]
 
 
 def test_a_finished_run_without_checkpoints_is_not_wiped(cli, part):

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import optuna
 import pytest
@@ -12,7 +13,7 @@ from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
 from noeira_cli import load_config
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.tuning import space
+from noeira_cli.tuning import space, sweep
 from noeira_cli.tuning.experiment import write_experiment
 from noeira_cli.tuning.sweep import hopeless
 from noeira_cli.tuning.sweep_plan import Options, new_plan
@@ -52,6 +53,48 @@ def test_half_of_a_distributions_draws_lie_on_each_side_of_its_middle(kind, low,
 def test_rounding_never_leaves_the_range(ends, kind):
     low, high = sorted(ends)
     assert all(low <= value <= high for value in draws({"distribution": kind, "min": low, "max": high}, 3))
+
+
+@pytest.mark.parametrize(
+    ("entry", "start", "nearest"),
+    [
+        ({"distribution": "log", "min": 1e-5, "max": 1e-2}, 3e-4, 3e-4),
+        ({"distribution": "log", "min": 1e-5, "max": 1e-2}, 0, 1e-5),
+        ({"distribution": "logit", "min": 0.9, "max": 0.999}, 0.99, 0.99),
+        ({"distribution": "logit", "min": 0.9, "max": 0.999}, 1, 0.999),
+        ({"distribution": "uniform", "min": 0, "max": 2}, 1, 1),
+        ({"distribution": "pow2", "min": 64, "max": 1024}, 200, 256),
+        ({"distribution": "integer", "min": 1, "max": 4}, 9, 4),
+        ([[8], [8, 8]], [8, 8], [8, 8]),
+        ([1, 10.0], 8, 10),
+        ([None, 3], None, None),
+    ],
+)
+def test_the_start_is_told_to_optuna_as_the_nearest_point_of_the_space(entry, start, nearest):
+    dimensions, study = space.parse({"a": entry}), optuna.create_study()
+    study.enqueue_trial(space.nearest_point(dimensions, {"a": start}))
+    assert dimensions["a"].suggest(study.ask(), "a") == nearest
+
+
+def test_trial_0_has_its_parameters_and_a_trial_with_no_score_cannot_win(cli, monkeypatch):
+    """Each trial ends at once with a summary, which has no score for trial 1."""
+
+    class InstantPool(sweep.Pool):
+        def start(self, config, label, quiet):
+            score = {"eval_return": None if label == "trial 1" else -config["agent"]["tau"], "eval_diverged": 2}
+            os.mkdir(config["run_dir"])
+            Path(config["run_dir"], "summary.json").write_text(json.dumps(score | {"seconds": 1, "compile_seconds": 0}))
+            self._slots[0] = mock.Mock(failure=None)
+            return self._slots[0]
+
+    monkeypatch.setattr(sweep, "Pool", InstantPool)
+    Path("space.yaml").write_text("agent.tau: {distribution: log, min: 0.001, max: 0.5}\nagent.alpha: [0.1, 0.2]")
+    status, out, err = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "agent.tau=0.001", "run_dir=s"))
+    assert status == 0, err
+    first = optuna.load_study(study_name="sweep", storage="sqlite:///s/study.db").trials[0]
+    assert (first.params, first.user_attrs["settings"]) == ({"agent.tau": 0.001}, {})
+    assert "trial 1 (2 of 3): failed: its last evaluation has no score (2 diverged)" in out
+    assert "return of -0.001 (2 diverged)" in Path("s/best.yaml").read_text()
 
 
 def test_a_choice_may_hold_lists():

@@ -8,17 +8,15 @@ from typing import Any, ClassVar
 import mujoco
 import numpy as np
 import torch
+from mujoco import batch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.observations import leading
 
-STATE = (
-    *("time", "qpos", "qvel", "act", "qacc_warmstart"),
-    *("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"),
-)
-"""The fields that determine the next step. They are always present, and may be written in place."""
+STATE: tuple[str, ...] = tuple(batch._STATE_FIELDS)
+"""The fields of MuJoCo's integration state. They are always present, and may be written in place."""
 
 AFTER_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 """Fields that stepping skips. As in Gymnasium they follow the last substep, and are zero after a reset."""
@@ -26,6 +24,12 @@ AFTER_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 
 _SAVED_MODEL = "model."
 """In a state dict, this precedes the name of a per-environment model field."""
+
+
+def has_hidden_state(model: mujoco.MjModel) -> bool:
+    """Whether the next step may depend on more than `STATE`: on what is asleep, IPC's contacts or a plugin's memory."""
+    flags = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
+    return bool(model.opt.enableflags & int(flags) or model.nplugin)
 
 
 class Physics(ABC):
@@ -50,6 +54,8 @@ class Physics(ABC):
         """The MjModel arrays that each simulation has its own values of. Only `set_model_fields` may write them."""
         self.diverged = torch.zeros(num_envs, dtype=torch.bool, device=device)
         """True for each simulation that diverged in the last step."""
+        self.inexact_because: str | None = None
+        """Why the state that was last loaded will not go on exactly as the saved simulations would have."""
 
     @abstractmethod
     def step(self, ctrl: Tensor, substeps: int) -> None:
@@ -116,7 +122,8 @@ class Physics(ABC):
 
     def bytes_per_simulation(self) -> int:
         """A rough figure for the memory estimate: the fields, and a whole MjData if each needs one."""
-        mjdata = 4 * mujoco.MjData(self.model).nbuffer if AFTER_CONSTRAINT.intersection(self.derived) else 0
+        whole = AFTER_CONSTRAINT.intersection(self.derived) or has_hidden_state(self.model)
+        mjdata = 4 * mujoco.MjData(self.model).nbuffer if whole else 0
         return 3 * sum(value.nbytes for value in self.initial.values()) + mjdata
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -127,8 +134,12 @@ class Physics(ABC):
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Continue from `state_dict`."""
         self.set_model_fields({k.removeprefix(_SAVED_MODEL): v for k, v in state.items() if k.startswith(_SAVED_MODEL)})
+        missing = [name for name in STATE if name not in state and self.initial[name].size]
         for name, tensor in self.tensors.items():
-            tensor.copy_(state[name])
+            tensor.copy_(state[name] if name in state or name not in STATE else torch.tensor(self.initial[name]))
+        # Checkpoints that lack these two are from before a task could write them, so they had their initial values.
+        lost = [name for name in missing if name not in ("eq_active", "userdata")]
+        self.inexact_because = f"The checkpoint lacks the simulator's {' and '.join(lost)}" if lost else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Physics":
         copy = type(self)(self.model, self.num_envs, self.derived, self.device)

@@ -56,6 +56,7 @@ class MjxPhysics(Physics):
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
             for name in self.derived:
                 _field(self._blank, name)
+            _refuse_what_it_would_ignore(model, self.derived)
         except (NotImplementedError, AttributeError) as error:
             raise UsageError(f"MJX lacks a feature that this task uses ({error}). Use env.physics=mujoco.") from None
 
@@ -137,7 +138,8 @@ class MjxPhysics(Physics):
         return self._model.tree_replace(reshaped)
 
     def _unpack(self, row: jax.Array) -> Any:
-        return self._blank.replace(**{name: row[self._spans[name]].reshape(self.initial[name].shape) for name in STATE})
+        parts = {name: row[self._spans[name]].reshape(self.initial[name].shape) for name in STATE}
+        return self._blank.replace(**{name: x.astype(getattr(self._blank, name).dtype) for name, x in parts.items()})
 
     def _pack(self, data: Any) -> jax.Array:
         return jnp.concatenate([_field(data, name).ravel().astype(jnp.float32) for name in self._spans])
@@ -196,6 +198,18 @@ def _native_friction_axes() -> Iterator[None]:
         yield
     finally:
         table[key] = original
+
+
+def _refuse_what_it_would_ignore(model: mujoco.MjModel, fields: Sequence[str]) -> None:
+    """Raise NotImplementedError for a feature that MJX accepts in a model, and then does not simulate."""
+    used = {
+        "actuator delays": model.actuator_delay.any(),
+        "sensor delays": "sensordata" in fields and (model.sensor_delay.any() or model.sensor_interval.any()),
+        "plugins": (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any(),
+        "actuators that do not have exactly one control": (model.actuator_ctrlnum != 1).any(),
+    }
+    for feature in filter(used.get, used):
+        raise NotImplementedError(feature)
 
 
 def _field(data: Any, name: str) -> jax.Array:

@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import mujoco
+import numpy as np
 
 from noeira_cli.errors import UsageError
 from noeira_cli.paths import user_path
@@ -58,12 +59,30 @@ def load_model(path: str | Path) -> mujoco.MjModel:
         raise UsageError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from None
 
 
+def control_owners(model: mujoco.MjModel) -> np.ndarray:
+    """The index of the actuator that each entry of `ctrl` belongs to. An actuator may have several, or none."""
+    return np.repeat(np.arange(model.nactuator), model.actuator_ctrlnum)
+
+
+def control_inputs(model: mujoco.MjModel) -> list[str]:
+    """What each entry of `ctrl` is to an actuator that has several, such as `pos` or `vel`. Empty for a lone one."""
+    return [
+        (mujoco.mj_actuatorInputName(model, actuator, index) or str(index)) if count > 1 else ""
+        for actuator, count in enumerate(model.actuator_ctrlnum)
+        for index in range(count)
+    ]
+
+
 def part_names(model: mujoco.MjModel) -> dict[str, list[str]]:
-    """List the names of the actuators and joints, in the model's order. An unnamed actuator takes its joint's name."""
+    """List the names of the controls, under `actuators`, and of the joints, in the model's order.
+
+    An unnamed actuator takes its joint's name. One with several controls gives each as NAME/INPUT.
+    """
     joints = [model.joint(index).name or f"joint {index}" for index in range(model.njnt)]
-    actuators = []
-    for index in range(model.nu):
+    controls = []
+    for index, which in zip(control_owners(model).tolist(), control_inputs(model), strict=True):
         on_joint = model.actuator_trntype[index] == mujoco.mjtTrn.mjTRN_JOINT
         unnamed = joints[model.actuator_trnid[index, 0]] if on_joint else f"actuator {index}"
-        actuators.append(model.actuator(index).name or unnamed)
-    return {"actuators": actuators, "joints": joints}
+        name = model.actuator(index).name or unnamed
+        controls.append(f"{name}/{which}" if which else name)
+    return {"actuators": controls, "joints": joints}

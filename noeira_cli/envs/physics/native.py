@@ -10,7 +10,8 @@ import torch
 from mujoco import batch
 from torch import Tensor
 
-from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
+from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics, has_hidden_state
+from noeira_cli.envs.physics.journal import Journal
 from noeira_cli.envs.physics.models import quiet
 
 _WARNING = mujoco.mjtWarning
@@ -28,8 +29,9 @@ class NativePhysics(Physics):
         self._late = [name for name in self.derived if name in AFTER_CONSTRAINT]
         threads = min(torch.get_num_threads(), num_envs)
         # The AFTER_CONSTRAINT fields are computed from a whole MjData, so each simulation must then keep its own.
-        persistent = bool(self._late) or bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP)
+        persistent = bool(self._late) or has_hidden_state(model)
         self._batch = batch.Batch(model, num_envs, threads, persistent=persistent)
+        self._journal = Journal(self._batch) if has_hidden_state(model) else None
         self._scratch, self._blank = mujoco.MjData(model), self._batch.state[0].copy()
         self._outputs = {name: self._batch.bind(name) for name in self.derived if name not in self._late}
         self._arrays = {name: self._batch.bind(name) for name in STATE}
@@ -43,7 +45,10 @@ class NativePhysics(Physics):
         diverged[:] = False
         try:
             with quiet():
-                self._batch.step(nstep=substeps)
+                if self._journal is not None:
+                    self._journal.step(substeps)
+                else:
+                    self._batch.step(nstep=substeps)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.
@@ -60,19 +65,47 @@ class NativePhysics(Physics):
 
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         chosen = np.flatnonzero(mask.numpy()).astype(np.int32)
-        if self._batch.persistent:
-            self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
-        else:  # a simulation's state is just its row, and writing it directly avoids waking the threads
-            self._batch.state[chosen] = self._blank
+        self._clear(chosen)
         self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
         self._arrays["qvel"][chosen] = qvel.numpy()[chosen]
-        if self._outputs:
-            with quiet():
-                self._batch.forward(chosen)
+        if self._journal is not None:
+            self._journal.restarted(chosen)
+        self._forward(chosen)
         for name, output in self._outputs.items():
             self._arrays[name][chosen] = output[chosen]
         for name in self._late:
             self._arrays[name][chosen] = 0
+
+    def _clear(self, chosen: np.ndarray) -> None:
+        if self._batch.persistent:
+            self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
+        else:  # a simulation's state is just its row, and writing it directly avoids waking the threads
+            self._batch.state[chosen] = self._blank
+
+    def _forward(self, chosen: np.ndarray) -> None:
+        if self._outputs:
+            with quiet():
+                self._batch.forward(chosen)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return super().state_dict() | (self._journal.state_dict() if self._journal else {})
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        super().load_state_dict(state)
+        if self._journal is None:
+            return
+
+        def restart(chosen: np.ndarray, rows: np.ndarray) -> None:
+            self._clear(chosen)
+            self._batch.state[chosen] = rows
+            self._forward(chosen)
+
+        loaded = self._batch.state.copy()  # it includes what the task wrote after the last step
+        with quiet():
+            exact = self._journal.play(state, restart)
+        self._batch.state[:], self._batch.warning[:] = loaded, 0
+        if not exact:
+            self.inexact_because = "The state of the model's sleeping bodies, IPC contacts or plugins is not restored"
 
     def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
         values = self._batch.expand(name)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics.models import control_inputs, control_owners
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError
 from noeira_cli.ranges import Count, Interval, NonNegative, Positive
@@ -127,8 +128,11 @@ def _action_range(
     gain, stiffness = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 1]
     servo = (model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (stiffness > 0) & np.isclose(gain, stiffness)
     servo &= model.actuator_dyntype != mujoco.mjtDyn.mjDYN_INTEGRATOR
-    holding = home.ctrl if home.ctrl.any() else home.actuator_length
+    owners, is_pid = control_owners(model), model.actuator_gaintype == mujoco.mjtGain.mjGAIN_PID
+    inputs = np.array(control_inputs(model))
+    servo = np.where(inputs == "", servo[owners], is_pid[owners] & (inputs == "pos"))
+    holding = home.ctrl if home.ctrl.any() else home.actuator_length[model.actuator_outadr[owners]]
     if isinstance(scale, Sequence) and len(scale) != model.nu:
-        raise UsageError(f"env.action_scale has {len(scale)} entries, but the model has {model.nu} actuators.")
+        raise UsageError(f"env.action_scale has {len(scale)} entries, but the model has {model.nu} controls.")
     scales = np.where(servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
     return np.where(servo, holding.clip(low, high), (low + high) / 2), scales * (high - low) / 2

@@ -9,28 +9,35 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
-from urllib3.exceptions import InvalidHeader
+from urllib3.exceptions import InvalidHeader, MaxRetryError
 from urllib3.util import Retry
 
 from noeira_cli.report.identity import Identity
-from noeira_cli.report.logger import Row, measurements
+from noeira_cli.report.logger import Row, Score, measurements
 from noeira_cli.report.remote.settings import KEY, URL, Server
 
 MAX_POINTS = 200
 TIMEOUT = (5, 15)
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+MAX_TRIES = 10
+"""How often a request may fail by its own fault before it is given up, so that it cannot block the later ones."""
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_WAIT_AFTER_500 = 0.25, 30.0, 2.0
 
 
 class Unavailable(Exception):
-    """A failure that is worth a retry. `retry_after` is the least wait that the server asked for."""
+    """A failure that is worth a retry. `retry_after` is the least wait that the server asked for.
 
-    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+    `counts` is whether it counts towards `MAX_TRIES`. It does not if the server is unreachable or asks for a slower
+    pace, since the request cannot be the cause.
+    """
+
+    def __init__(self, cause: str, retry_after: float = 0.0, counts: bool = False, status: int | None = None) -> None:
         super().__init__(cause)
-        self.retry_after = retry_after
+        self.retry_after, self.counts, self.status = retry_after, counts, status
 
     def wait(self, attempt: int) -> float:
         """Seconds until the next try, after `attempt` earlier failures."""
-        return max(self.retry_after, min(_FIRST_WAIT * 2 ** min(attempt, 10), _LONGEST_WAIT))
+        longest = _LONGEST_WAIT_AFTER_500 if self.status == 500 else _LONGEST_WAIT
+        return max(self.retry_after, min(_FIRST_WAIT * 2 ** min(attempt, 10), longest))
 
 
 class Refused(Exception):
@@ -41,6 +48,13 @@ class Refused(Exception):
         self.status = status
         self.lasting = status < 400 or status in (401, 403)
         """Whether other requests would be refused too."""
+
+
+def outcome_of(score: Score) -> str:
+    """A run's last evaluation as the protocol's `outcome`, such as `eval_return=812.4`. Empty if it has none."""
+    value, diverged = score
+    parts = [] if value is None else [f"eval_return={float(f'{value:.7g}')}"]
+    return " ".join([*parts, f"eval_diverged={diverged}"] if diverged else parts)
 
 
 def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -93,7 +107,7 @@ class Client:
         """Send one batch of rows, as made by `batches`."""
         points = []
         for row in rows:
-            when = {"step": row["step"], "wall_time_ms": round(1000 * self.identity.unix_time(row))}
+            when = {"step": row["step"], "wall_time_ms": round(1000 * row.get("time", 0))}
             points += [when | {"name": name, "value": value} for name, value in measurements(row).items()]
         for first in range(0, len(points), MAX_POINTS):
             self._post("/ingest", {"metrics": points[first : first + MAX_POINTS]})
@@ -132,13 +146,15 @@ class Client:
                 target = urljoin(url, response.headers.get("Location", ""))
                 followed = response.status_code in (307, 308) and _same_server(url, target)
             except (OSError, ValueError) as error:
-                raise Unavailable(f"{self.server.url} did not answer ({type(error).__name__})") from None
+                reached = not any(isinstance(cause, MaxRetryError) for cause in error.args)  # else it never connected
+                cause = f"{self.server.url} did not answer ({type(error).__name__})"
+                raise Unavailable(cause, counts=reached) from None
             if not followed:
                 break
             url = target
         status = response.status_code
         if status in (408, 425, 429) or status >= 500:
-            raise Unavailable(f"{self.server.url} answered {status}", _retry_after(response))
+            raise Unavailable(f"{self.server.url} answered {status}", _retry_after(response), status != 429, status)
         if status in (401, 403):
             raise Refused(f"{self.server.url} refused the key ({status}). Check {KEY}", status)
         if 300 <= status < 400:

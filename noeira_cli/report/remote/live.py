@@ -1,5 +1,7 @@
 """The remote logger: the loop only queues, and a thread sends."""
 
+import itertools
+import math
 import shlex
 import threading
 import time
@@ -8,7 +10,7 @@ from collections.abc import Callable
 
 from noeira_cli.errors import first_line
 from noeira_cli.report.logger import Logger, Row, RunInfo, measurements
-from noeira_cli.report.remote.client import Client, Refused, Unavailable, batches
+from noeira_cli.report.remote.client import MAX_TRIES, Client, Refused, Unavailable, batches, outcome_of
 from noeira_cli.report.remote.settings import find_server
 
 QUEUE_ROWS = 1_000
@@ -16,6 +18,8 @@ PING_SECONDS = 60.0
 LINGER_SECONDS = 1.0
 """How long rows wait to be batched with later ones, so that a fast run sends few requests."""
 CLOSE_SECONDS, FINISH_SECONDS = 4.5, 1.0
+HURRIED_WAIT = 0.1
+"""While closing, the wait between a batch's tries: short enough to give it up and still send the later ones."""
 
 
 class _OutOfTime(Exception):
@@ -61,7 +65,7 @@ class RemoteLogger(Logger):
     def close(self, status: str, outcome: str) -> None:
         if self.server is None:
             return
-        self._ending = status, outcome, self._step
+        self._ending = status, outcome_of(self.run.score()), self._step
         self._deadline = time.monotonic() + CLOSE_SECONDS
         self._closing.set()
         self._thread.join(CLOSE_SECONDS)
@@ -93,46 +97,51 @@ class RemoteLogger(Logger):
         while True:
             closing = self._closing.wait(min(LINGER_SECONDS, PING_SECONDS))
             if not self._queue and not closing and time.monotonic() - last_contact >= PING_SECONDS:
-                self._try(self._client.ping)
+                self._try(self._client.ping, tries=1)
                 last_contact = time.monotonic()
             while self._queue:
                 # The loop appends while this runs, and only whole deque operations are safe from that.
                 count = len(next(batches(self._queue.copy())))
                 self._sending = [self._queue.popleft() for _ in range(count)]
-                if self._try(lambda: self._client.ingest(self._sending)):
+                if self._try(lambda: self._client.ingest(self._sending), MAX_TRIES):
                     self.sent += sum(len(measurements(row)) for row in self._sending)
                 self._sending, last_contact = [], time.monotonic()
             if closing:
                 return
 
-    def _try(self, request: Callable[[], None]) -> bool:
-        """Send a request with retries. Returns False if the server refused only this one, so later ones may succeed."""
+    def _try(self, request: Callable[[], None], tries: int) -> bool:
+        """Send a request with retries. Returns False if only this one failed for good, so later ones may succeed."""
         try:
-            self._retry(request, reserve=FINISH_SECONDS)
+            self._retry(request, FINISH_SECONDS, tries)
         except Refused as error:
             if error.lasting:
                 raise
             self._warn_once(error.status, f"Remote metrics: {error}.")
             return False
+        except Unavailable as error:
+            if self._sending:
+                self._warn_once("given up", f"Remote metrics: a batch is given up after {tries} tries ({error}).")
+            return False
         return True
 
-    def _retry(self, request: Callable[[], None], reserve: float = 0.0) -> None:
-        """Retry the request until it succeeds, or until `reserve` seconds before the deadline for closing."""
-        attempt = 0
-        while True:
+    def _retry(self, request: Callable[[], None], reserve: float = 0.0, tries: float = math.inf) -> None:
+        """Retry until it succeeds, has failed `tries` times, or `reserve` seconds are left for closing."""
+        for attempt in itertools.count():
             self._sleep_until(time.monotonic(), reserve)
             try:
                 return request()
             except Unavailable as error:
                 if attempt >= 2:
                     self._warn_once(Unavailable, f"Remote metrics: {error}. Training goes on while it is retried.")
-                self._not_before = time.monotonic() + error.retry_after
+                self._not_before, tries = time.monotonic() + error.retry_after, tries - error.counts
+                if tries <= 0:
+                    raise
                 # Closing shortens the back-off to allow a last attempt, but never the server's Retry-After.
                 if self._closing.is_set():
-                    self._sleep_until(time.monotonic() + error.wait(min(attempt, 2)), reserve)
+                    wait = HURRIED_WAIT if error.counts and tries < math.inf else error.wait(min(attempt, 2))
+                    self._sleep_until(time.monotonic() + wait, reserve)
                 else:
                     self._closing.wait(error.wait(attempt))
-                attempt += 1
 
     def _sleep_until(self, moment: float, reserve: float) -> None:
         moment = max(moment, self._not_before)
