@@ -7,6 +7,7 @@ import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from noeira_cli.errors import warn
 from noeira_cli.files import write_text
 from noeira_cli.report.logger import Row
 
@@ -28,6 +29,8 @@ class Identity:
                 return identity
         except (OSError, ValueError, TypeError):
             pass
+        if (folder / "run.json").exists():
+            warn(f"{folder / 'run.json'} is damaged, so trackers and the remote server will see this as a new run.")
         return cls(uuid.uuid4().hex[:16], folder.resolve().name, [[0, time.time()]])
 
     def restart(self, step: int, seconds: float) -> None:

@@ -26,20 +26,27 @@ class Dimension(NamedTuple):
         """Return the values to validate for this range: every choice, or else the two bounds."""
         return list(self.values or [self.min, self.max])
 
+    def parameter(self, trial: Any, key: str) -> Any:
+        """Have an Optuna trial draw this dimension's parameter: a choice as JSON, an exponent, odds, or the value."""
+        if self.values is not None:
+            return trial.suggest_categorical(key, [json.dumps(value) for value in self.values])
+        low, high = self.nearest(self.min), self.nearest(self.max)
+        if self.distribution in ("integer", "pow2"):
+            return trial.suggest_int(key, low, high)
+        return trial.suggest_float(key, low, high, log=self.distribution != "uniform")
+
     def suggest(self, trial: Any, key: str) -> Any:
         """Draw a value with an Optuna trial."""
+        drawn = self.parameter(trial, key)
         if self.values is not None:
-            return json.loads(trial.suggest_categorical(key, [json.dumps(value) for value in self.values]))
+            return json.loads(drawn)
         assert self.min is not None and self.max is not None
-        if self.distribution == "integer":
-            return trial.suggest_int(key, int(self.min), int(self.max))
-        if self.distribution == "pow2":
-            return 2 ** trial.suggest_int(key, int(math.log2(self.min)), int(math.log2(self.max)))
+        if self.distribution in ("integer", "pow2"):
+            return 2**drawn if self.distribution == "pow2" else drawn
         if self.distribution == "logit":
-            odds = trial.suggest_float(key, self.min / (1 - self.min), self.max / (1 - self.max), log=True)
-            value = 1 - _rounded(1 / (1 + odds)) if odds > 1 else _rounded(odds / (1 + odds))
+            value = 1 - _rounded(1 / (1 + drawn)) if drawn > 1 else _rounded(drawn / (1 + drawn))
         else:
-            value = _rounded(trial.suggest_float(key, self.min, self.max, log=self.distribution == "log"))
+            value = _rounded(drawn)
         return min(max(float(f"{value:.15g}"), self.min), self.max)
 
     def nearest(self, value: Any) -> Any:

@@ -120,12 +120,14 @@ class Sweep:
         space = self.plan.space
         if label == 0:  # it changes nothing, but TPE must know where in the space its score belongs
             params = nearest_point(space, flatten(self.plan.start))
-            space = {key: space[key] for key in params}
         if params is not None:
             self.study.enqueue_trial(params)
         trial = self.study.ask()
-        settings = {key: dimension.suggest(trial, key) for key, dimension in space.items()}
-        return trial, settings if label else {}
+        if label > 0:
+            return trial, {key: dimension.suggest(trial, key) for key, dimension in space.items()}
+        for key in params or ():
+            space[key].parameter(trial, key)
+        return trial, {}
 
     def _curve(self, folder: Path) -> Curve:
         """Read a trial's evaluation returns against steps or, in a Pareto sweep, seconds since its first row."""

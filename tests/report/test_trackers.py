@@ -89,7 +89,7 @@ train(load_config(["resume=run"]))
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [255, 0]
     start = [record.run for record in records if record.HasField("run")][-1]
     assert json.loads({item.key: item.value_json for item in start.config.update}["agent"])["gamma"] == 0.99
-    assert start.resume_mode
+    assert start.resume
 
 
 @pytest.mark.parametrize(("key", "mode"), [("k" * 40, "online"), (None, "offline")])

@@ -128,7 +128,7 @@ def with_short_limits(limits, *arguments):
 @pytest.mark.slow
 def test_a_rank_that_is_stuck_with_the_gil_is_ended():
     leader = with_short_limits({"FROZEN_SECONDS": 8}, *tiny(*custom("Frozen")))
-    wait_for(Path("run/checkpoints/previous.pt").exists)
+    wait_for(Path("run/checkpoints/last.pt").exists)
     (follower,) = psutil.Process(leader.pid).children()
     try:
         assert leader.wait(30) == 1

@@ -16,7 +16,7 @@ from mujoco import batch
 from torch import Tensor
 
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
-from noeira_cli.errors import UsageError, first_line
+from noeira_cli.errors import UsageError, first_line, warn_once
 from noeira_cli.graph_breaks import graph_break
 from noeira_cli.paths import cache_dir
 
@@ -51,6 +51,7 @@ class MjxPhysics(Physics):
         model = copy.copy(model)
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
             model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+            warn_once("MJX lacks the PGS solver that this model asks for, so it uses Newton's.")
         try:
             self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
