@@ -1,10 +1,12 @@
 """Runs two compiled ranks many times, in the way that is likeliest to deadlock them, and counts the stalls.
 
 Each run collects eagerly and updates in a compiled kernel, so an eager exchange comes just before every compiled one.
+`--control` takes away both guards against the deadlock, to show that the job does provoke it.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,30 +17,35 @@ JOB = "env=pendulum agent=sac device=cpu logger=none trainer.processes=2 trainer
 JOB += " network.hidden=[16,16] network.normalize_obs=true agent.batch_size=16 trainer.learning_starts=80"
 JOB += " trainer.updates_per_step=2 trainer.eval_every=0 total_steps=16000"
 
-# Python imports this at start-up in both ranks.
 EAGER_COLLECTING = """
 from noeira_cli.training.engine import Engine
 worth_compiling = Engine._worth_compiling
 Engine._worth_compiling = lambda self, steps: worth_compiling(self, steps) - {"collect"}
 """
+ONE_GROUP_AND_THE_GIL = """
+import functools, torch
+from noeira_cli.kernels import compiler
+from noeira_cli.networks import replicas
+replicas.is_fake = lambda tensor: True
+runner = torch._C._aoti.AOTIModelContainerRunnerCpu
+compiler.UnlockedKernel = lambda path, tensors: functools.partial(runner(str(path), 1).run, tensors)
+"""
 
 
-def main(runs: int, patience: float, root: Path) -> int:
-    """Return how many runs stalled or failed."""
-    (root / "sitecustomize.py").write_text(EAGER_COLLECTING)
-    launch = f"import sys; sys.path.insert(0, {str(root)!r}); {EAGER_COLLECTING.strip().replace(chr(10), '; ')}"
-    launch += "; from noeira_cli.cli import main; sys.exit(main())"
-    stalls = 0
+def main(runs: int, patience: float, changes: str, root: Path) -> int:
+    """Return how many runs stalled or failed. Both ranks run the Python code `changes` as they start."""
+    (root / "sitecustomize.py").write_text(f"import sys\nif 'noeira_cli' in str(sys.orig_argv): exec({changes!r})")
+    environment, stalls = os.environ | {"PYTHONPATH": str(root)}, 0
     for seed in range(runs):
         folder, began = root / str(seed), time.monotonic()
-        command = [sys.executable, "-c", launch, "train", *JOB.split(), f"seed={seed}", f"run_dir={folder}"]
+        command = [sys.executable, "-m", "noeira_cli", "train", *JOB.split(), f"seed={seed}", f"run_dir={folder}"]
         try:
-            subprocess.run(command, check=True, capture_output=True, timeout=patience)
+            subprocess.run(command, env=environment, check=True, capture_output=True, timeout=patience)
             summary = json.loads((folder / "summary.json").read_text())
-            outcome = f"{summary['updates']:,} updates, kernels {summary['kernels']}"
+            outcome = f"{summary['updates']:,} updates, {summary['steps_per_second']:.0f} steps/s"
         except subprocess.SubprocessError as error:
-            stalls, outcome = stalls + 1, type(error).__name__
-        print(f"seed {seed}: {outcome}, {time.monotonic() - began:.0f} s", flush=True)
+            stalls, outcome = stalls + 1, f"{type(error).__name__}\n{(error.stderr or b'').decode()[-1000:]}"
+        print(f"seed {seed}, {time.monotonic() - began:.0f} s: {outcome}", flush=True)
     print(f"{stalls} of {runs} runs stalled or failed")
     return stalls
 
@@ -47,6 +54,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--patience", type=float, default=300, help="seconds for each run")
+    parser.add_argument("--control", action="store_true")
     flags = parser.parse_args()
+    changes = EAGER_COLLECTING + (ONE_GROUP_AND_THE_GIL if flags.control else "")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(1 if main(flags.runs, flags.patience, Path(scratch)) else 0)
+        sys.exit(1 if main(flags.runs, flags.patience, changes, Path(scratch)) else 0)
