@@ -63,9 +63,8 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
     config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
     trust.admit(config, overrides.given(arguments), str(path))
     if "logger" in named:
-        config["logger"] = to_plain(compose([f"logger={named['logger']}"], Sources(sources.groups_folder))).get(
-            "logger"
-        )
+        composed = compose([f"logger={named['logger']}"], Sources(sources.groups_folder))
+        config["logger"] = to_plain(composed).get("logger")
     config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
     return OmegaConf.create(yaml_files.literal(config))
 

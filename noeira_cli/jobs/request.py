@@ -24,13 +24,12 @@ class Request:
     @classmethod
     def of(cls, arguments: Sequence[str], sources: Sources) -> "Request":
         """Read the `hydra:` block that these arguments lead to."""
-        own = [argument for argument in arguments if is_hydra_key(overrides.split(argument)[0])]
-        given = overrides.given(arguments)
+        (own, rest), given = _hydra_and_rest(arguments), overrides.given(arguments)
         if given.get("resume", "null") != "null":  # a saved run takes nothing from the YAML groups
             return cls(arguments, sources, read_hydra_block(own, Sources(sources.groups_folder)) if own else None)
         if not (own or sources.folder or overrides.names_a_file("experiment", given.get("experiment", ""))):
             return cls(arguments, sources, None)
-        choices = overrides.choices([argument for argument in arguments if argument not in own])
+        choices = overrides.choices(rest)
         first = [values[0] for values in choices]
         block = read_hydra_block([*first, *own], sources)
         for index, values in enumerate(choices):
@@ -44,9 +43,9 @@ class Request:
     def choices(self) -> list[list[str]]:
         """The values of each argument of a multirun. The command line's replace those of `sweeper.params`."""
         given = overrides.given(self.arguments)
-        own = [argument for argument in self.arguments if is_hydra_key(overrides.split(argument)[0])]
+        own, rest = _hydra_and_rest(self.arguments)
         params = [one for one in (self.block.params if self.block else ()) if overrides.split(one)[0] not in given]
-        swept = overrides.choices([*params, *(argument for argument in self.arguments if argument not in own)])
+        swept = overrides.choices([*params, *rest])
         composed = self.block is not None and given.get("resume", "null") == "null"
         return swept + [[argument] for argument in ((*own, *AS_ONE_JOB) if composed else ())]
 
@@ -57,6 +56,11 @@ class Request:
             return (
                 self.block.folder("sweep") if self.block and "run_dir" not in overrides.given(self.arguments) else None
             )
+
+
+def _hydra_and_rest(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    own = [argument for argument in arguments if is_hydra_key(overrides.split(argument)[0])]
+    return own, [argument for argument in arguments if argument not in own]
 
 
 def _shared_settings(block: HydraBlock) -> dict[str, object]:

@@ -19,8 +19,8 @@ _eager_group: Any = None
 def sharing(group: Any, eager_group: Any = None) -> Iterator[None]:
     """Within the block, the process group `group` holds the replicas. Calls outside a trace use `eager_group`.
 
-    Gloo needs the two apart. Its worker frees an eager call's tensors with its queue locked, which takes the
-    GIL, and a compiled kernel holds the GIL while it waits to join that queue.
+    Gloo's worker frees an eager call's tensors with its queue locked, which takes the GIL. So in one group, compiled
+    code that held the GIL while it waited to join that queue would deadlock.
     """
     global _group, _eager_group
     import torch.distributed._functional_collectives  # noqa: F401  (it registers them for tracing)

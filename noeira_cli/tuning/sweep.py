@@ -65,9 +65,8 @@ class Sweep:
         storage = url.render_as_string()
         goals: Any = ["maximize", "minimize"] if self.pareto else ["maximize"]
         self.study = optuna.create_study(storage=storage, study_name="sweep", directions=goals, load_if_exists=True)
-        for about in (
-            trial.user_attrs for trial in self.study.trials
-        ):  # the plan passed the gate, and this must fit it
+        for trial in self.study.trials:  # the plan passed the gate, and each stored trial must fit it
+            about = trial.user_attrs
             if not (isinstance(about.get("label", 0), int) and plan.holds(about.get("settings", {}))):
                 raise UsageError(f"{folder / 'study.db'} holds trials from another sweep. Restore it from a copy.")
         # The seed depends on the trial count, so that a resumed sweep does not repeat its first draws.
@@ -164,8 +163,10 @@ class Sweep:
             # TPE ignores a failed trial, but steers away from a pruned one.
             for step, score in curve if running.pruned and not self.pareto else ():
                 trial.report(score, int(step))
-            last = score_text(*last_score(list(read_rows(running.folder / METRICS))))
-            outcome = f"pruned at a return of {last}" if running.pruned else f"failed: {failure}"
+            if running.pruned:
+                outcome = f"pruned at a return of {score_text(*last_score(list(read_rows(running.folder / METRICS))))}"
+            else:
+                outcome = f"failed: {failure}"
             trial.set_user_attr("failed", not running.pruned)
             self.study.tell(trial, state=TrialState.PRUNED)
         label, settings = trial.user_attrs["label"], _settings_text(trial.user_attrs["settings"])
