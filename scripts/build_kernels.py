@@ -75,7 +75,7 @@ def main(jobs: list[list[str]]) -> int:
     results: dict[str, bool] = {}
     for job in jobs:
         engine, _ = EngineBuilder(resolve([*job, "device=cpu"], Sources()), Silent()).build()
-        for name in engine.execution_modes:
+        for name in (name for name in engine.execution_modes if name != "step"):  # only a CPU compiles that one
             program = trace(engine.collector, engine.kernels[name])
             code = repr((program.graph.code, [tensor.shape for tensor in program.tensors]))
             if code not in results:  # agents share some kernels, such as `store`

@@ -50,7 +50,7 @@ class Floor:
             work = engine.learner.work().values()
             self.flops_per_step = sum(each.rate * flops(each.kernel) for each in work) / engine.stride
             self.products = Products().to(engine.device)
-            # BLAS alone would flatter the share, since it is slower than dense.cpp on some processors.
+            # BLAS alone would flatter the share, since it is slower than products.cpp on some processors.
             self.execution_modes = [self.products.forward, prepare(self.products, self.products.forward, compiled=True)]
 
     def rates(self) -> list[float]:

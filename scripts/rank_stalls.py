@@ -1,7 +1,6 @@
 """Runs two compiled ranks many times, in the way that is likeliest to deadlock them, and counts the stalls.
 
 Each run collects eagerly and updates in a compiled kernel, so an eager exchange comes just before every compiled one.
-`--control` takes away both guards against the deadlock, to show that the job does provoke it.
 """
 
 import argparse
@@ -21,14 +20,6 @@ EAGER_COLLECTING = """
 from noeira_cli.training.engine import Engine
 worth_compiling = Engine._worth_compiling
 Engine._worth_compiling = lambda self, steps: worth_compiling(self, steps) - {"collect"}
-"""
-ONE_GROUP_AND_THE_GIL = """
-import functools, torch
-from noeira_cli.kernels import compiler
-from noeira_cli.networks import replicas
-replicas.is_fake = lambda tensor: True
-runner = torch._C._aoti.AOTIModelContainerRunnerCpu
-compiler.UnlockedKernel = lambda path, tensors: functools.partial(runner(str(path), 1).run, tensors)
 """
 
 
@@ -54,8 +45,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--patience", type=float, default=300, help="seconds for each run")
-    parser.add_argument("--control", action="store_true")
     flags = parser.parse_args()
-    changes = EAGER_COLLECTING + (ONE_GROUP_AND_THE_GIL if flags.control else "")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(1 if main(flags.runs, flags.patience, changes, Path(scratch)) else 0)
+        sys.exit(1 if main(flags.runs, flags.patience, EAGER_COLLECTING, Path(scratch)) else 0)

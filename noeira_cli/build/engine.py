@@ -13,7 +13,7 @@ from noeira_cli.config.validate import Config
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.physics import backends
 from noeira_cli.errors import UsageError
-from noeira_cli.hardware import devices, memory, threads
+from noeira_cli.hardware import crowding, devices, memory, threads
 from noeira_cli.networks.factory import Network
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
@@ -55,7 +55,11 @@ class EngineBuilder:
         """Build and run inside this block, which sets torch's threads, device and precision, and then restores them."""
         memory.keep_freed_memory()
         deterministic, tf32 = self.settings.deterministic, self.settings.precision == "tf32"
-        with threads.limited_to(self.threads), devices.configured(self.device, deterministic, tf32):
+        with (
+            threads.limited_to(self.threads),
+            crowding.sharing_cores(self.threads),
+            devices.configured(self.device, deterministic, tf32),
+        ):
             yield
 
     def build(self, rank: int = 0, memory_cap: float = math.inf) -> tuple[Engine, Env]:

@@ -20,11 +20,10 @@ def replicated(engine: Engine, ranks: Ranks) -> Iterator[None]:
     if ranks.highest(int(on_gpu)) != on_gpu:
         raise UsageError(f"Rank {ranks.rank} found no GPU, and others did. Run noeira doctor there, or use device=cpu.")
     group = dist.new_group(backend="nccl" if on_gpu else "gloo", timeout=PATIENCE)
-    eager_group = group if on_gpu else dist.new_group(backend="gloo", timeout=PATIENCE)
     for tensor in engine.collector.agent_state().values():
-        dist.broadcast(tensor, 0, eager_group)
+        dist.broadcast(tensor, 0, group)
     try:
-        with replicas.sharing(group, eager_group):
+        with replicas.sharing(group):
             yield
         if on_gpu:  # not after an error: the device may be waiting for a rank that is dead
             torch.cuda.synchronize(engine.device)

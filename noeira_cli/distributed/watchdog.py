@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from noeira_cli.errors import RunError, describe_error
-from noeira_cli.kernels.unlocked import UnlockedKernel
+from noeira_cli.kernels.cpu.kernel import CpuKernel
 
 BEAT_SECONDS, SILENT_SECONDS, GRACE_SECONDS = 0.5, 30, 10
 KERNEL_SECONDS = 300
@@ -85,7 +85,7 @@ class Watchdog:
 
     def _lost_rank(self) -> str | None:
         """Describe a rank that has exited with an error or stopped sending heartbeats, or is stuck, if there is one."""
-        if (since := UnlockedKernel.running_since) and time.monotonic() - since > KERNEL_SECONDS:
+        if (since := CpuKernel.running_since) and time.monotonic() - since > KERNEL_SECONDS:
             return f"Rank {self.rank} is stuck in a compiled kernel, for {KERNEL_SECONDS} s. Try trainer.compile=false."
         for rank, child in enumerate(self.children, 1):
             if (status := child.poll()) and not self._ended.wait(2 * BEAT_SECONDS):  # lets it report its own error

@@ -15,6 +15,7 @@ from noeira_cli.envs import spaces
 from noeira_cli.envs.metrics import MetricSums
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
+from noeira_cli.graph_breaks import on_host
 from noeira_cli.observations import assign, each
 from noeira_cli.randomness import stream
 
@@ -160,13 +161,11 @@ class Env(nn.Module):
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
             done = terminated | truncated
-
-            # On the host, checking `done` is free and most steps reset nothing. On a GPU it would synchronise.
-            if self.traceable or not done.is_cpu or done.any():
-                self._end_episodes(done, diverged)
-                assign(self.obs, self.observe())
-            else:
-                assign(self.obs, final_obs)
+        if self.traceable or not done.is_cpu:
+            self._restart(done, diverged)
+        else:  # on the host, checking `done` is free and most steps reset nothing
+            assign(self.obs, final_obs)
+            on_host(self._restart_if_any, done, diverged)
         return Step(each(torch.clone, self.obs), final_obs, reward, terminated, truncated, diverged, **agents)
 
     def random_action(self) -> Tensor:
@@ -232,6 +231,16 @@ class Env(nn.Module):
     def _count_reward(self, reward: Tensor) -> None:
         self.episode_return.add_(reward)
         self.totals[0].add_(reward.sum())
+
+    def _restart_if_any(self, done: Tensor, diverged: Tensor) -> None:
+        if done.any():
+            self._restart(done, diverged)
+
+    @torch.no_grad()
+    def _restart(self, done: Tensor, diverged: Tensor) -> None:
+        with _fixed_buffers(self.task):
+            self._end_episodes(done, diverged)
+            assign(self.obs, self.observe())
 
     def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
         counted = (done & ~diverged).double()

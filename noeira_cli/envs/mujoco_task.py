@@ -72,6 +72,9 @@ class MujocoTask(Task):
     def diverged(self) -> Tensor:
         return self.physics.diverged
 
+    def simulator_tensors(self) -> list[dict[str, Any]]:
+        return self.physics.traced_tensors()
+
     def hardware(self) -> dict[str, Any]:
         return {"control_period": self.dt} | part_names(self.model)
 

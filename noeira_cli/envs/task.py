@@ -33,7 +33,7 @@ class Task(nn.Module):
     render_fps: float = 30
     """How many steps a second a video shows, for a task that has `render`."""
     external: bool = False
-    """Whether stepping calls out of torch, to a simulator. If so it is never traced."""
+    """Whether stepping calls out of torch, to a simulator. If so it never joins the learner's kernels."""
     working_bytes: int = 0
     """The memory that stepping one copy needs beyond its buffers, if that is enough to matter to the estimate."""
     restored: bool = True
@@ -96,6 +96,10 @@ class Task(nn.Module):
     def place_on(self, device: torch.device, backend: Backend) -> None:
         """Move to `device` and, if the task has physics, to that back end."""
         self.to(device)
+
+    def simulator_tensors(self) -> list[dict[str, Any]]:
+        """The dicts that hold a simulator's tensors, if its step is an `on_host` call that can be traced around."""
+        return []
 
     def warm_up_physics(self) -> None:
         """Let a back end compile its step, without changing the state."""

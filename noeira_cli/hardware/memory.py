@@ -9,12 +9,13 @@ from pathlib import Path
 import psutil
 import torch
 
-_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+from noeira_cli.hardware import cgroups
+
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-"""By controller, which is none in version 2: the files of the limit and the usage, and the prefix in memory.stat."""
+"""By the cgroup's version: the files of the limit and the usage, and the prefix in memory.stat."""
 
 
 def available(device: torch.device) -> int:
@@ -27,13 +28,9 @@ def available(device: torch.device) -> int:
 
 def _room_in_cgroups() -> Iterator[int]:
     """Yield the bytes left under the limit of this process's cgroup, and of each one above it."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for controller in _CGROUP_FILES.keys() & controllers.split(","):
-            for level in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # a container hides it, or its limit is the word "max"
-                    yield _room_in(_CGROUP_ROOT / controllers / level, *_CGROUP_FILES[controller])
+    for folder, version in cgroups.folders("memory"):
+        with contextlib.suppress(OSError, ValueError):  # a container hides it, or its limit is the word "max"
+            yield _room_in(folder, *_CGROUP_FILES[version])
 
 
 def _room_in(cgroup: Path, limit_file: str, usage_file: str, prefix: str) -> int:

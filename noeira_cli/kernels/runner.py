@@ -1,5 +1,6 @@
 """Prepares a kernel for an execution mode. The kernel's own code is the same in every mode."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 
 from noeira_cli.kernels.compiler import compile_program
-from noeira_cli.kernels.formulas import FOR_CPU
+from noeira_cli.kernels.cpu.kernel import CpuKernel
+from noeira_cli.kernels.cpu.lowering import decompositions
 from noeira_cli.kernels.trace import trace
 
 Kernel = Callable[[], Any]
@@ -17,12 +19,15 @@ Kernel = Callable[[], Any]
 def prepare(owner: nn.Module, function: Kernel, *, compiled: bool = False, mode: str = "default") -> Kernel:
     """Trace `function`, and compile it if `compiled`. The state of `owner` is left unchanged."""
     on_cpu = all(tensor.is_cpu for tensor in owner.buffers())
-    program = trace(owner, function, FOR_CPU if compiled and on_cpu else None)
+    program = trace(owner, function, decompositions() if compiled and on_cpu else None)
     return compile_program(program, mode) if compiled else program
 
 
 def in_turn(kernels: Sequence[Kernel]) -> Kernel:
     """Return one kernel that calls each of these in order."""
+    compiled = [kernel for kernel in kernels if isinstance(kernel, CpuKernel) and kernel.draws_ahead]
+    if len(compiled) == len(kernels) > 1:
+        return functools.partial(CpuKernel.run_in_turn, compiled)
 
     def run() -> None:
         for kernel in kernels:

@@ -9,27 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 _group: Any = None
-_eager_group: Any = None
 
 
 @contextmanager
-def sharing(group: Any, eager_group: Any = None) -> Iterator[None]:
-    """Within the block, the process group `group` holds the replicas. Calls outside a trace use `eager_group`.
-
-    Gloo's worker frees an eager call's tensors with its queue locked, which takes the GIL. So in one group, compiled
-    code that held the GIL while it waited to join that queue would deadlock.
-    """
-    global _group, _eager_group
+def sharing(group: Any) -> Iterator[None]:
+    """Within the block, the process group `group` holds the replicas."""
+    global _group
     import torch.distributed._functional_collectives  # noqa: F401  (it registers them for tracing)
 
-    _group, _eager_group = group, eager_group or group
+    _group = group
     try:
         yield
     finally:
-        _group = _eager_group = None
+        _group = None
 
 
 def count() -> int:
@@ -42,8 +36,7 @@ def total(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if _group is None:
         return tensors
     collectives, joined = torch.ops._c10d_functional, torch.cat([tensor.flatten() for tensor in tensors])
-    group = _group if is_fake(joined) else _eager_group
-    parts = collectives.wait_tensor(collectives.all_reduce(joined, "sum", group.group_name))
+    parts = collectives.wait_tensor(collectives.all_reduce(joined, "sum", _group.group_name))
     return [part.view(own.shape) for part, own in zip(parts.split([t.numel() for t in tensors]), tensors, strict=True)]
 
 

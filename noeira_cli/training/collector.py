@@ -57,6 +57,17 @@ class Collector(nn.Module):
         """Whether a simulator outside torch steps on the learner's GPU. Its calls are then graph breaks."""
         return self.command.is_cuda and self.env.device == self.command.device and not self.env.traceable
 
+    @property
+    def compiles_around_physics(self) -> bool:
+        """Whether the task's own work can be compiled, around the call to a simulator on a CPU.
+
+        A user's task is left eager: it may keep state in Python that changes too seldom for a check to see.
+        """
+        task = self.env.task
+        return (
+            self.command.is_cpu and type(task).__module__.startswith("noeira_cli.") and bool(task.simulator_tensors())
+        )
+
     def agent_state(self) -> dict[str, Tensor]:
         """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""
         agents = self.learner.agents()

@@ -10,9 +10,9 @@ from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
-from noeira_cli.training.learners.base import LIGHT, WHOLE_STEP, Work
+from noeira_cli.training.learners.base import CPU_COMPILES_SOONER, LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
-from noeira_cli.training.preparation import Preparer
+from noeira_cli.training.preparation import Prepared, Preparer
 from noeira_cli.training.settings import Settings
 
 # A step's updates are captured together, up to this many kernels in a graph. More would only take longer to capture.
@@ -38,6 +38,8 @@ class Engine:
             self.work["store"] = Work(collector.store, 1, LIGHT)
         if collector.simulates_on_gpu:
             self.work["step"] = Work(collector.step_envs, 1, None)
+        elif collector.compiles_around_physics:
+            self.work["step"] = Work(collector.step_envs, 1, WHOLE_STEP)
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
         self.joined: dict[tuple[str, ...], Kernel] = {}
@@ -67,8 +69,9 @@ class Engine:
                 with display.busy(f"compiling the {backend.title} physics"):
                     warm_up(env, in_turn([lambda: env.reset(0), env.task.warm_up_physics]), calls=1)
             capturable: dict[str, Kernel] = {}
-            for name in self.execution_modes:
-                prepared = preparer.prepare(name, collector, self.kernels[name], name in to_compile, display)
+            started = self._start_preparing(to_compile, display)
+            for name in started:
+                prepared = preparer.finish(name, started[name], self.kernels[name], display)
                 self.kernels[name], self.execution_modes[name] = prepared.kernel, prepared.mode
                 if prepared.captured_from is not None:
                     capturable[name] = prepared.captured_from
@@ -80,9 +83,20 @@ class Engine:
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # the warm-up calls before a capture wrote to the replay
 
+    def _start_preparing(self, to_compile: set[str], display: Display) -> dict[str, Prepared]:
+        slow = [name for name in self.execution_modes if name in to_compile or self.preparer.graphs]
+        progress = {name: f" ({index} of {len(slow)})" for index, name in enumerate(slow, 1)}
+        return {
+            name: self.preparer.prepare(
+                name, self.collector, self.kernels[name], name in to_compile, display, progress.get(name, "")
+            )
+            for name in self.execution_modes
+        }
+
     def _worth_compiling(self, total_steps: int) -> set[str]:
         choice = self.settings.compile
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
+        iterations *= CPU_COMPILES_SOONER if self.device.type == "cpu" else 1
         return {
             name
             for name, (_, rate, threshold) in self.work.items()
@@ -148,7 +162,10 @@ class Engine:
             meanwhile()
         arrived = actions()
         with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics", on_host=True):
-            collector.step_envs(arrived)
+            if collector.compiles_around_physics:
+                self.kernels["step"]()
+            else:
+                collector.step_envs(arrived)
         with self.timer.phase("store"):
             self.kernels["store"]()
 

@@ -1,5 +1,6 @@
 """Compiles and captures a run's kernels. On failure it falls back to a slower execution mode, and records that."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 
 from noeira_cli.errors import RunError, first_line
-from noeira_cli.kernels.compiler import find_compiler, missing_tool
+from noeira_cli.kernels.compiler import missing_tool
+from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.graphs import Captured, CaptureError, capture
 from noeira_cli.kernels.runner import Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
@@ -30,11 +32,13 @@ class Preparer:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
         self.graphs = device.type == "cuda" and settings.cuda_graph is not False
+        self.compile_mode: str = settings.compile_mode
         self.fallbacks: list[Fallback] = []
         self._captured: list[Captured] = []
-        self._blas_reported = False
 
-    def prepare(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display) -> Prepared:
+    def prepare(
+        self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display, progress: str = ""
+    ) -> Prepared:
         """Compile and capture `kernel` as asked. On failure, try again without compiling, and then run it eagerly."""
         asked, causes, prepared = execution_mode(compiled, self.graphs), [], Prepared(kernel, "eager")
         if compiled and (missing := missing_tool(self.device)):
@@ -45,33 +49,32 @@ class Preparer:
             if not (compiling or self.graphs):
                 break
             try:
-                with display.busy(f"{'compiling' if compiling else 'capturing'} the {name} kernel"):
+                with display.busy(f"{'compiling' if compiling else 'capturing'} the {name} kernel{progress}"):
                     prepared = self._attempt(owner, kernel, compiling)
                 break
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
                 failure = f"The {name} kernel cannot run as '{execution_mode(compiling, self.graphs)}'"
                 causes.append(self._warn_or_raise(failure, error, display))
-        if self.device.type == "cpu" and prepared.mode == "compiled":
-            self._report_blas(display)
         if causes:
             self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
         return prepared
 
-    def _report_blas(self, display: Display) -> None:
-        """Say once if compiled kernels use BLAS for their matrix products. It is a warning where ours should run."""
-        from noeira_cli.kernels import dense
-
-        compiler = find_compiler()
-        if compiler and not self._blas_reported and (cause := dense.why_unavailable(compiler)):
-            self._blas_reported = True
-            if dense.is_supported():
-                display.warn(f"Matrix products run in BLAS, which is slower, because {cause}.")
-                self.fallbacks.append(Fallback(kernel="matrix products", asked="fused", ran="BLAS", cause=cause))
-            else:
-                display.note(f"matrix products: BLAS ({cause})")
+    def finish(self, name: str, started: Prepared, eager: Kernel, display: Display) -> Prepared:
+        """Wait for the compiler, which for a CPU builds all kernels side by side. If it failed, return `eager`."""
+        try:
+            if isinstance(started.kernel, CpuKernel):
+                with (
+                    contextlib.nullcontext() if started.kernel.built() else display.busy(f"building the {name} kernel")
+                ):
+                    started.kernel.load()
+        except Exception as error:
+            cause = self._warn_or_raise(f"The {name} kernel cannot run as '{started.mode}'", error, display)
+            self.fallbacks.append(Fallback(kernel=name, asked=started.mode, ran="eager", cause=cause))
+            return Prepared(eager, "eager")
+        return started
 
     def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool) -> Prepared:
-        ready = prepare(owner, kernel, compiled=compiled, mode=self.settings.compile_mode)
+        ready = prepare(owner, kernel, compiled=compiled, mode=self.compile_mode)
         if self.graphs:
             return Prepared(self._capture(owner, ready), execution_mode(compiled, True), ready)
         return Prepared(ready, execution_mode(compiled, False))

@@ -1,6 +1,5 @@
 """Runs a few steady-state training iterations under torch's profiler."""
 
-import dataclasses
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -56,7 +55,7 @@ def profile(config: Config, rounds: int, trace: Path, display: Display) -> Profi
     with builder.process_settings():
         engine, _ = builder.build()
         if not on_gpu:
-            engine.settings = dataclasses.replace(engine.settings, compile_mode="profiled")  # type: ignore[arg-type]
+            engine.preparer.compile_mode = "profiled"
         engine.prepare(config["total_steps"], display)
         display.prepared(engine.execution_modes)
         engine.reset()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from noeira_cli import load_config
-from noeira_cli.hardware import memory
+from noeira_cli.hardware import cgroups, memory
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.report import display
 from noeira_cli.yaml_files import flatten, unflatten
@@ -102,8 +102,8 @@ def test_free_memory_is_what_the_jobs_own_cgroup_has_left(monkeypatch, tmp_path,
             (cgroup / name).write_text(f"{value}\n")
         (cgroup / "memory.stat").write_text(f"anon 1000\n{prefix}active_file 500\n{prefix}inactive_file 1500\n")
     Path("own").write_text(f"7:cpu,cpuacct:/other\n{line}\n")
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", Path("own"))
-    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path / "cgroups")
+    monkeypatch.setattr(cgroups, "_OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(cgroups, "_CGROUP_ROOT", tmp_path / "cgroups")
     assert memory.available(CPU) == 4000
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, run, tiny
 
-from noeira_cli.kernels import dense
 from noeira_cli.kernels.runner import warm_up
 from noeira_cli.paths import cache_dir
 from noeira_cli.report.display import Silent
@@ -76,26 +75,23 @@ def test_overlap_changes_nothing_where_it_cannot_apply(job):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_long_run_is_compiled_by_default_on_any_number_of_ranks(monkeypatch, processes):
     monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
-    monkeypatch.setattr(preparation, "find_compiler", lambda: None)
     monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
     engine = make_engine(tiny("trainer.compile=auto", f"trainer.processes={processes}"))
     engine.prepare(10**7, Silent())
     assert set(engine.execution_modes.values()) == {"compiled"}
 
 
-@pytest.mark.skipif(not dense.is_supported(), reason="dense.cpp needs x86-64 Linux")
-def test_a_failure_to_build_the_matrix_products_is_reported_once(monkeypatch, capsys, tmp_path):
+def test_a_kernel_that_fails_to_build_is_reported_and_runs_eagerly(monkeypatch, capsys, tmp_path):
     compiler = tmp_path / "c++"
-    compiler.write_text('#!/bin/sh\necho "$@" > arguments; echo "fatal error: shim.h: No such file" >&2; exit 1\n')
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *-shared*) echo "fatal error: math.h: No such file" >&2; exit 1; esac\n'
+    )
     compiler.chmod(0o755)
-    monkeypatch.setattr("torch.utils.cpp_extension.include_paths", lambda: ["/conda/include"])
-    monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
-    monkeypatch.setattr(preparation, "find_compiler", lambda: str(compiler))
-    monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
-    (fallback,) = run(tiny("trainer.compile=true", "total_steps=4"))["fallbacks"]
-    assert (fallback["ran"], "shim.h" in fallback["cause"]) == ("BLAS", True)
-    assert capsys.readouterr().err.count("shim.h") == 1
-    assert "-I/conda/include" in (tmp_path / "arguments").read_text()
+    monkeypatch.setenv("CXX", str(compiler))
+    ended = run(tiny("trainer.compile=true", "total_steps=80"))
+    assert [(each["kernel"], each["ran"]) for each in ended["fallbacks"]] == [("update", "eager"), ("collect", "eager")]
+    assert "math.h" in ended["fallbacks"][0]["cause"] and "math.h" in capsys.readouterr().err
+    assert ended["eval_return"] == run(tiny("total_steps=80"))["eval_return"]
 
 
 def test_a_cache_folder_that_cannot_be_written_is_reported(monkeypatch, capsys, tmp_path):

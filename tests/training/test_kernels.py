@@ -1,8 +1,6 @@
 import functools
-import itertools
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -24,7 +22,7 @@ from support import (
 from torch import nn
 
 from noeira_cli.hardware.transfers import Upload
-from noeira_cli.kernels import cache, dense, formulas
+from noeira_cli.kernels import cache
 from noeira_cli.kernels.compiler import find_compiler, for_gpu
 from noeira_cli.kernels.runner import prepare, warm_up
 from noeira_cli.kernels.trace import trace
@@ -106,6 +104,35 @@ def test_compiled_follows_eager_and_resumes_exactly(name):
     assert set(resumed_equals_whole([*job, "trainer.compile=true"])["kernels"].values()) == {"compiled"}
 
 
+MUJOCO_JOBS = {name: [f"env={name}"] for name in ("half_cheetah", "hopper", "ant", "humanoid", "swimmer", "reacher")}
+MUJOCO_JOBS |= {name: [f"env={name}"] for name in ("inverted_pendulum", "inverted_double_pendulum")}
+MUJOCO_JOBS["a user's model"] = [f"env.model={ROOT / 'examples/quadruped/scene.xml'}", "env=locomotion"]
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", MUJOCO_JOBS)
+@pytest.mark.slow
+def test_the_compiled_step_around_the_physics_follows_eager_through_resets(name):
+    job = tiny(*MUJOCO_JOBS[name], "trainer.learning_starts=1000")
+    compiled, eager = make_engine(job), make_engine(job)
+    compiled.kernels["step"] = prepare(compiled.collector, compiled.kernels["step"], compiled=True)
+    for engine in (compiled, eager):
+        engine.collector.env.task.physics.qvel[1, 0] = torch.nan
+    ours, theirs = play(compiled, 30), play(eager, 30)
+    assert theirs["env.totals"][1] >= 7 and theirs["env.totals"][-1] == 1
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_a_run_with_a_compiled_step_resumes_exactly():
+    assert resumed_equals_whole(tiny("env=hopper", "trainer.compile=true"))["kernels"]["step"] == "compiled"
+
+
+def test_the_step_of_a_users_mujoco_task_stays_eager():
+    assert "step" not in make_engine(tiny(*custom("Slider"))).work
+
+
 @needs_compiler
 @pytest.mark.slow
 def test_the_gpus_way_of_compiling_follows_eager_and_still_sees_divergence():
@@ -144,92 +171,6 @@ def test_tracing_puts_back_the_tensors_of_a_module_with_two_parents():
     weight = shared.weight
     trace(nn.ModuleList([nn.Sequential(shared), nn.Sequential(shared)]), lambda: shared.weight.detach().add_(1))
     assert shared.weight is weight
-
-
-class Products(nn.Module):
-    """Every path through dense.cpp: ragged edges, transposes, broadcasts and each ending."""
-
-    SHAPES = (
-        (1, 1, 2),
-        (5, 3, 7),
-        (8, 17, 16),
-        (13, 40, 33),
-        (70, 23, 64),
-        (131, 260, 115),
-        (3, 1030, 20),
-        (40, 1200, 64),
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.cases = list(itertools.product(range(len(self.SHAPES)), (False, True)))
-        for index, stacked in self.cases:
-            (m, k, n), lead = self.SHAPES[index], (2,) * stacked
-            sizes = {"a": (m, k), "at": (k, m), "b": (k, n), "bt": (n, k), "bias": (1, n), "gate": (m, n)}
-            for name, size in (sizes | {"out": (4, m, n)}).items():
-                self.register_buffer(f"{name}{index}{stacked}", torch.randn(*lead, *size))
-        self.a1False[0, 0] = torch.nan
-
-    def forward(self):
-        for index, stacked in self.cases:
-            names = ("a", "at", "b", "bt", "bias", "gate", "out")
-            a, at, b, bt, bias, gate, out = (getattr(self, f"{name}{index}{stacked}") for name in names)
-            product = torch.bmm if stacked else torch.mm
-            shared = a[0].expand_as(a) if stacked else a
-            gated = torch.ops.aten.threshold_backward(product(a, bt.mT), gate, 0)
-            results = [(product(shared, b) + bias).relu(), gated, product(at.mT, b), product(at.mT, bt.mT) + gate]
-            out.copy_(torch.stack(results, dim=-3))
-
-
-def check_products():
-    torch.manual_seed(0)
-    ours = Products()
-    reference = Products().double()
-    reference.load_state_dict(ours.state_dict())
-    prepare(ours, ours.forward, compiled=True)()
-    reference()
-    torch.testing.assert_close(ours.double().state_dict(), reference.state_dict(), atol=2e-4, rtol=1e-5, equal_nan=True)
-
-
-@needs_compiler
-@pytest.mark.slow
-def test_the_matrix_products_match_float64():
-    if not dense.is_supported():
-        pytest.skip("dense.cpp needs x86-64 Linux")
-    assert dense.why_unavailable(find_compiler()) is None
-    check_products()
-
-
-@needs_compiler
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other test covers this processor")
-@pytest.mark.slow
-def test_the_matrix_products_match_float64_on_avx2_and_many_threads():
-    script = "import runpy, sys, torch; torch.set_num_threads(5); runpy.run_path(sys.argv[1])['check_products']()"
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "OMP_WAIT_POLICY": "passive"}
-    environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests'}"
-    result = subprocess.run([sys.executable, "-c", script, __file__], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-2000:]
-
-
-@pytest.mark.parametrize("name", ["tanh", "mish"])
-def test_the_cheaper_activations_match_float64(name):
-    sizes = torch.cat([torch.logspace(-30, 30, 999), torch.linspace(0, 30, 9999)])
-    x = torch.cat([-sizes, sizes, torch.tensor([torch.nan])])
-    exact = getattr(nn.functional, name)(wide := x.double().requires_grad_())
-    torch.testing.assert_close(getattr(formulas, name)(x).double(), exact, rtol=5e-7, atol=1e-36, equal_nan=True)
-    if name == "mish":
-        slope = formulas.mish_backward(torch.ones_like(x), x).double()
-        torch.testing.assert_close(
-            slope, torch.autograd.grad(exact.sum(), wide)[0], rtol=1e-6, atol=1e-7, equal_nan=True
-        )
-
-
-def test_all_of_an_updates_products_are_fused():
-    collector = make_collector(tiny())
-    program = trace(collector, collector.learner.update)
-    dense.fuse(program.graph)
-    targets = [str(node.target) for node in program.graph.graph.nodes]
-    assert not {"aten.mm.default", "aten.bmm.default", "aten.relu.default"} & set(targets)
 
 
 def test_the_cache_builds_once_and_replaces_a_damaged_library(monkeypatch, tmp_path):

@@ -83,3 +83,9 @@ def test_profile_shows_phases_and_operators_and_writes_a_trace(cli, job, phases,
     assert {f"phase: {name}" for name in phases} <= {
         event["name"] for event in json.loads(trace.read_text())["traceEvents"]
     }
+
+
+@pytest.mark.slow
+def test_profile_shows_the_stages_of_a_compiled_kernel(cli):
+    status, out, _ = cli("profile", *tiny("trainer.compile=true"), "profile.iterations=3", "profile.rows=99")
+    assert status == 0 and "stage 1:" in out and "aten::mm" not in out, out

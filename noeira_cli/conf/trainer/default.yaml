@@ -6,7 +6,7 @@ eval_every: 10_000  # 0: only at the end
 eval_episodes: 10
 checkpoint_every: auto  # 20,000, or longer if saving would take over 1.5% of the time; 0: only at the end
 compile: auto  # true, false, or auto: when the run is long enough to repay it
-compile_mode: default  # torch.compile's modes, such as max-autotune
+compile_mode: default  # for a GPU: torch.compile's modes, such as max-autotune
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 overlap: auto  # run a step's updates beside its physics, without its transitions; auto: on NVIDIA GPUs
 precision: float32  # of matrix products; or tf32, on a GPU; or bfloat16, in updates and planning

@@ -65,6 +65,10 @@ class Physics(ABC):
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         """Where `mask` is true, clear the simulation, set its state and refresh its derived fields."""
 
+    def traced_tensors(self) -> list[dict[str, Any]]:
+        """The dicts that hold its tensors, if `step` can be traced. Otherwise none."""
+        return []
+
     def set_model_fields(self, values: Mapping[str, Tensor], mask: Tensor | None = None) -> None:
         """Give each simulation its own values of some MjModel arrays, such as `body_mass` or `opt.gravity`.
 

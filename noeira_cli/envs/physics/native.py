@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics, has_hidden_state
 from noeira_cli.envs.physics.journal import Journal
 from noeira_cli.envs.physics.models import quiet
+from noeira_cli.graph_breaks import on_host
 
 _WARNING = mujoco.mjtWarning
 _FATAL = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]
@@ -39,8 +41,13 @@ class NativePhysics(Physics):
             self._arrays[name] = np.zeros((num_envs, *self.initial[name].shape), self.initial[name].dtype)
         self.tensors = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
 
+    def traced_tensors(self) -> list[dict[str, Any]]:
+        return [self.tensors, self.model_fields, vars(self)]
+
     def step(self, ctrl: Tensor, substeps: int) -> None:
-        self.tensors["ctrl"].copy_(ctrl)
+        on_host(functools.partial(self._step, substeps), self.tensors["ctrl"].copy_(ctrl))
+
+    def _step(self, substeps: int, _: Tensor) -> None:
         diverged = self.diverged.numpy()
         diverged[:] = False
         try:

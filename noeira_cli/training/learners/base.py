@@ -19,9 +19,10 @@ from noeira_cli.training.learners.meter import Meter
 from noeira_cli.training.policies import Acting, Policy
 from noeira_cli.training.settings import Settings
 
-# Compiling takes up to half a minute. It pays off after this many calls of a kernel of each cost.
+# Compiling for a GPU takes up to half a minute. It pays off after this many calls of a kernel of each cost.
 # The choice depends only on the settings, never on the compile cache, so one seed gives one result.
 HEAVY, MEDIUM, WHOLE_STEP, LIGHT = 1_000, 8_000, 15_000, 60_000
+CPU_COMPILES_SOONER = 4  # it takes a few seconds there, so it pays off after this many times fewer calls
 
 
 class Outcome(NamedTuple):
