@@ -1,118 +1,83 @@
-"""A job beside Stable-Baselines3, and the default one beside SBX too, on the same settings.
+"""A job beside Stable-Baselines3, and the default one beside SBX and RLtools too, on the same settings.
 
 Each runs in a process of its own, and they take turns of equal steps while the others wait, so a
 noisy machine slows all alike. Compiling, warm-up and evaluation are not timed. The floor is measured
-in the same turns. With --late, the peer is a long run of the same job, resumed in a scratch folder.
+in the same rounds, and so are the turns on shared cores: two runs at once, and one beside a busy process.
 """
 
 import argparse
-import importlib
+import importlib.util
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
 
-PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "late": "noeira, late"}
-STEPS = 100_000_000  # never reached
+import bench_jobs
+from bench_jobs import JOBS
+
+TITLES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rltools": "RLtools"}
 EARLY = 20_000  # where the turns start, beside a late run
+REST = 0.3  # idle threads spin for a moment before they sleep
+ENVIRONMENT = dict(os.environ)  # from before noeira is imported, so that its thread settings do not reach its peers
 
 
-class Job(NamedTuple):
-    """One training job, as each library is told it."""
+class Worker:
+    """A process that trains the job with one library. Making it waits for its warm-up, and `stack` ends it."""
 
-    arguments: str
-    algorithm: str
-    env_id: str
-    num_envs: int
-    settings: dict
-    first_timed: int
-    turn: int
-    """For PPO, a whole number of batches."""
-    peers: tuple[str, ...] = ("sb3",)
+    def __init__(self, command: list[str], folder: Path, stack: ExitStack, checkout: Path | None = None) -> None:
+        self.log, self.peak = stack.enter_context(tempfile.TemporaryFile("w+")), 0.0  # noqa: SIM115
+        environment = ENVIRONMENT | ({"PYTHONPATH": str(checkout.absolute())} if checkout else {})
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        command = [sys.executable, bench_jobs.__file__, *command]
+        self.process = stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes))
+        stack.callback(self.process.kill)
+        self._rate()
 
+    def turn(self) -> float:
+        """Train for one turn, and return the steps a second."""
+        print(file=self.process.stdin, flush=True)
+        return self._rate()
 
-REPLAY = {"buffer_size": 1_000_000, "gamma": 0.99, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}
-ACTOR_CRITIC = REPLAY | {"learning_rate": 3e-4, "learning_starts": 10_000, "batch_size": 256, "tau": 0.005}
-ACTOR_CRITIC |= {"gradient_steps": 32}
-DQN = REPLAY | {"learning_rate": 5e-4, "learning_starts": 1_000, "batch_size": 128, "gradient_steps": 4, "n_steps": 3}
-DQN |= {"target_update_interval": 256, "exploration_fraction": 10_000 / STEPS, "exploration_final_eps": 0.04}
-PPO = {"n_steps": 64, "n_epochs": 10, "policy_kwargs": {"net_arch": [64, 64]}}
-CHEETAH_PPO = {"batch_size": 256, "learning_rate": 3e-4, "gamma": 0.98, "gae_lambda": 0.92}
-CHEETAH_PPO["policy_kwargs"] = PPO["policy_kwargs"] | {"log_std_init": -1}
-CHEETAH = "HalfCheetah-v5", 32
-JOBS = {
-    "sac": Job("", "SAC", *CHEETAH, ACTOR_CRITIC | {"ent_coef": "auto_0.2"}, 11_000, 1_000, ("sb3", "sbx")),
-    "td3": Job("agent=td3", "TD3", *CHEETAH, ACTOR_CRITIC, 11_000, 1_000),
-    "dqn": Job("env=cartpole agent=dqn", "DQN", "CartPole-v1", 8, DQN, 4_000, 4_000),
-    "ppo": Job("agent=ppo", "PPO", *CHEETAH, PPO | CHEETAH_PPO, 20_480, 20_480),
-    "ppo_cartpole": Job(
-        "env=cartpole agent=ppo env.num_envs=1024",
-        *(
-            "PPO",
-            "CartPole-v1",
-            1024,
-            PPO | {"batch_size": 8_192, "learning_rate": 1e-3, "n_epochs": 4},
-            131_072,
-            131_072,
-        ),
-    ),
-}
+    def _rate(self) -> float:
+        if not (line := self.process.stdout.readline()):
+            self.log.seek(0)
+            sys.exit(f"{' '.join(self.process.args[2:])} failed:\n{self.log.read()[-2000:]}")
+        rate, self.peak = map(float, line.split())
+        return rate
 
 
-class Turns:
-    """A worker's side: it reports a rate after each turn, and waits to be told to go on."""
+def slower_of_pair(pair: tuple[Worker, Worker]) -> float:
+    """The rate of the slower of two turns at once. The faster worker goes on training until the slower one is done."""
+    first_done, both_done = threading.Lock(), threading.Event()
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.pipe = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)  # the libraries' own output goes to the log
-        self.step, self.began = 0, time.perf_counter()
+    def run(worker: Worker) -> float:
+        try:
+            rate = worker.turn()
+        finally:
+            if not first_done.acquire(blocking=False):
+                both_done.set()
+        while not both_done.is_set():
+            worker.turn()
+        return rate
 
-    def reached(self, step: int) -> None:
-        if step < self.job.first_timed or step // self.job.turn == self.step // self.job.turn:
-            return
-        rate = (step - self.step) / (time.perf_counter() - self.began)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(rate, peak, file=self.pipe, flush=True)
-        if not sys.stdin.readline():
-            os._exit(0)
-        self.step, self.began = step, time.perf_counter()
+    with ThreadPoolExecutor(2) as threads:
+        return min(threads.map(run, pair))
 
 
-def work(job: Job, name: str, device: str, late: Path | None) -> None:
-    """Train the job with one library."""
-    turns = Turns(job._replace(first_timed=EARLY) if late else job)
-    if name in ("noeira", "late"):
-        from noeira_cli import load_config, train
-
-        own = [f"resume={late}", "run_dir=resumed"] if name == "late" else job.arguments.split()
-        quiet = ["trainer.eval_every=0", "trainer.checkpoint_every=0", f"trainer.log_every={job.turn}", "logger=none"]
-        arguments = [*own, *quiet, f"total_steps={STEPS}", f"device={device}"]
-        train(load_config(arguments), lambda row: turns.reached(row["step"]))
-    else:
-        model = peer(job, name, device)
-        model.learn(STEPS, callback=lambda *_: turns.reached(model.num_timesteps) or True)
-
-
-def peer(job: Job, name: str, device: str) -> Any:
-    """The job as a model of Stable-Baselines3 or SBX."""
-    import numpy as np
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.noise import NormalActionNoise
-    from stable_baselines3.common.vec_env import VecNormalize
-
-    algorithm = getattr(importlib.import_module("sbx" if name == "sbx" else "stable_baselines3"), job.algorithm)
-    env, settings = make_vec_env(job.env_id, job.num_envs, seed=0), dict(job.settings)
-    if job.algorithm == "PPO":
-        env = VecNormalize(env)
-    if job.algorithm == "TD3":
-        settings["action_noise"] = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
-    return algorithm("MlpPolicy", env, seed=0, device=device, **settings)
+def beside_busy(worker: Worker) -> float:
+    """The rate of a turn while another process keeps one core busy."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return worker.turn()
+        finally:
+            busy.kill()
 
 
 def help_seconds() -> float:
@@ -138,64 +103,78 @@ def print_floor(flops: float, speeds: list[float], products: list[list[float]]) 
     print(f"share of the floor: {spread(shares, '.0%')}")
 
 
-def compare(job: str, rounds: int, device: str, late: Path | None, folder: Path) -> None:
-    """Start the workers one by one, then let them take turns."""
+def ratios(rates: list[float], others: list[float]) -> list[float]:
+    """Round by round."""
+    return [rate / other for rate, other in zip(rates, others, strict=True)]
+
+
+def start_workers(flags: argparse.Namespace, folder: Path, stack: ExitStack) -> dict[str, list[Worker]]:
+    """Start the workers one by one. Those that are also measured on shared cores come in pairs."""
+    job = JOBS[flags.job]
+    own = [*job.arguments.split(), *flags.overrides]
+    plans = {"noeira": ("noeira", own, None)}
+    if flags.late:
+        plans["noeira, late"] = "noeira", [f"resume={flags.late.absolute()}"], None
+    if flags.before:
+        plans["noeira, before"] = "noeira", own, flags.before
+    for peer in job.peers if flags.peers is None and not flags.late else flags.peers or ():
+        if peer == "rltools" and not importlib.util.find_spec(peer):
+            print("RLtools is left out: the bench extra installs it only for Linux on x86-64.")
+        else:
+            plans[TITLES[peer]] = peer, [], None
+    workers = {}
+    for name, (library, arguments, checkout) in plans.items():
+        print(f"warming up {name} ...", flush=True)
+        command = [flags.job, library, flags.device, str(EARLY if flags.late else job.first_timed), *arguments]
+        paired = library in ("noeira", "sbx") and not (flags.alone or flags.late)
+        workers[name] = [Worker(command, folder, stack, checkout) for _ in range(1 + paired)]
+    return workers
+
+
+def compare(flags: argparse.Namespace, folder: Path) -> None:
+    """Let the workers take turns, and print the tables."""
     from floor import Floor
 
-    floor, products = Floor([*JOBS[job].arguments.split(), f"device={device}"]), []
-    workers: dict[str, subprocess.Popen[str]] = {}
-
-    def turn(name: str) -> tuple[float, float]:
-        line = workers[name].stdout.readline()
-        if not line:
-            sys.exit(f"{name} failed:\n{(folder / name).read_text()[-2000:]}")
-        rate, peak = map(float, line.split())
-        return rate, peak
-
-    rates: dict[str, list[float]] = {name: [] for name in ("noeira", *(["late"] if late else JOBS[job].peers))}
-    peaks = {}
-    try:
-        for name in rates:
-            print(f"warming up {name} ...", flush=True)
-            command = [sys.executable, __file__, "--job", job, "--worker", name, "--device", device]
-            command += ["--late", str(late.absolute())] if late else []
-            with (folder / name).open("w") as log:
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-                workers[name] = subprocess.Popen(command, cwd=folder, text=True, **pipes)
-            turn(name)
-        for index in range(rounds):
-            time.sleep(0.3)
+    floor, products = Floor([*JOBS[flags.job].arguments.split(), *flags.overrides, f"device={flags.device}"]), []
+    alone, pair, busy = defaultdict(list), defaultdict(list), defaultdict(list)
+    with ExitStack() as stack:
+        workers = start_workers(flags, folder, stack)
+        for index in range(flags.rounds):
+            time.sleep(REST)
             products.append(floor.rates())
-            for name, worker in workers.items():
-                time.sleep(0.3)  # idle threads spin for a moment before they sleep
-                print(file=worker.stdin, flush=True)
-                rate, peaks[name] = turn(name)
-                rates[name].append(rate)
-            print(f"round {index + 1}:", *(f"{name} {values[-1]:.0f}" for name, values in rates.items()), flush=True)
-    finally:
-        for worker in workers.values():
-            worker.kill()
-            worker.wait()
+            for name, (worker, *twin) in workers.items():
+                time.sleep(REST)
+                alone[name].append(worker.turn())
+                if twin:
+                    pair[name].append(slower_of_pair((worker, *twin)))
+                    busy[name].append(beside_busy(worker))
+            print(
+                f"round {index + 1}:", "; ".join(f"{name} {rates[-1]:.0f}" for name, rates in alone.items()), flush=True
+            )
 
-    print(f"\n{'':18} {'steps/s':>8} {'peak GB':>8}  noeira's ratio: median (range)")
-    for name, values in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates["noeira"], values, strict=True)]
-        ratio = spread(ratios, ".2f") if name in PEERS else ""
-        print(f"{PEERS.get(name, name):18} {statistics.median(values):8.0f} {peaks[name] / 1e9:8.2f}  {ratio}")
-    print_floor(floor.flops_per_step, rates["noeira"], products)
+    print(f"\n{'alone':18} {'steps/s':>9} {'peak GB':>8}  noeira's ratio: median (range)")
+    for name, rates in alone.items():
+        ratio = spread(ratios(alone["noeira"], rates), ".2f") if name != "noeira" else ""
+        print(f"{name:18} {statistics.median(rates):9.0f} {workers[name][0].peak / 1e9:8.2f}  {ratio}")
+    for title, shared in {"slower of a pair": pair, "beside a busy one": busy}.items():
+        if shared:
+            print(f"\n{title:18} {'steps/s':>9}  share of its speed alone")
+        for name, rates in shared.items():
+            print(f"{name:18} {statistics.median(rates):9.0f}  {spread(ratios(rates, alone[name]), '.0%')}")
+    print()
+    print_floor(floor.flops_per_step, alone["noeira"], products)
     print(f"noeira --help: {help_seconds():.2f} s")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="for noeira alone, such as trainer.compile=false")
     parser.add_argument("--job", choices=JOBS, default="sac")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--late", type=Path, metavar="RUN")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    flags = parser.parse_args()
-    if flags.worker:
-        work(JOBS[flags.job], flags.worker, flags.device, flags.late)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(flags.job, flags.rounds, flags.device, flags.late, Path(scratch))
+    parser.add_argument("--peers", nargs="*", choices=TITLES, help="in place of the job's own")
+    parser.add_argument("--alone", action="store_true", help="leave out the turns on shared cores")
+    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="also run another checkout of noeira")
+    parser.add_argument("--late", type=Path, metavar="RUN", help="compare with a long run, resumed in a scratch folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(parser.parse_args(), Path(scratch))
