@@ -23,9 +23,10 @@ Engine._worth_compiling = lambda self, steps: worth_compiling(self, steps) - {"c
 """
 
 
-def main(runs: int, patience: float, changes: str, root: Path) -> int:
-    """Return how many runs stalled or failed. Both ranks run the Python code `changes` as they start."""
-    (root / "sitecustomize.py").write_text(f"import sys\nif 'noeira_cli' in str(sys.orig_argv): exec({changes!r})")
+def main(runs: int, patience: float, root: Path) -> int:
+    """Return how many runs stalled or failed. Both ranks run `EAGER_COLLECTING` as they start."""
+    at_start = f"import sys\nif 'noeira_cli' in str(sys.orig_argv): exec({EAGER_COLLECTING!r})"
+    (root / "sitecustomize.py").write_text(at_start)
     environment, stalls = os.environ | {"PYTHONPATH": str(root)}, 0
     for seed in range(runs):
         folder, began = root / str(seed), time.monotonic()
@@ -47,4 +48,4 @@ if __name__ == "__main__":
     parser.add_argument("--patience", type=float, default=300, help="seconds for each run")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(1 if main(flags.runs, flags.patience, EAGER_COLLECTING, Path(scratch)) else 0)
+        sys.exit(1 if main(flags.runs, flags.patience, Path(scratch)) else 0)

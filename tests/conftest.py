@@ -6,9 +6,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 os.environ.setdefault("NOEIRA_CACHE_DIR", str(ROOT / ".pytest_cache" / "compiled"))
-# The code that calls the loops does no arithmetic, and takes a third less time to build unoptimised.
-os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
-os.environ["AOT_INDUCTOR_ENABLE_LINE_TABLES"] = "0"
 gc.set_threshold(50_000)  # composing and tracing make many small objects, and the default collects after every 700
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # Tests talk only to servers that they start, whatever the developer's own settings are.

@@ -15,7 +15,7 @@ from noeira_cli.envs.checks.finding import Finding
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.physics import backends
-from noeira_cli.envs.task import Task
+from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.kernels.trace import trace
@@ -112,7 +112,7 @@ def find_faults(spare: Env) -> list[Finding]:
 
 def check_task(env: Env, device: torch.device, warn: Warn) -> None:
     """Check a user's task that will step on `device`. One that cannot be traced or captured still trains, eagerly."""
-    if type(env.task).__module__.startswith("noeira_cli."):
+    if is_built_in(env.task):
         return
     name, joins_kernels = type(env.task).__name__, env.traceable or device.type == "cuda"
     how = "more slowly" if env.task.external else "eagerly, on the host"

@@ -111,3 +111,8 @@ class Task(nn.Module):
     def bytes_per_env(self) -> int:
         """The memory that one copy needs beyond its buffers."""
         return self.working_bytes + (_EXTERNAL_BYTES if self.external else 0)
+
+
+def is_built_in(task: Task) -> bool:
+    """Whether its class is one of noeira's own. A user's subclass of one is not."""
+    return type(task).__module__.startswith("noeira_cli.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.task import is_built_in
 from noeira_cli.hardware.transfers import Download, Upload
 from noeira_cli.observations import assign, each, register
 from noeira_cli.training.learners.base import Learner, Outcome
@@ -63,10 +64,7 @@ class Collector(nn.Module):
 
         A user's task is left eager: it may keep state in Python that changes too seldom for a check to see.
         """
-        task = self.env.task
-        return (
-            self.command.is_cpu and type(task).__module__.startswith("noeira_cli.") and bool(task.simulator_tensors())
-        )
+        return self.command.is_cpu and is_built_in(self.env.task) and bool(self.env.task.simulator_tensors())
 
     def agent_state(self) -> dict[str, Tensor]:
         """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""
