@@ -116,6 +116,9 @@ class OffPolicyAgent(Agent):
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
         """Return actions with exploration. It may write `memory`, [B, layout.memory_size], zeroed between episodes."""
 
+    def observe(self, reward: Tensor, valid: Tensor, memory: Tensor) -> None:
+        """See a step's rewards, [B], before `memory` is zeroed for the episodes that it ended. Most agents need not."""
+
     @abstractmethod
     def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         """Learn from one batch. Returns scalars to log and, for transitions, each one's `td_error`."""

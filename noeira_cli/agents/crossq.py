@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import OffPolicyAgent, Problem, mode
+from noeira_cli.agents.base import Problem, mode
 from noeira_cli.agents.critics import q_values, regression
+from noeira_cli.agents.soft import SoftActorCritic
 from noeira_cli.networks.factory import Network, Networks, Renormalisable
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble
@@ -18,12 +19,8 @@ from noeira_cli.ranges import Amount, Beta, Count, Fraction, LearningRate, Membe
 from noeira_cli.replay.uniform import Batch
 
 
-class CrossQ(OffPolicyAgent):
+class CrossQ(SoftActorCritic):
     """Each network uses and updates batch statistics only in the forward pass that trains it."""
-
-    privileged_critic = True
-    fixed = ("critics", "initial_alpha")
-    metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
 
     def __init__(
         self,
@@ -58,12 +55,6 @@ class CrossQ(OffPolicyAgent):
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor), betas), Adam(trainable(self.critics), betas)
 
-    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
-        return self.actor.sample(obs)[0]
-
-    def greedy(self) -> nn.Module:
-        return self.actor
-
     def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         alpha = self.alpha(step)
         logged = self._update_critics(batch, alpha, step)
@@ -85,8 +76,5 @@ class CrossQ(OffPolicyAgent):
     def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
         action, log_prob = self.actor.sample(obs)
         with mode(self.critics, training=False):
-            loss = (alpha * log_prob - q_values(self.critics, obs, action).amin(0)).mean()
-        self.actor_adam.minimise(loss, self.actor, self.actor_lr(step))
-        entropy = -log_prob.detach().mean()
-        self.alpha.tune(entropy, step)
-        return {"policy_loss": loss, "entropy": entropy}
+            q = q_values(self.critics, obs, action)
+        return self.step_actor(q.amin(0), log_prob, alpha, step)

@@ -3,10 +3,11 @@
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noeira_cli.agents.base import OffPolicyAgent, Problem
+from noeira_cli.agents.base import Problem
 from noeira_cli.agents.critics import q_values, regression
+from noeira_cli.agents.soft import SoftActorCritic
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import SquashedGaussian
@@ -18,12 +19,8 @@ from noeira_cli.ranges import Amount, Count, Fraction, LearningRate, Members, Po
 from noeira_cli.replay.uniform import Batch
 
 
-class SAC(OffPolicyAgent):
+class SAC(SoftActorCritic):
     """Each update trains the critics, every `actor_delay` updates the actor and temperature, and then the targets."""
-
-    privileged_critic = True
-    fixed = ("critics", "initial_alpha")
-    metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
 
     def __init__(
         self,
@@ -57,12 +54,6 @@ class SAC(OffPolicyAgent):
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critics))
 
-    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
-        return self.actor.sample(obs)[0]
-
-    def greedy(self) -> nn.Module:
-        return self.actor
-
     def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         alpha = self.alpha(step)
         logged = self._update_critics(batch, alpha, step)
@@ -84,8 +75,4 @@ class SAC(OffPolicyAgent):
     def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
         action, log_prob = self.actor.sample(obs)
         q = q_values(self.critics, obs, action)
-        loss = (alpha * log_prob - (q.amin(0) if self.actor_q == "min" else q.mean(0))).mean()
-        self.actor_adam.minimise(loss, self.actor, self.actor_lr(step))
-        entropy = -log_prob.detach().mean()
-        self.alpha.tune(entropy, step)
-        return {"policy_loss": loss, "entropy": entropy}
+        return self.step_actor(q.amin(0) if self.actor_q == "min" else q.mean(0), log_prob, alpha, step)

@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
 from noeira_cli.agents.base import Agent
+from noeira_cli.agents.flashsac import FlashNetwork, FlashSAC
 from noeira_cli.config import classes, policies
 from noeira_cli.config.arguments import MISSING, MissingError, check_arguments, check_value
 from noeira_cli.config.sources import Sources
@@ -37,7 +38,7 @@ PARTS: dict[str, tuple[str, type, int]] = {
 """For each section that builds a class: the key that names it, its base, and how many arguments the builder passes."""
 
 _REPLAYS = {
-    "transitions": "replay=uniform, replay=n_step or replay=prioritised",
+    "transitions": "replay=uniform, replay=n_step, replay=prioritised or replay=recency",
     "sequences": "replay=sequence",
     "rollouts": "replay=rollout",
 }
@@ -187,6 +188,8 @@ def _refuse_mismatched_parts(config: Config) -> None:
     if issubclass(network, WorldModel) != agent.plans:
         fitting = "network=mlp" if issubclass(network, WorldModel) else "network=tdmpc2_5m or network=tdmpc2_1m"
         raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
+    if issubclass(network, FlashNetwork) and not issubclass(agent, FlashSAC):
+        raise UsageError(f"network={names['network']} is for agent=flashsac. Use that agent, or network=mlp.")
     if agent.replay_kind == "rollouts" and config["network"].get("dropout"):
         raise UsageError("network.dropout would make PPO's policy differ from the one that acted. Use 0.")
     if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:

@@ -24,9 +24,17 @@ class SquashedGaussian(nn.Module):
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """A reparameterised action and its log-density."""
-        mean, log_std = self.body(obs).chunk(2, dim=-1)
-        log_std = log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
-        noise = torch.randn(mean.shape, device=mean.device)
+        return self.squash(self.body(obs))
+
+    def bound(self, log_std: Tensor) -> Tensor:
+        """Keep the body's log standard deviations within limits."""
+        return log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
+
+    def squash(self, outputs: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The action and log-density for the body's `outputs`, and standard normal `noise`, by default fresh."""
+        mean, log_std = outputs.chunk(2, dim=-1)
+        log_std = self.bound(log_std)
+        noise = torch.randn(mean.shape, device=mean.device) if noise is None else noise
         raw = mean + log_std.exp() * noise
         gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
         # log(1 - tanh²), in a form that stays exact where tanh rounds to 1.

@@ -89,9 +89,12 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if weight.shape[-1] == 1:
         # BLAS is slow on one column, and a sum fuses with the ReLU before it, forwards and backwards.
         return (x * weight.mT).sum(-1, keepdim=True) + bias
-    if weight.dim() == 3:
-        return torch.bmm(x.expand(len(weight), -1, -1), weight) + bias
-    return x @ weight + bias
+    return product(x, weight) + bias
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by a matrix, [inputs, outputs], or by each of an ensemble's."""
+    return torch.bmm(x.expand(len(weight), -1, -1), weight) if weight.dim() == 3 else x @ weight
 
 
 class _Separate(nn.ModuleList):
@@ -105,10 +108,12 @@ def ensemble(modules: Sequence[nn.Module]) -> nn.Module:
 
     MLPs are stacked, so that each layer of the ensemble is one batched matrix product.
     """
-    stacked = modules[0]
-    if type(stacked) is not MLP:
-        return _Separate(modules)
-    states = [module.state_dict() for module in modules]
+    return stack(modules) if type(modules[0]) is MLP else _Separate(modules)
+
+
+def stack(modules: Sequence[nn.Module]) -> nn.Module:
+    """Return the first of these like modules, with each tensor replaced by a stack of all of theirs."""
+    stacked, states = modules[0], [module.state_dict() for module in modules]
     for name, first in stacked.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         # Not `torch.stack`: on the meta device, where a run's memory is estimated, it spends seconds on imports.

@@ -23,6 +23,55 @@ class LayerNorm(nn.Module):
         return layer_norm(x, x.shape[-1:]) * own(self.scale) + own(self.shift)
 
 
+class RMSNorm(nn.Module):
+    """Divides each row by its root mean square, and scales each column."""
+
+    EPS = 1e-6
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + self.EPS).rsqrt() * self.scale
+
+
+class BatchNorm(nn.Module):
+    """`nn.BatchNorm1d`, with parameters that can be stacked in an ensemble, and statistics over all replicas.
+
+    It finds the mean and the mean square in one pass, which is accurate for values near 0, such as a layer's.
+    `raw_inputs` may be far from 0, so they are centred first.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    MOMENTUM, EPS = 0.01, 1e-5
+
+    def __init__(self, width: int, raw_inputs: bool = False) -> None:
+        super().__init__()
+        self.raw_inputs = raw_inputs
+        self.scale, self.shift = nn.Parameter(torch.ones(1, width)), nn.Parameter(torch.zeros(1, width))
+        self.register_buffer("mean", torch.zeros(1, width))
+        self.register_buffer("variance", torch.ones(1, width))
+
+    def forward(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Return the normalised `rows`. In training, the statistics are those of all rows."""
+        x, mean, variance = x.to(self.scale.dtype), self.mean, self.variance
+        if self.training:
+            origin = replicas.mean(x.detach().mean(-2, keepdim=True)) if self.raw_inputs else 0
+            centred = x - origin if self.raw_inputs else x
+            offset, square = (replicas.mean(each.mean(-2, keepdim=True)) for each in (centred, centred * centred))
+            mean, variance = origin + offset, (square - offset * offset).clamp(min=0)
+            with torch.no_grad():
+                count = x.shape[-2] * replicas.count()
+                self.mean += self.MOMENTUM * (mean - self.mean)
+                self.variance += self.MOMENTUM * (variance * (count / max(count - 1, 1)) - self.variance)
+        gain = self.scale * (variance + self.EPS).rsqrt()
+        if self.raw_inputs:
+            return (x[..., rows, :] - mean) * gain + self.shift
+        return x[..., rows, :] * gain + (self.shift - mean * gain)
+
+
 class BatchRenorm(nn.Module):
     """Batch renormalisation (Ioffe, 2017). For its first `warm_up` training passes it is batch norm."""
 

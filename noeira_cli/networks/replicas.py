@@ -1,4 +1,4 @@
-"""Sums and means over the processes of a data-parallel run. With one process they change nothing.
+"""Sums, means and maxima over the processes of a data-parallel run. With one process they change nothing.
 
 They are torch's functional collectives, so they can be traced, compiled and captured inside a kernel.
 """
@@ -38,6 +38,12 @@ def total(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     collectives, joined = torch.ops._c10d_functional, torch.cat([tensor.flatten() for tensor in tensors])
     parts = collectives.wait_tensor(collectives.all_reduce(joined, "sum", _group.group_name))
     return [part.view(own.shape) for part, own in zip(parts.split([t.numel() for t in tensors]), tensors, strict=True)]
+
+
+def largest(x: Tensor) -> Tensor:
+    """A tensor's maximum over the replicas."""
+    collectives = torch.ops._c10d_functional
+    return x if _group is None else collectives.wait_tensor(collectives.all_reduce(x, "max", _group.group_name))
 
 
 def average(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

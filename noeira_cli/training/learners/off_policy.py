@@ -50,6 +50,7 @@ class OffPolicyLearner(AgentLearner):
     def store(self, outcome: Outcome) -> None:
         self.replay.add(Transitions(outcome.obs, self.action, *outcome[1:]))
         self.agent.normaliser.observe(self.vector(outcome.obs), outcome.valid)
+        self.agent.observe(outcome.reward, outcome.valid, self.memory)
         self.count_step(outcome.done)
 
     def update(self, actor_turn: bool = True) -> None:
