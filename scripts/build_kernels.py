@@ -28,6 +28,7 @@ SPECIAL = {
     "crossq": "network.hidden=[2048] network.actor_hidden=[256]",
     "ddpg": "network.hidden=[256] trainer.precision=bfloat16",
     "dqn": "env=cartpole",
+    "flashsac": "experiment=fast tuned=fast_gpu_untuned network.hidden=[256] network.actor_hidden=[128]",
     "redq": "network.hidden=[256]",
     "tdmpc2": "network.hidden=[512] agent.iterations=1 agent.horizon=1",
 }

@@ -22,6 +22,9 @@ def learn(name, part):
     torch.randn = lambda shape, **_: randn(SIZE, *shape[1:])[part]
     obs_size, action_size = agent.layout.observation_size, agent.layout.action_size
     agent.normaliser.observe(randn(SIZE, obs_size)[part], (torch.arange(SIZE) > 2)[part])
+    if name == "flashsac":
+        memory = torch.zeros(count, agent.layout.memory_size)
+        agent.observe(9 * randn(SIZE)[part] ** 5, (torch.arange(SIZE) > 2)[part], memory)
     if ppo:
         learner.replay.obs.copy_(randn(SIZE, 6, obs_size)[part])
         record = learner.replay.fields(learner.replay.records)
@@ -40,7 +43,7 @@ def learn(name, part):
 
 def save(file, part, sharing):
     with sharing:
-        torch.save({name: learn(name, part) for name in ("sac", "crossq", "td3", "dqn", "ppo")}, file)
+        torch.save({name: learn(name, part) for name in ("sac", "crossq", "flashsac", "td3", "dqn", "ppo")}, file)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ TINY += " trainer.compile=false trainer.eval_episodes=2 trainer.checkpoint_every
 OFF_POLICY = "agent.batch_size=16 replay.capacity=150 trainer.learning_starts=40 trainer.updates_per_step=2"
 OWN = {
     "crossq": f"{OFF_POLICY} network.actor_hidden=[16] agent.renorm_warm_up=10",
+    "flashsac": f"{OFF_POLICY} network.actor_hidden=[8] network.widening=2 agent.atoms=11",
     "redq": f"{OFF_POLICY} agent.actor_delay=3",
     "tdmpc2": f"{OFF_POLICY} network.latent=8 network.encoder_hidden=[16] agent.num_samples=12 agent.num_elites=4"
     " agent.num_pi_trajs=2 agent.iterations=2 agent.horizon=2 agent.episodic=true",
@@ -47,7 +48,8 @@ def tiny(*more, agent="sac"):
 
 def warm_up_from_zero(agent):
     """A schedule for the agent's main learning rate."""
-    return f"agent.{'learning_rate' if agent in ('ppo', 'tdmpc2') else 'critic_lr'}=[[0,0],[100,3e-3]]"
+    key = {"ppo": "learning_rate", "tdmpc2": "learning_rate", "flashsac": "lr"}.get(agent, "critic_lr")
+    return f"agent.{key}=[[0,0],[100,3e-3]]"
 
 
 def slow(*cases):

@@ -110,6 +110,13 @@ class FlashActor(SquashedGaussian):
         return -10 + 6 * (1 + log_std.tanh())
 
 
+class FlashTemperature(Temperature):
+    """Its loss is α · (entropy − target)."""
+
+    def gradient(self, excess_entropy: Tensor) -> Tensor:
+        return self.log_alpha.detach().exp() * excess_entropy
+
+
 class RewardScale(nn.Module):
     """The divisor that gives discounted returns a deviation of at most 1, and keeps them within the atoms."""
 
@@ -182,7 +189,7 @@ class FlashSAC(SoftActorCritic):
         self._project(self)
         self.targets = frozen_copy(self.critics)
         target_entropy = 0.5 * actions * math.log(2 * math.pi * math.e * target_std**2)
-        self.alpha = Temperature(alpha, initial_alpha, rate, target_entropy)
+        self.alpha = FlashTemperature(alpha, initial_alpha, rate, target_entropy)
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critics))
 
         self.reward_scale = RewardScale()

@@ -66,6 +66,8 @@ def make_hydra(sources: Sources) -> Hydra:
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     """Translate command-line arguments into Hydra overrides, adding the `env=` or `network=` that they imply."""
     keys = {overrides.split(argument)[0] for argument in arguments}
+    if "experiment=fast" in arguments:  # it chooses no env, and the size of whichever network is chosen
+        keys.remove("experiment")
     arguments = [_register_experiment_file(argument) for argument in arguments]
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]

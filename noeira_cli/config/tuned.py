@@ -18,6 +18,8 @@ from noeira_cli.report.display import command_line
 from noeira_cli.yaml_files import flatten, leaves, read_literal
 
 DEFAULT = "default"
+FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu_untuned"
+"""`tuned=fast` stands for one of the other two entries, by the run's device."""
 
 
 class Layer(NamedTuple):
@@ -43,6 +45,8 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
         task = _task(layers, composed)
     else:
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
+        if task == FAST and FAST_ON_CPU in table:
+            task = FAST_ON_GPU if _on_gpu(overrides.unquote(str(composed.get("device")))) else FAST_ON_CPU
         if agent is None and "tuned" in typed:
             raise UsageError("tuned= cannot apply, because this config extends no built-in agent. Drop it.")
         if agent and task not in (*table, DEFAULT):
@@ -54,6 +58,12 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
     settings |= _users_tuned_files(layers, agent, sources)
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
+
+
+def _on_gpu(device: str) -> bool:
+    from noeira_cli.hardware.gpu_faults import torch_faults  # it imports torch, which other configs do not wait for
+
+    return not torch_faults() if device == "auto" else device.startswith("cuda")
 
 
 def _own_keys(layers: Sequence[Layer], agent: str | None) -> set[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.agents.dqn import Argmax, Dueling
+from noeira_cli.agents.flashsac import FlashNetwork, NormalisedLayer, ResidualBlock
 from noeira_cli.agents.ppo import PPOPolicy
 from noeira_cli.envs.spaces import BoxActions, ChoiceActions
 from noeira_cli.errors import UsageError
@@ -14,7 +15,7 @@ from noeira_cli.export.portable import Portable
 from noeira_cli.networks.factory import FirstColumns
 from noeira_cli.networks.heads import Categorical, SquashedGaussian
 from noeira_cli.networks.mlp import MLP
-from noeira_cli.networks.norms import BatchRenorm, LayerNorm, Normaliser
+from noeira_cli.networks.norms import BatchNorm, BatchRenorm, LayerNorm, Normaliser, RMSNorm
 from noeira_cli.networks.world_model import SIMPLEX, SimNorm
 
 Step = dict[str, Any]
@@ -56,9 +57,18 @@ class Flat:
                 return [self._step("linear", name, weight=module.weight, bias=bias)]
             case MLP() if kind is MLP:
                 return self._mlp(module, name)
+            case FlashNetwork() if kind is FlashNetwork:
+                return self._flash_network(module, name)
+            case ResidualBlock():
+                layers = [*self._steps(module.up, f"{name}.up"), *self._steps(module.down, f"{name}.down")]
+                return [{"op": "keep"}, *layers, {"op": "add_kept"}]
+            case NormalisedLayer():
+                return [self._product(module.weight, name), *self._steps(module.norm, f"{name}.norm"), {"op": "relu"}]
+            case RMSNorm():
+                return [self._step("rms_norm", name, scale=module.scale[0])]
             case LayerNorm():
                 return [self._step("layer_norm", name, scale=module.scale[0], shift=module.shift[0])]
-            case BatchRenorm():
+            case BatchNorm() | BatchRenorm():
                 scale = module.scale / (module.variance + module.EPS).sqrt()
                 return [self._step("affine", name, scale=scale[0], shift=(module.shift - scale * module.mean)[0])]
             case Normaliser():
@@ -93,6 +103,16 @@ class Flat:
                 steps += self._steps(mlp.norms[index], f"{name}.norm{index}") if mlp.norms else []
                 steps.append({"op": mlp.activation.__name__})
         return steps
+
+    def _flash_network(self, network: FlashNetwork, name: str) -> list[Step]:
+        steps = self._steps(network.input_norm, f"{name}.input_norm")
+        steps += [] if network.embedding is None else [self._product(network.embedding, f"{name}.embedding")]
+        steps += [step for index, block in enumerate(network.blocks) for step in self._steps(block, f"{name}.{index}")]
+        steps += self._steps(network.output_norm, f"{name}.output_norm")
+        return [*steps, self._step("linear", f"{name}.head", weight=network.head.T, bias=network.bias[0])]
+
+    def _product(self, weight: Tensor, name: str) -> Step:
+        return self._step("linear", name, weight=weight.T, bias=torch.zeros(weight.shape[1]))
 
     def _actor_critic(self, policy: PPOPolicy) -> list[Step]:
         """Return a PPO policy's steps. The unused log std and value head are stored too, to keep PufferLib's order."""

@@ -38,10 +38,14 @@ class BinPolicy:
         self.steps = [{key: load(value) for key, value in step.items()} for step in self.layout["steps"]]
 
     def __call__(self, obs: np.ndarray, state: np.ndarray | None = None) -> Any:
-        x = np.asarray(obs, np.float64)
+        x = kept = np.asarray(obs, np.float64)
         for step in self.steps:
             if step["op"] == "lstm":
                 x, state = _lstm(step, x, np.zeros((len(x), self.layout["state_size"])) if state is None else state)
+            elif step["op"] == "keep":  # the start of a residual block
+                kept = x
+            elif step["op"] == "add_kept":
+                x = x + kept
             else:
                 x = _apply(step, x)
         return (x, state) if self.layout["state_size"] else x
@@ -67,6 +71,8 @@ def _apply(step: dict[str, Any], x: np.ndarray) -> np.ndarray:
         case "layer_norm":
             standardised = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
             return standardised * step["scale"] + step["shift"]
+        case "rms_norm":
+            return x / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-6) * step["scale"]
         case "softmax":
             groups = x.reshape(len(x), -1, step["group"])
             powers = np.exp(groups - groups.max(2, keepdims=True))

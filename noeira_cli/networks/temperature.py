@@ -33,6 +33,11 @@ class Temperature(nn.Module):
         return self.log_alpha.detach().exp() if self.schedule is None else self.schedule(step).float()
 
     def tune(self, entropy: Tensor, step: Tensor) -> None:
-        """Take one step on the loss log α · (entropy − target), unless α follows a schedule."""
+        """Take one step towards the target entropy, unless α follows a schedule."""
         if self.schedule is None:
-            self.adam.step([self.log_alpha], [replicas.mean(entropy) - self.target_entropy], self.lr(step))
+            gradient = self.gradient(replicas.mean(entropy) - self.target_entropy)
+            self.adam.step([self.log_alpha], [gradient], self.lr(step))
+
+    def gradient(self, excess_entropy: Tensor) -> Tensor:
+        """The gradient, in log α, of the loss log α · (entropy − target)."""
+        return excess_entropy

@@ -80,6 +80,32 @@ def test_what_applies(arguments, expected):
     assert {key: config[key] for key in expected} == expected
 
 
+def test_the_fast_recipe_is_the_same_for_every_task():
+    implied = {"env.id=Pendulum-v1": "gymnasium", "env.model=robot.xml": "locomotion", "env.task=a.py:A": "custom"}
+    tasks = {f"env={name}": name for name in Sources().files("env")} | implied
+    settings = []
+    for task, name in tasks.items():
+        config = resolved(f"experiment=fast device=cpu {task}")
+        assert config["env.name"] == name
+        settings.append({key: value for key, value in config.items() if key == "env.num_envs" or key[:4] != "env."})
+    assert all(each == settings[0] for each in settings)
+
+
+@pytest.mark.parametrize(
+    ("device", "has_gpu", "entry", "envs"),
+    [
+        ("auto", False, "fast_cpu", 16),
+        ("cpu", True, "fast_cpu", 16),
+        ("auto", True, "fast_gpu_untuned", 1_024),
+        ("cuda:1", False, "fast_gpu_untuned", 1_024),
+    ],
+)
+def test_the_fast_recipe_follows_the_device(monkeypatch, device, has_gpu, entry, envs):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    config = resolved(f"experiment=fast device={device}")
+    assert (config["tuned"], config["env.num_envs"]) == (f"flashsac/{entry}", envs)
+
+
 def test_an_unknown_entry_is_refused():
     with pytest.raises(UsageError, match="Did you mean tuned=pendulum"):
         load_config(["tuned=pendulm"])
@@ -134,7 +160,7 @@ def test_a_project_with_a_config_and_a_checkpoints_folder_is_not_taken_for_a_run
 def test_a_table_names_only_real_tasks_and_real_settings(agent):
     known = resolved(f"agent={agent}")
     for task, entry in read_literal(Sources().files("tuned")[agent]).items():
-        assert task in {"default", *Sources().files("env")}
+        assert task in {"default", "fast_cpu", "fast_gpu_untuned", *Sources().files("env")}
         assert entry.keys() <= known.keys()
 
 

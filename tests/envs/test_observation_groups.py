@@ -71,7 +71,11 @@ def test_the_critic_learns_from_a_group_that_the_actor_never_sees(agent):
 
 @pytest.mark.parametrize(
     ("agent", "more"),
-    [("sac", ""), ("td3", ""), ("crossq", ""), ("ppo", ""), ("ppo", "agent.shared_encoder=true"), ("ppo", LSTM)],
+    [
+        *((agent, "") for agent in ("sac", "td3", "crossq", "flashsac", "ppo")),
+        ("ppo", "agent.shared_encoder=true"),
+        ("ppo", LSTM),
+    ],
 )
 def test_no_action_depends_on_a_critic_only_group_and_the_export_takes_only_the_actors(cli, agent, more):
     job = tiny(*SECRET, "network.normalize_obs=true", *more.split(), agent=agent)

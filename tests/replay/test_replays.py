@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from noeira_cli.observations import GroupSpec, as_vector
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.prioritised import PrioritisedReplay, SumTree
+from noeira_cli.replay.recency import RecencyReplay
 from noeira_cli.replay.sequence import SequenceReplay
 from noeira_cli.replay.uniform import UniformReplay
 
@@ -51,7 +52,7 @@ def fill(replay, history):
     return replay.sample(500, 0.9, STEP)[0]
 
 
-@pytest.mark.parametrize("kind", [UniformReplay, PrioritisedReplay])
+@pytest.mark.parametrize("kind", [UniformReplay, PrioritisedReplay, RecencyReplay])
 @given(HISTORIES, st.integers(1, 4), st.integers(ENVS, 12))
 def test_n_step_transitions_stop_at_their_episodes_end(kind, history, n_step, capacity):
     replay = kind(Layout(ENVS, 1, 1), capacity, n_step)
@@ -114,6 +115,19 @@ def test_sampling_is_uniform():
     replay.add(numbered(0, ["goes on"] * 10))
     counts = replay.sample(100_000, 0.9, STEP)[0].obs[:, 0].long().bincount()
     assert ((counts - 10_000) ** 2 / 10_000).sum() < 27.9  # chi-squared, 9 degrees of freedom, p = 0.001
+
+
+@given(st.integers(1, 12), st.integers(ENVS, 20), st.integers(1, 40), st.floats(0.01, 1))
+def test_recency_draws_each_age_by_the_area_under_its_weight(steps, capacity, horizon, floor):
+    torch.manual_seed(0)
+    replay = RecencyReplay(Layout(ENVS, 1, 1), capacity, horizon=horizon, floor=floor)
+    for time in range(steps):
+        replay.add(numbered(ENVS * time, ["goes on"] * ENVS))
+    stored = min(ENVS * steps, capacity)
+    ages = np.arange(stored)[:, None] + (np.arange(1000) + 0.5) / 1000
+    weights = np.maximum(floor, 1 - ages / horizon).mean(1)
+    drawn = ENVS * steps - 1 - replay.sample(40_000, 0.9, STEP)[0].obs[:, 0].long()
+    np.testing.assert_allclose(drawn.bincount(minlength=stored) / 40_000, weights / weights.sum(), atol=0.01)
 
 
 @given(st.sampled_from([1, 32, 33, 1500]), st.data())

@@ -142,7 +142,7 @@ def test_a_failing_logger_does_not_stop_training(capsys):
     assert capsys.readouterr().err.count("Broken failed") == 1
 
 
-@pytest.mark.parametrize("agent", ["sac", "td3", "redq", "crossq", "dqn", "ppo"])
+@pytest.mark.parametrize("agent", ["sac", "td3", "redq", "crossq", "flashsac", "dqn", "ppo"])
 def test_a_users_network_class_serves_every_agent(agent):
     job = [argument for argument in tiny("run_dir=run", agent=agent) if not argument.startswith("network.")]
     result = run([*job, f"network._target_={TASKS}:Tiny", "network.width=7", "network.normalize_obs=true"])

@@ -49,7 +49,7 @@ def torchrun(*command, nodes=1):
 def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
     torchrun(str(ROOT / "tests" / "joined_batch.py"))
     first, second = (torch.load(f"node0/rank{rank}.pt") for rank in range(2))
-    assert set(first) == {"sac", "crossq", "td3", "dqn", "ppo"}
+    assert set(first) == {"sac", "crossq", "flashsac", "td3", "dqn", "ppo"}
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first, torch.load("node0/alone.pt"), atol=2e-5, rtol=1e-4)
 

@@ -1,0 +1,46 @@
+# FlashSAC's settings by task, and those of experiment=fast by device.
+default:
+  trainer.learning_starts: 10_000
+pendulum:
+  total_steps: 10_000
+  trainer.learning_starts: 1_000
+  trainer.eval_every: 1_000
+  <<: &small_network
+    network.hidden: [128]
+    network.actor_hidden: [64]
+    network.widening: 2
+    agent.batch_size: 128
+    agent.lr: 1e-3
+reacher: &small_mujoco
+  total_steps: 100_000
+  trainer.learning_starts: 2_000
+  trainer.eval_every: 5_000
+  <<: *small_network
+inverted_pendulum: *small_mujoco
+inverted_double_pendulum: *small_mujoco
+custom: &unknown
+  total_steps: 100_000
+  trainer.learning_starts: 1_000
+  trainer.eval_every: 5_000
+gymnasium: *unknown
+swimmer:
+  agent.gamma: 0.9999  # a stroke pays off too late for 0.99
+fast_cpu:
+  total_steps: 300_000
+  env.num_envs: 16
+  trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
+  trainer.learning_starts: 5_000
+  replay.n_step: 3
+  <<: *small_network
+fast_gpu_untuned:  # the published settings for a GPU simulator. They have not run on a GPU here
+  total_steps: 50_000_000
+  env.num_envs: 1_024
+  trainer.updates_per_step: 2
+  trainer.learning_starts: 100_000
+  trainer.precision: bfloat16
+  trainer.log_every: 200_000
+  trainer.eval_every: 1_000_000
+  agent.batch_size: 2_048
+  replay.capacity: 10_000_000
+  replay.n_step: 3
+  replay.horizon: ${noeira.times:2000,${env.num_envs}}
