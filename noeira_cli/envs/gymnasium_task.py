@@ -15,6 +15,7 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.models import part_names, quiet
 from noeira_cli.envs.task import Task
+from noeira_cli.envs.tasks.dmc import task as dmc
 from noeira_cli.errors import UsageError, first_line
 
 
@@ -53,7 +54,8 @@ class GymnasiumTask(Task):
             self.render_fps = env.metadata.get("render_fps") or Task.render_fps
             return FlattenObservation(env)
         except (gymnasium.error.Error, ImportError, TypeError, NotImplementedError) as error:
-            raise UsageError(f"Gymnasium cannot make env.id={self.id}. {first_line(error)}") from None
+            hint = " For DeepMind Control's task, add env=dmc." * (self.id in dmc.IDS)
+            raise UsageError(f"Gymnasium cannot make env.id={self.id}. {first_line(error)}{hint}") from None
 
     def reset(self, mask: Tensor) -> None:
         drawn = torch.randint(2**62, (self.num_envs,)).tolist()

@@ -90,6 +90,7 @@ class MujocoTask(Task):
                 raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
             self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
         physics = BACKENDS[backend].load()(self.model, self.num_envs, self.physics.derived, device)
+        physics.fields_are_current = self.physics.fields_are_current
         physics.set_model_fields(self.physics.model_fields)
         self.physics, self.physics_backend = physics, BACKENDS[backend]
         self.to(physics.device)

@@ -9,6 +9,7 @@ from support import ON_MJX, ROOT, make_engine, play, prepared_engine, run, tiny
 
 from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics.mjx import MjxPhysics
+from noeira_cli.envs.tasks.dmc import task as dmc
 from noeira_cli.report.display import Silent
 from noeira_cli.training import loop
 from noeira_cli.training.loop import Loop
@@ -90,15 +91,17 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
 
 
 MUJOCO = set(Sources().files("env")) - {"cartpole", "pendulum", "tag", "custom", "gymnasium", "humanoid_v4"}
+ON_DMC = [f"dmc env.id={id}" for id in {domain: id for id, domain in dmc.IDS.items()}.values()]
 
 
-@pytest.mark.parametrize("name", sorted(MUJOCO))
+@pytest.mark.parametrize("name", sorted(MUJOCO - {"dmc"}) + ON_DMC)
 def test_every_built_in_task_is_captured_around_mjx(name, monkeypatch):
     """Compiling each model would take minutes, so noise stands in for the simulator."""
     calls = itertools.count()
     monkeypatch.setattr(MjxPhysics, "_exchange", lambda physics, *_: physics._rows.add_(1e-3 * (next(calls) % 5)))
+    monkeypatch.setattr(dmc, "POOL_SIZE", 8)
     model = [f"env.model={ROOT / 'examples/quadruped/scene.xml'}"] * (name == "locomotion")
-    job = tiny(f"env={name}", *model, "env.physics=mjx", "env.max_episode_steps=2", "trainer.learning_starts=0")
+    job = tiny(*f"env={name} env.physics=mjx env.max_episode_steps=2 trainer.learning_starts=0".split(), *model)
     states = []
     for graphs in (True, False):
         engine = make_engine(job, CUDA)

@@ -24,5 +24,7 @@ custom: &unknown
   trainer.learning_starts: 1_000
   trainer.eval_every: 5_000
 gymnasium: *unknown
+dmc:
+  agent.episodic: false
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99

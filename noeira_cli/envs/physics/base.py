@@ -39,6 +39,8 @@ class Physics(ABC):
     """
 
     name: ClassVar[str]
+    fields_are_current = False
+    """Set this before the first step, and only the fields that depend on accelerations lag, as in dm_control."""
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
         self.model, self.num_envs, self.device = model, num_envs, device
@@ -147,5 +149,6 @@ class Physics(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Physics":
         copy = type(self)(self.model, self.num_envs, self.derived, self.device)
+        copy.fields_are_current = self.fields_are_current
         copy.load_state_dict(self.state_dict())
         return copy

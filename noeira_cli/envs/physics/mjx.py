@@ -52,6 +52,8 @@ class MjxPhysics(Physics):
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
             model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
             warn_once("MJX lacks the PGS solver that this model asks for, so it uses Newton's.")
+        if model.opt.noslip_iterations:
+            warn_once("MJX lacks the no-slip solver that this model asks for, so its contacts slip more.")
         try:
             self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
@@ -151,6 +153,9 @@ class MjxPhysics(Physics):
             data = jax.lax.fori_loop(0, substeps, lambda _, d: mjx.step(model, d), self._unpack(row))
             if AFTER_CONSTRAINT.intersection(self.derived):
                 data = mjx.rne_postconstraint(model, data)
+            if self.fields_are_current:
+                for stage in (mjx.fwd_position, mjx.sensor_pos, mjx.fwd_velocity, mjx.sensor_vel):
+                    data = stage(model, data)
             return self._pack(data)
 
         with _native_friction_axes():

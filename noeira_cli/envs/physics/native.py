@@ -55,7 +55,8 @@ class NativePhysics(Physics):
                 if self._journal is not None:
                     self._journal.step(substeps)
                 else:
-                    self._batch.step(nstep=substeps)
+                    stage = mujoco.mjtStage.mjSTAGE_VEL if self.fields_are_current else mujoco.mjtStage.mjSTAGE_NONE
+                    self._batch.step(nstep=substeps, stage=stage.value)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.
