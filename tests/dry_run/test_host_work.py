@@ -91,7 +91,7 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
 
 
 MUJOCO = set(Sources().files("env")) - {"cartpole", "pendulum", "tag", "custom", "gymnasium", "humanoid_v4"}
-ON_DMC = [f"dmc env.id={id}" for id in {domain: id for id, domain in dmc.IDS.items()}.values()]
+ON_DMC = [f"dmc env.id={id}" for id in {domain: id for id, domain in dmc.IDS.items()}.values() if "dog" not in id]
 
 
 @pytest.mark.parametrize("name", sorted(MUJOCO - {"dmc"}) + ON_DMC)

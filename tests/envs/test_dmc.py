@@ -64,7 +64,7 @@ def test_native_follows_dm_control_through_contact(id):
     np.testing.assert_allclose([env.action_space.low, env.action_space.high], [spec.minimum, spec.maximum], rtol=1e-6)
     assert (env.max_episode_steps, env.task.dt) == pytest.approx((reference._step_limit, reference.control_timestep()))
     env.reset(seed=0)
-    for actions in random_actions(env, 60 if "dog" in id else 300).reshape(2, -1, *spec.shape):
+    for actions in random_actions(env, 18 if "dog" in id else 120).repeat(4, axis=0).reshape(6, -1, *spec.shape):
         start, data = seen(reference.reset()), reference.physics.data
         copy_state(reference, env.task)
         if not data.act.any():
@@ -195,7 +195,7 @@ def test_without_the_package_the_error_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("id", ONE_OF_EACH_DOMAIN)
+@pytest.mark.parametrize("id", [id for id in ONE_OF_EACH_DOMAIN if not id.startswith("dog")])
 def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
     monkeypatch.setattr(dmc, "POOL_SIZE", 16)
     env, reference, wanted = make_env("dmc", 100, "mjx", id=id), oracle(id), []
@@ -209,5 +209,11 @@ def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
     step = env.step(actions)
     errors = (np.abs(np.hstack([step.obs, step.reward[:, None]]) - wanted) / (1 + np.abs(wanted))).max(1)
     print(f"\n| {id} | {' / '.join(f'{error:.0e}' for error in np.quantile(errors, [0.5, 0.9, 1]))} |")
-    assert (np.quantile(errors, [0.5, 0.9]) < (1e-3, 1e-2)).all()
+    assert (np.quantile(errors, [0.5, 0.9]) < (2e-4, 2e-3)).all()
     assert not step.diverged.any()
+
+
+@pytest.mark.slow
+def test_mjx_lacks_the_dogs_collisions_and_says_so():
+    with pytest.raises(UsageError, match=r"collisions not implemented.*env\.physics=mujoco"):
+        make_env("dmc", 1, "mjx", id="dog-run")

@@ -30,6 +30,10 @@ fast_cpu:
   env.num_envs: 16
   trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
   trainer.learning_starts: 5_000
+  trainer.eval_every: 25_000
+  agent.final_lr_ratio: 0.1
+  agent.tau: 0.1  # there are few updates, so values must spread quickly
+  agent.max_noise_hold: 1  # held noise turns HalfCheetah onto its back, where it then learns to slide
   replay.n_step: 3
   <<: *small_network
 fast_gpu_untuned:  # the published settings for a GPU simulator. They have not run on a GPU here

@@ -36,6 +36,7 @@ class Domain(nn.Module):
         with quiet(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*deprecated")
             spec = mujoco.MjSpec.from_file(str(_suite_folder() / f"{self.name}.xml"))
+            spec.option.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_ENERGY)  # nothing reads it, and MJX lacks it
             self.edit(spec)
             self.model = spec.compile()
         if self.target_marker() is not None:

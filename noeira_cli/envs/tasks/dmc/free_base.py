@@ -64,6 +64,10 @@ class Fish(Domain):
 
     name, tasks, fields, substeps = "fish", ("swim",), ("xmat", "geom_xpos", "geom_xmat"), 10
 
+    def edit(self, spec: mujoco.MjSpec) -> None:
+        for geom in spec.geoms:  # contacts are off anyway, but MJX would refuse these shapes' collisions
+            geom.contype = geom.conaffinity = 0
+
     def start(self, starts: Starts) -> None:
         starts.orient(starts.normal(4))
         starts.qpos[:, 7:] = starts.uniform(-0.2, 0.2, self.model.nq - 7)
