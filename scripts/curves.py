@@ -35,8 +35,8 @@ GYM = {
 }
 DMC = {"walker-walk": 900, "cheetah-run": 650, "finger-spin": 800, "cartpole-swingup": 850}
 TRUNKS = {  # a cheaper trunk makes more updates, so that all three take about as long
-    "wide": "trainer.updates_per_step=2 network.hidden=[128] network.widening=2",
-    "narrow": "trainer.updates_per_step=3 network.hidden=[64] network.widening=4",
+    "wide": "trainer.updates_per_step=2 network.hidden=[128] network.actor_hidden=[64] network.widening=2",
+    "narrow": "trainer.updates_per_step=3 network.hidden=[64] network.actor_hidden=[64] network.widening=4",
     "plain": "trainer.updates_per_step=4 network.hidden=[128,128] network.actor_hidden=[64,64] network.widening=null",
 }
 RACE_TASKS, RACE_STEPS = ("half_cheetah", "hopper"), 300_000

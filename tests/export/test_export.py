@@ -15,6 +15,7 @@ from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.randomness import derive_seed
 
 JOBS = {name: VARIANTS[name] for name in ("td3", "crossq", "flashsac", "tdmpc2", "prioritised", "pufferlib", "chunks")}
+JOBS["plain"] = tiny("network.widening=null", agent="flashsac")
 JOBS["dueling"] = tiny(*custom("Pair"), "agent.dueling=true", "network.activation=gelu", agent="dqn")
 
 

@@ -26,16 +26,20 @@ gymnasium: *unknown
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
 fast_cpu:
-  total_steps: 300_000
+  total_steps: 250_000
   env.num_envs: 16
-  trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
+  trainer.updates_per_step: ${noeira.times:0.5,${env.num_envs}}
   trainer.learning_starts: 5_000
   trainer.eval_every: 25_000
   agent.final_lr_ratio: 0.1
   agent.tau: 0.1  # there are few updates, so values must spread quickly
   agent.max_noise_hold: 1  # held noise turns HalfCheetah onto its back, where it then learns to slide
+  agent.batch_size: 128
+  agent.lr: 1e-3
   replay.n_step: 3
-  <<: *small_network
+  network.hidden: [128, 128]
+  network.actor_hidden: [64, 64]
+  network.widening: null
 fast_gpu_untuned:  # the published settings for a GPU simulator. They have not run on a GPU here
   total_steps: 50_000_000
   env.num_envs: 1_024
