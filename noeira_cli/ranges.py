@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Final, Any, Literal
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Rule:
         return self.wording
 
 
-COSINE = "cosine"
+COSINE: Final = "cosine"
 
 
 def is_schedule(entries: Sequence[Any]) -> bool:

@@ -67,7 +67,9 @@ def ours(arguments: str, pin: list[str]) -> Curve:
 
 def sbx(arguments: str, pin: list[str]) -> Curve:
     """Run sbx_curve.py."""
-    return json.loads(subprocess.check_output([*pin, sys.executable, ROOT / "scripts/sbx_curve.py", *arguments.split()]))
+    return json.loads(
+        subprocess.check_output([*pin, sys.executable, ROOT / "scripts/sbx_curve.py", *arguments.split()])
+    )
 
 
 def saved(name: str) -> Curve:
@@ -126,7 +128,8 @@ def cell(values: list[float]) -> str:
 
 def print_tables() -> None:
     """Print a Markdown row for each task, and for each entry of the race."""
-    print(f"T = {budget():.0f} s\n| Task | Goal | Best within T | Seconds to the goal | Final | Seconds to the end | SBX |")
+    print(f"T = {budget():.0f} s")
+    print("| Task | Goal | Best within T | Seconds to the goal | Final | Seconds to the end | SBX's best |")
     for task, goal in ({task: goal for task, (_, goal) in GYM.items()} | DMC).items():
         curves = [saved(f"{task}-{seed}") for seed in (SEEDS if task in GYM else SEEDS[:1])]
         reached = [next((seconds for seconds, _, score in one if score >= goal), float("inf")) for one in curves]

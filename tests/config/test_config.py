@@ -186,8 +186,10 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
 def test_every_env_trains_with_the_agents_that_fit_it(agent):
     trained = 0
     for name in sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion"}):
-        if agent in fitting_agents(make_env(name)):
-            assert run(tiny(f"env={name}", "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6
+        settings = {"id": "walker-walk"} if name == "dmc" else {}
+        if agent in fitting_agents(make_env(name, **settings)):
+            job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
+            assert run(tiny(*job, "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6
             trained += 1
     assert trained
 

@@ -88,10 +88,11 @@ def test_a_traced_schedule_warms_up_from_zero(agent):
         p for name, p in engine.learner.agent.named_parameters() if "critics" in name or name.startswith("policy")
     ]
     before = [parameter.clone() for parameter in learned]
+    rounding = 1e-6 if agent == "flashsac" else 0  # it projects its weights again after every update
     play(engine, 15)
-    assert all(map(torch.equal, learned, before))
+    torch.testing.assert_close(learned, before, atol=rounding, rtol=0)
     play(engine, 12)
-    assert not all(map(torch.equal, learned, before))
+    assert max((new - old).abs().max() for new, old in zip(learned, before, strict=True)) > 1e-4
 
 
 @needs_compiler

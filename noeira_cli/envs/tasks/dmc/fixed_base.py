@@ -141,7 +141,9 @@ class Reacher(Domain):
         return [physics.qpos, self._gap(physics), physics.qvel]
 
     def reward(self, physics: Physics) -> Tensor:
-        return self._gap(physics).norm(dim=1) <= sum(float(self.model.geom(one).size[0]) for one in ("target", "finger"))
+        return self._gap(physics).norm(dim=1) <= sum(
+            float(self.model.geom(one).size[0]) for one in ("target", "finger")
+        )
 
     def _gap(self, physics: Physics) -> Tensor:
         return (self.target - physics.geom_xpos[:, self.model.geom("finger").id])[:, :Z]
