@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Final, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 
 @dataclass(frozen=True)
