@@ -2,7 +2,7 @@
 
 budget: measures T, on every core. That run is also SBX's curve on HalfCheetah.
 gym:    three seeds on each Gymnasium task, and SBX on the other four.
-dmc:    one seed on each DeepMind Control task.
+dmc:    one seed on each DeepMind Control task, until it reaches its goal.
 race:   the three small trunks, on seeds that the others do not use.
 report: prints the tables, and draws docs/images/fast.png.
 
@@ -87,7 +87,7 @@ def jobs(what: str) -> dict[str, str]:
     if what == "budget":
         return {"sbx-half_cheetah": "HalfCheetah-v5 --steps 100000"}
     if what == "dmc":
-        return {f"{task}-0": f"env=dmc env.id={task} seed=0" for task in DMC}
+        return {f"{task}-0": f"env=dmc env.id={task} trainer.stop_at_return={DMC[task]} seed=0" for task in DMC}
     if what == "race":
         common = f"total_steps={RACE_STEPS} seed={RACE_SEED}"
         return {f"{task}-{trunk}": f"env={task} {TRUNKS[trunk]} {common}" for task in RACE_TASKS for trunk in TRUNKS}
