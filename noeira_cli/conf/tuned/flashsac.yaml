@@ -26,13 +26,13 @@ gymnasium: *unknown
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
 fast_cpu:
-  total_steps: 250_000
+  total_steps: 500_000
   env.num_envs: 16
-  trainer.updates_per_step: ${noeira.times:0.5,${env.num_envs}}
+  trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
   trainer.learning_starts: 5_000
   trainer.eval_every: 25_000
   agent.final_lr_ratio: 0.1
-  agent.tau: 0.1  # there are few updates, so values must spread quickly
+  agent.tau: 0.05  # there are few updates, so values must spread quickly
   agent.max_noise_hold: 1  # held noise turns HalfCheetah onto its back, where it then learns to slide
   agent.batch_size: 128
   agent.lr: 1e-3
