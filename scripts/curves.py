@@ -89,7 +89,7 @@ def jobs(what: str) -> dict[str, str]:
     if what == "dmc":
         return {f"{task}-0": f"env=dmc env.id={task} trainer.stop_at_return={DMC[task]} seed=0" for task in DMC}
     if what == "race":
-        common = f"total_steps={RACE_STEPS} seed={RACE_SEED}"
+        common = f"total_steps={RACE_STEPS} agent.tau=0.1 seed={RACE_SEED}"
         return {f"{task}-{trunk}": f"env={task} {TRUNKS[trunk]} {common}" for task in RACE_TASKS for trunk in TRUNKS}
     runs = {f"{task}-{seed}": f"env={task} seed={seed}" for seed in SEEDS for task in reversed(GYM)}
     return runs | {f"sbx-{task}": f"{env_id} --seconds {budget()}" for task, (env_id, _) in GYM.items()}
