@@ -154,7 +154,7 @@ def draw(file: Path) -> None:
         axes.set(title=env_id, xlabel="minutes from the command", xlim=(0, budget() / 60))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("evaluation return")
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="lower right")
     figure.savefig(file, dpi=110)
 
 
