@@ -1,10 +1,12 @@
 """The Python interface. `noeira_cli` exports these names."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import torch
 from omegaconf import DictConfig
 
@@ -27,8 +29,10 @@ from noeira_cli.hardware import devices
 from noeira_cli.networks.factory import Network
 from noeira_cli.ranges import Count, Device, Seed
 from noeira_cli.train import train as train
-from noeira_cli.training.evaluation import MAX_EVAL_ENVS, run_episodes
+from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.policies import Acting
+
+_ENVS_FOR_A_POLICY = 8
 
 
 def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
@@ -39,7 +43,8 @@ def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None 
 def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
     """Load a policy: a module, on the CPU, that maps raw observations [B, O] to actions in the env's units.
 
-    A policy with an LSTM or a planner has a memory: call its `reset(mask)` where episodes end.
+    It also takes a Gymnasium environment's own observation, and then returns one action. A policy with an LSTM,
+    stacked frames or a planner has a memory: call its `reset(mask)` where episodes end.
     """
     return LoadedCheckpoint(checkpoint, (), trust, _warn).policy(network)
 
@@ -49,29 +54,35 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     *,
-    env: Env | Task | None = None,
+    env: Env | Task | gymnasium.Env | Callable[..., gymnasium.Env] | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Score a run, a checkpoint or a policy: `mean_return`, `std_return`, `returns`, `lengths` and `diverged`.
 
-    If every episode diverged, the returns are None.
+    A task that reports `is_success` adds `success_rate`. If every episode diverged, the returns are None.
     A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
     """
     episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)
-    env = None if env is None else ready_made(env)
     if isinstance(checkpoint, torch.nn.Module):
         if env is None:
             raise UsageError("To score a policy, pass env=make_env(...) too.")
-        return run_episodes(checkpoint, env, episodes, seed)
+        with ready_made(env, {"seed": seed, "env": {"num_envs": _ENVS_FOR_A_POLICY}}, episodes) as batched:
+            return run_episodes(checkpoint, batched, episodes, seed)
     trained = LoadedCheckpoint(checkpoint, (), trust, _warn)
-    policy, env = trained.policy(), env or trained.env(min(episodes, MAX_EVAL_ENVS), _warn)
-    refuse_misfit(policy, env)
-    return run_episodes(policy, env, episodes, seed)
+    policy = trained.policy()
+    scene = closing(trained.env(episodes, _warn)) if env is None else ready_made(env, trained.config, episodes)
+    with scene as batched:
+        refuse_misfit(policy, batched)
+        return run_episodes(policy, batched, episodes, seed)
 
 
 def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = "cpu", **settings: Any) -> Env:
-    """Build a batch of the environment that `env=name` selects. `settings` are its other `env.` keys."""
+    """Build a batch of the environment that `env=name` selects. `settings` are its other `env.` keys.
+
+    A Gymnasium environment's observations are flat, even with pictures, unless `images=True` is given.
+    """
     config = to_plain(compose([f"env={name}"], Sources()))
+    settings = {"images": False} | settings if name == "gymnasium" else settings
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)

@@ -12,6 +12,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix; the exit status is 2."""
 
 
+class MissingError(UsageError):
+    """A setting that has no default was not given."""
+
+
 class RunError(RuntimeError):
     """A run that started and could not go on; the exit status is 1."""
 
@@ -38,7 +42,8 @@ warn_once = functools.cache(warn)
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """Return a sentence that suggests the nearest valid name, or lists them all if none is near."""
     choices = sorted(set(known))
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, n=1)]
     nearest = nearest or [choice for choice in choices if name.lower() in re.split(r"[._]", choice)][:4]
     if nearest:
         return f"Did you mean {' or '.join(prefix + choice for choice in nearest)}?"

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+_FLAT, _MASK = "flat observation", "action mask"
+"""A task's groups are named by identifiers, so none has these names."""
+
 
 class GroupSpec(NamedTuple):
     """One group of an observation. `shape` is for a single environment."""
@@ -76,6 +79,21 @@ def leading(tensor: Tensor, like: Tensor) -> Tensor:
 def allocate(groups: Groups, *batch: int, make: Callable[..., Tensor] = torch.zeros) -> dict[str, Tensor]:
     """A tensor for each group, with the axes `batch` in front."""
     return {group.name: make(*batch, *group.shape, dtype=group.dtype) for group in groups}
+
+
+def with_mask(obs: Any, mask: Tensor | None) -> Any:
+    """Join observations and their action masks, if they have any, into one dict of groups."""
+    return (
+        obs
+        if mask is None
+        else each(lambda part: part, {_FLAT: obs} if isinstance(obs, Tensor) else obs) | {_MASK: mask}
+    )
+
+
+def without_mask(obs: Any) -> tuple[Any, Tensor | None]:
+    """The inverse of `with_mask`. Groups keep the mask among them, which `as_vector` passes over."""
+    names = () if isinstance(obs, Tensor) else obs.names if isinstance(obs, GroupBuffers) else obs
+    return obs[_FLAT] if _FLAT in names else obs, obs[_MASK] if _MASK in names else None
 
 
 def as_vector(obs: Any, groups: Groups) -> Tensor:

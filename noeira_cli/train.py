@@ -3,9 +3,10 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import gymnasium
 from omegaconf import DictConfig
 
 from noeira_cli import processes
@@ -14,7 +15,7 @@ from noeira_cli.build.env import ready_made
 from noeira_cli.build.loggers import build_loggers
 from noeira_cli.build.policy import load_starting_weights
 from noeira_cli.config import stored, tuned
-from noeira_cli.config.ready_made import with_ready_made_parts
+from noeira_cli.config.ready_made import as_plain_config, with_ready_made_parts
 from noeira_cli.config.validate import validate
 from noeira_cli.distributed import rendezvous
 from noeira_cli.distributed.ranks import Ranks, count_ranks, is_follower, under_torchrun
@@ -37,16 +38,22 @@ def train(
     config: DictConfig | Mapping[str, Any],
     should_stop: Callable[[Row], bool] | None = None,
     *,
-    env: Env | Task | None = None,
+    env: Env | Task | gymnasium.Env | Callable[..., gymnasium.Env] | None = None,
     network: Network | None = None,
     logger: Any = None,
 ) -> dict[str, Any]:
     """Run a job. Returns what summary.json holds, with the logged rows under `rows`.
 
-    `should_stop` sees each row. `env` is a Task or comes from `make_env`; `network` builds a module
-    from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list of them.
+    `should_stop` sees each row. `env` is a Gymnasium environment or a function that builds one, a Task, or comes from
+    `make_env`; `network` builds a module from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list.
     """
-    env = None if env is None else ready_made(env)
+    with nullcontext() if env is None else ready_made(env, as_plain_config(config)) as batched:
+        return _train(config, should_stop, batched, network, logger)
+
+
+def _train(
+    config: Any, should_stop: Callable[[Row], bool] | None, env: Env | None, network: Network | None, logger: Any
+) -> dict[str, Any]:
     if is_follower():
         return follow(env, network)
     job, display = validate(with_ready_made_parts(config, env, network)), choose_display()
@@ -63,7 +70,7 @@ def train(
         # Build the environments, the agent and its replay. Bad input is refused before any file is written.
         builder, loggers = EngineBuilder(job, display, env, network), build_loggers(job, logger)
         stack.enter_context(builder.process_settings())
-        engine, eval_env = builder.build()
+        engine, eval_env = builder.build(saved_spaces=run.resumed.checkpoint["spaces"] if run.resumed else None)
         stack.callback(engine.release)
         if run.resumed:
             resume.refuse_other_shapes(engine.collector, run.resumed)

@@ -89,6 +89,10 @@ def main(jobs: list[list[str]]) -> int:
 if __name__ == "__main__":
     every_agent = [[f"agent={name}", *SPECIAL.get(name, "").split()] for name in Sources().files("agent")]
     every_agent.append([f"env.task={TASKS}:Secret", "replay=n_step", "network.hidden=[8]"])  # observation groups
+    every_agent.append(
+        [f"env.task={TASKS}:Dot", "env.discrete=true", "agent=dqn", "network.frame_stack=2"]
+    )  # and masks
+    every_agent.append([f"env.task={TASKS}:Bits", "agent=dqn", "replay=her", "network.hidden=[8]"])
     with tempfile.TemporaryDirectory() as cache:  # a real run must never find what was built for a pretend card
         os.environ |= {"NOEIRA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         offline_inductor.pretend_h100()

@@ -61,6 +61,10 @@ def custom(name, file=TASKS):
     return ["env=custom", f"env.task={file}:{name}"]
 
 
+def hosted(name):
+    return ["env=gymnasium", f"env.entry_point={ROOT / 'tests' / 'hosted_envs.py'}:{name}"]
+
+
 def run(arguments, **options):
     return train(load_config(arguments), **options)
 
@@ -167,6 +171,7 @@ LSTM = "agent.use_rnn=true agent.rnn_size=8 agent.bptt_horizon=3 agent.batch_siz
 PUFFER = (
     "agent.prio_alpha=0.8 agent.vtrace_rho_clip=1 agent.vtrace_c_clip=1 agent.vf_clip_coef=0.2 agent.optimizer=muon"
 )
+CNN = "network.convolutions=[[4,3,2],[4,2,1]] network.features=8 network.frame_stack=2 network.shift=1"
 SECRET = [*custom("Secret"), "env.one_step=false"]
 PAYLOAD = custom("Payload", ROOT / "examples/payload.py")
 VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGENTS} | {
@@ -180,6 +185,10 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
         "env=tag", "env.catch_radius=1", "agent.bptt_horizon=3", "policies.runners.agent.use_rnn=true", agent="ppo"
     ),
     "groups": tiny(*SECRET, "replay=n_step", "network.normalize_obs=true"),
+    "masks": tiny(*custom("Doors"), "replay=n_step", "agent.double=true", "network.normalize_obs=true", agent="dqn"),
+    "pixels": tiny(*custom("Dot"), *CNN.split(), "replay=prioritised", "replay.n_step=2"),
+    "masked pixels": tiny(*custom("Dot"), "env.discrete=true", *CNN.split(), agent="ppo"),
+    "her": tiny(*custom("Bits"), "replay=her", agent="dqn"),
     "market": tiny(*custom("Market"), agent="ppo"),
 }
 """Every agent, and between them every replay, network option and way of batching."""

@@ -499,3 +499,88 @@ class Stalled(Frozen):
         if self.steps == 25 and os.environ.get("RANK") == "1":
             time.sleep(600)
         return Counter.step(self, action)
+
+
+class Doors(Match):
+    """Two rows of doors, some of them locked. A higher door pays more, and a locked one costs 100."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.action_space = MultiDiscrete([4, 2], start=[1, 0])
+        self.register_buffer("open", torch.ones(num_envs, 6, dtype=torch.bool))
+
+    def reset(self, mask):
+        super().reset(mask)
+        self.draw(mask)
+
+    def draw(self, mask):
+        luck = torch.rand_like(self.open, dtype=torch.float32)
+        rows = [row >= row.amax(1, keepdim=True) / 2 for row in luck.split([4, 2], dim=1)]
+        self.open = torch.where(mask[:, None], torch.cat(rows, dim=1), self.open)
+
+    def action_masks(self):
+        return self.open
+
+    def step(self, action):
+        legal = self.open.gather(1, action[:, :1] - 1) & self.open.gather(1, action[:, 1:] + 4)
+        reward = torch.where(legal[:, 0], action.sum(1).float(), -100)
+        self.draw(torch.ones_like(legal[:, 0]))
+        return reward, torch.rand_like(reward) < 0.2
+
+
+class Dot(Task):
+    """A picture with a bright column at the left or the right. The right action is its side times a `sign`."""
+
+    def __init__(self, num_envs, discrete: bool = False):
+        super().__init__()
+        picture, vector = Box(0, 255, (6, 8, 3), np.uint8), Box(-1, 1, (1,))
+        self.observation_space = ObservationGroups({"sign": vector, "view": picture, "side": vector}, ["side"])
+        self.action_space, self.discrete = Discrete(3, start=-1) if discrete else Box(-1, 1, (1,)), discrete
+        self.register_buffer("state", torch.ones(num_envs, 2))
+        self.register_buffer("noise", torch.zeros(num_envs, 6, 8, 3, dtype=torch.uint8))
+        self.register_buffer("columns", (torch.arange(8.0) - 3.5).sign()[:, None])
+
+    def reset(self, mask):
+        self.state = torch.where(mask[:, None], (torch.rand_like(self.state) - 0.5).sign(), self.state)
+        noise = (50 * torch.rand_like(self.noise, dtype=torch.float32)).to(torch.uint8)
+        self.noise = torch.where(mask[:, None, None, None], noise, self.noise)
+
+    def observe(self):
+        lit = self.columns == self.state[:, 1, None, None, None]
+        return {"sign": self.state[:, :1], "view": self.noise + 200 * lit.to(torch.uint8), "side": self.state[:, 1:]}
+
+    def action_masks(self):
+        return torch.cat([self.state[:, :1] != 0, self.state[:, :1] > 0, self.state[:, :1] != 0], dim=1)
+
+    def step(self, action):
+        reward = action.reshape(-1) * self.state.prod(1)
+        self.reset(torch.ones_like(reward, dtype=torch.bool))
+        return reward, torch.rand_like(reward) < 0.2
+
+
+class Bits(Task):
+    """Flip one bit at each step, until they match the goal."""
+
+    def __init__(self, num_envs, bits: int = 4):
+        super().__init__()
+        self.observation_space = Dict({name: Box(0, 1, (bits,)) for name in ("achieved_goal", "desired_goal")})
+        self.action_space, self.max_episode_steps = Discrete(bits), bits
+        self.register_buffer("both", torch.zeros(num_envs, 2, bits))
+        self.register_buffer("places", torch.arange(bits))
+
+    def reset(self, mask):
+        self.both = torch.where(mask[:, None, None], torch.rand_like(self.both).round(), self.both)
+
+    def observe(self):
+        return {"achieved_goal": self.both[:, 0], "desired_goal": self.both[:, 1]}
+
+    def compute_reward(self, achieved, desired):
+        return -(achieved != desired).any(1).float()
+
+    def metrics(self):
+        return {"is_success": self.compute_reward(*self.both.unbind(1)) + 1}
+
+    def step(self, action):
+        self.both[:, 0] = (self.both[:, 0] - (self.places == action[:, None]).float()).abs()
+        reward = self.compute_reward(*self.both.unbind(1))
+        return reward, reward == 0

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from noeira_cli.inputs import InputLayout
 from noeira_cli.networks.factory import Network, Networks, on_first_columns
-from noeira_cli.networks.norms import Normaliser, Unchanged
+from noeira_cli.networks.norms import Normaliser, TailNormaliser, Unchanged
 from noeira_cli.networks.optim import Optimiser
 from noeira_cli.observations import Groups
 from noeira_cli.replay.base import Layout
@@ -30,6 +31,8 @@ class Problem(NamedTuple):
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
     groups: Groups = ()
     """The observation groups, if any, in the order in which they are concatenated into the agent's input."""
+    inputs: InputLayout = InputLayout()
+    """Where that input has its action mask and frames, if any. `observation_size` counts them."""
 
     @property
     def actor_observation_size(self) -> int:
@@ -76,6 +79,10 @@ class Agent(nn.Module, ABC):
     """Whether it can be a policy in a task with many agents. Its learner then takes `frozen` too."""
     privileged_critic: ClassVar[bool] = False
     """Whether it keeps critic-only observation groups from its actor. If not, it is never given them."""
+    masks_actions: ClassVar[bool] = False
+    """Whether it keeps to the action mask at the start of its input. If not, it is never given one."""
+    reads_images: ClassVar[bool] = False
+    """Whether it puts `networks.cnn` before its other networks."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """The settings that shape its state, which a resumed run cannot change."""
     metrics: tuple[str, ...]
@@ -84,9 +91,12 @@ class Agent(nn.Module, ABC):
     def __init__(self, problem: Problem, networks: Networks) -> None:
         super().__init__()
         self.problem = problem
-        self.normaliser = Normaliser(problem.observation_size) if networks.normalize_obs else Unchanged()
-        copies = problem.num_envs * problem.agents
-        self.layout = Layout(copies, problem.observation_size, problem.action_size, groups=problem.groups)
+        size, raw = problem.observation_size, problem.inputs.prefix_size
+        self.normaliser: Normaliser | Unchanged = Unchanged()
+        if networks.normalize_obs and size > raw:
+            self.normaliser = TailNormaliser(raw, size - raw) if raw else Normaliser(size)
+        copies, groups = problem.num_envs * problem.agents, () if raw else problem.groups
+        self.layout = Layout(copies, size, problem.action_size, groups=groups, inputs=problem.inputs)
 
     def learned_state(self) -> dict[str, Tensor]:
         """Return the state dict without the optimisers' state. Normalisers and target networks are included."""

@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), optionally double (van Hasselt et al., 2016) and dueling (Wang et al., 2016)."""
 
+import itertools
 import math
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import smooth_l1_loss
 from noeira_cli.agents.base import OffPolicyAgent, Problem
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.heads import without_illegal
 from noeira_cli.networks.optim import Adam, frozen_copy, trainable
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.ranges import Count, Fraction, LearningRate, Positive, Probability
@@ -26,20 +28,36 @@ class Dueling(nn.Module):
 
 
 class Argmax(nn.Module):
-    """The greedy policy over the Q network `values`, which has one output for each combination of choices."""
+    """The greedy policy over the Q network `values`, which has one output for each combination of choices.
+
+    If it is `masked`, its input starts with an action mask.
+    """
 
     sizes: Tensor
     strides: Tensor
+    mask_columns: Tensor
+    """For each combination, the column of each of its choices in a mask."""
 
-    def __init__(self, values: nn.Module, choices: tuple[int, ...]) -> None:
+    def __init__(self, values: nn.Module, choices: tuple[int, ...], masked: bool = False) -> None:
         super().__init__()
-        self.values = values
+        self.values, self.masked = values, masked
         strides = [math.prod(choices[index + 1 :]) for index in range(len(choices))]
         self.register_buffer("sizes", torch.tensor(choices), persistent=False)
         self.register_buffer("strides", torch.tensor(strides), persistent=False)
+        if masked:
+            columns = itertools.product(
+                *itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(choices)]))
+            )
+            self.register_buffer("mask_columns", torch.tensor(list(columns)), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.choices(self.values(obs).argmax(dim=-1, keepdim=True))
+        return self.choices(self.best(self.values(obs), obs))
+
+    def best(self, scores: Tensor, obs: Tensor) -> Tensor:
+        """Return the legal combination with the highest score, [B, 1]."""
+        if self.masked:
+            scores = without_illegal(scores, obs[:, self.mask_columns].amin(2))
+        return scores.argmax(dim=-1, keepdim=True)
 
     def choices(self, combination: Tensor) -> Tensor:
         """Convert flat action indices, [B, 1], to a choice in each dimension, [B, dimensions]."""
@@ -54,6 +72,7 @@ class DQN(OffPolicyAgent):
     """ε-greedy exploration, a Huber loss, and a target network that is copied at intervals."""
 
     actions = ("discrete",)
+    masks_actions = reads_images = True
     fixed = ("dueling",)
     metrics = ("critic_loss", "mean_q", "epsilon")
 
@@ -80,15 +99,21 @@ class DQN(OffPolicyAgent):
         self.gamma, self.batch_size, self.double_q = gamma, batch_size, double
         self.target_every, self.max_grad_norm = target_every, max_grad_norm
         self.lr, self.epsilon = Schedule(critic_lr), Schedule(epsilon)
-        values = networks.critic(problem.observation_size, self.count + dueling)
-        self.policy = Argmax(nn.Sequential(values, Dueling()) if dueling else values, problem.choices)
+        cnn, inputs = networks.cnn, problem.observation_size
+        values = networks.critic(inputs if cnn is None else cnn.outputs(inputs), self.count + dueling)
+        values = values if cnn is None else nn.Sequential(cnn, values)
+        values = nn.Sequential(values, Dueling()) if dueling else values
+        self.policy = Argmax(values, problem.choices, masked=problem.inputs.mask_size > 0)
         self.target = frozen_copy(self.policy.values)
         self.adam = Adam(trainable(self.policy))
 
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
         explore = torch.rand(len(obs), 1, device=obs.device) < self.epsilon(step)
-        random = self.policy.choices(torch.randint(self.count, explore.shape, device=obs.device))
-        return torch.where(explore, random, self.policy(obs))
+        if self.policy.masked:
+            random = self.policy.best(torch.rand(len(obs), self.count, device=obs.device), obs)
+        else:
+            random = torch.randint(self.count, explore.shape, device=obs.device)
+        return torch.where(explore, self.policy.choices(random), self.policy(obs))
 
     def greedy(self) -> nn.Module:
         return self.policy
@@ -100,7 +125,7 @@ class DQN(OffPolicyAgent):
                 old.copy_(torch.where(refresh, new, old))
             next_q = self.target(batch.next_obs)
             chooser = self.policy.values(batch.next_obs) if self.double_q else next_q
-            target = batch.reward + batch.discount * next_q.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
+            target = batch.reward + batch.discount * next_q.gather(1, self.policy.best(chooser, batch.next_obs))[:, 0]
         q = self.policy.values(batch.obs).gather(1, self.policy.combination(batch.action))[:, 0].float()
         loss = (batch.weight * smooth_l1_loss(q, target, reduction="none")).mean()
         self.adam.minimise(loss, self.policy, self.lr(step), self.max_grad_norm)

@@ -18,7 +18,7 @@ from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 from noeira_cli.networks.actor_critic import ActorCritic
 from noeira_cli.networks.factory import Networks
-from noeira_cli.networks.heads import Categorical, Gaussian, gumbel
+from noeira_cli.networks.heads import Categorical, Gaussian, gumbel, without_illegal
 from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import Normaliser, Unchanged
 from noeira_cli.networks.optim import Adam, clip_norm, trainable
@@ -31,14 +31,26 @@ from noeira_cli.replay.rollout import Record
 class PPOPolicy(Recurrent):
     """The actor-critic network and its action distribution. Calling it returns the most likely action."""
 
-    def __init__(self, network: ActorCritic, distribution: Gaussian | Categorical, memory_size: int) -> None:
+    def __init__(
+        self, network: ActorCritic, distribution: Gaussian | Categorical, memory_size: int, mask_size: int = 0
+    ) -> None:
         super().__init__()
-        self.network, self.distribution, self.memory_size = network, distribution, memory_size
+        self.network, self.distribution, self.memory_size, self.mask_size = (
+            network,
+            distribution,
+            memory_size,
+            mask_size,
+        )
 
     def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
         features, memory = self.network.features(obs[:, None], memory)
-        outputs = self.network.actor(features)
+        outputs = self.actor(features, obs)
         return self.distribution.sample(outputs) if explore else self.distribution.mode(outputs), memory
+
+    def actor(self, features: Tensor, obs: Tensor) -> Tensor:
+        """The distribution's parameters. If `obs`, [B, O], starts with a mask, illegal choices get no probability."""
+        outputs = self.network.actor(features)
+        return without_illegal(outputs, obs[:, : self.mask_size]) if self.mask_size else outputs
 
 
 Likeliest = PPOPolicy  # its name in programs written for earlier releases
@@ -49,7 +61,7 @@ class PPO(Agent):
 
     actions, replay_kind = ("continuous", "discrete"), "rollouts"
     learner_class = "noeira_cli.training.learners.on_policy.OnPolicyLearner"
-    many_agents = privileged_critic = True
+    many_agents = privileged_critic = masks_actions = reads_images = True
     fixed = (
         *("batch_size", "bptt_horizon", "optimizer"),
         *("use_rnn", "rnn_size", "shared_encoder", "normalize_reward", "initial_log_std"),
@@ -113,7 +125,7 @@ class PPO(Agent):
         lstm_size = rnn_size if use_rnn else None
         inputs, critic_only = problem.observation_size, problem.observation_size - problem.actor_observation_size
         network = ActorCritic(inputs, distribution.inputs, networks, shared_encoder, lstm_size, critic_only)
-        self.policy = PPOPolicy(network, distribution, memory_size)
+        self.policy = PPOPolicy(network, distribution, memory_size, problem.inputs.mask_size)
         self.reward_normaliser = Normaliser(1, centre=False) if normalize_reward else Unchanged()
         if optimizer == "muon":
             self.optimiser: Muon | Adam = Muon(self.policy, adam_beta1)
@@ -133,7 +145,7 @@ class PPO(Agent):
         """Sample an action. Returns it, its log-probability, the observation's value, and the next memory."""
         network, distribution = self.policy.network, self.policy.distribution
         features, memory = network.features(obs[:, None], memory)
-        outputs = network.actor(features)
+        outputs = self.policy.actor(features, obs)
         action = distribution.sample(outputs)
         return action, distribution.score(outputs, action)[0], network.critic(features)[:, 0], memory
 
@@ -198,7 +210,8 @@ class PPO(Agent):
         """Return the chunk's contribution to the minibatch's loss and metrics, and its new ratios and values."""
         network, shape = self.policy.network, chunk.share.shape
         features, _ = network.features(chunk.obs, chunk.memory, chunk.done)
-        log_prob, entropy = self.policy.distribution.score(network.actor(features), chunk.action.flatten(0, 1))
+        outputs = self.policy.actor(features, chunk.obs.flatten(0, 1))
+        log_prob, entropy = self.policy.distribution.score(outputs, chunk.action.flatten(0, 1))
         value = network.critic(features).view(shape).float()
 
         log_ratio = torch.where(chunk.share > 0, log_prob.view(shape) - chunk.log_prob, 0)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from noeira_cli.agents.base import Problem
 from noeira_cli.agents.critics import q_values, regression
@@ -20,7 +20,12 @@ from noeira_cli.replay.uniform import Batch
 
 
 class SAC(SoftActorCritic):
-    """Each update trains the critics, every `actor_delay` updates the actor and temperature, and then the targets."""
+    """Each update trains the critics, every `actor_delay` updates the actor and temperature, and then the targets.
+
+    For images, actor and critics share one encoder, which only the critics train, as in DrQ-v2 (Yarats et al., 2021).
+    """
+
+    reads_images = True
 
     def __init__(
         self,
@@ -47,18 +52,35 @@ class SAC(SoftActorCritic):
         self.gamma, self.tau, self.batch_size, self.actor_delay = gamma, tau, batch_size, actor_delay
         self.critic_count, self.target_critics, self.actor_q = critics, target_critics, actor_q
 
+        self.cnn = networks.cnn
+        if self.cnn is not None:
+            self.cnn.bound_features()
+            problem = problem._replace(observation_size=self.cnn.outputs(problem.observation_size))
         observations, actions = problem.observation_size, problem.action_size
         self.actor = SquashedGaussian(problem.actor_network(networks.actor, 2 * actions))
         self.critics = ensemble([networks.critic(observations + actions, 1) for _ in range(critics)])
         self.targets = frozen_copy(self.critics)
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
-        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critics))
+        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self._trained_as_critics()))
+
+    def _trained_as_critics(self) -> nn.Module:
+        return self.critics if self.cnn is None else nn.ModuleList([self.critics, self.cnn])
+
+    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        return super().act(obs if self.cnn is None else self.cnn(obs), step, memory)
+
+    def greedy(self) -> nn.Module:
+        return self.actor if self.cnn is None else nn.Sequential(self.cnn, self.actor)
 
     def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         alpha = self.alpha(step)
+        if self.cnn is not None:
+            with torch.no_grad():
+                next_obs = self.cnn(batch.next_obs)
+            batch = batch._replace(obs=self.cnn(batch.obs), next_obs=next_obs)
         logged = self._update_critics(batch, alpha, step)
         if actor_turn:
-            logged |= self._update_actor(batch.obs, alpha, step)
+            logged |= self._update_actor(batch.obs.detach(), alpha, step)
         polyak(self.targets, self.critics, self.tau)
         return logged | {"alpha": alpha}
 
@@ -69,7 +91,7 @@ class SAC(SoftActorCritic):
             next_q = q_values(self.targets, batch.next_obs, next_action, members).amin(0)
             target = batch.reward + batch.discount * (next_q - alpha * next_log_prob)
         loss, logged = regression(q_values(self.critics, batch.obs, batch.action), target, batch.weight)
-        self.critic_adam.minimise(loss, self.critics, self.critic_lr(step))
+        self.critic_adam.minimise(loss, self._trained_as_critics(), self.critic_lr(step))
         return logged
 
     def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:

@@ -3,22 +3,26 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from noeira_cli.build.env import check_task, place, reference_copy, reference_env, stepping_device
+from noeira_cli.build.env import check_task, evaluation_env, place, reference_copy, reference_env, stepping_device
+from noeira_cli.build.images import choose_network
 from noeira_cli.build.learner import build_learner
 from noeira_cli.build.memory import refuse_if_too_large
-from noeira_cli.config.validate import Config
+from noeira_cli.config.validate import Config, class_of
+from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.physics import backends
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware import crowding, devices, memory, threads
+from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network
+from noeira_cli.randomness import stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import MAX_EVAL_ENVS
 from noeira_cli.training.learners.base import Learner
 from noeira_cli.training.settings import Settings
 from noeira_cli.yaml_files import flatten
@@ -34,7 +38,7 @@ class EngineBuilder:
     network: Network | None = None
 
     def __post_init__(self) -> None:
-        self.settings = Settings(**self.config["trainer"])
+        self.settings, self._opened = Settings(**self.config["trainer"]), ExitStack()
         launched = self.settings.processes > 1 and "LOCAL_RANK" in os.environ
         # torchrun and the leader give each rank its share already, in OMP_NUM_THREADS.
         self.threads = self.settings.threads or threads.share(1 if launched else self.settings.processes)
@@ -52,32 +56,62 @@ class EngineBuilder:
 
     @contextmanager
     def process_settings(self) -> Iterator[None]:
-        """Build and run inside this block, which sets torch's threads, device and precision, and then restores them."""
+        """Build and run inside this block. It sets torch's threads, device and precision, and then closes the envs."""
         memory.keep_freed_memory()
         deterministic, tf32 = self.settings.deterministic, self.settings.precision == "tf32"
         with (
+            self._opened,
             threads.limited_to(self.threads),
             crowding.sharing_cores(self.threads),
             devices.configured(self.device, deterministic, tf32),
         ):
             yield
 
-    def build(self, rank: int = 0, memory_cap: float = math.inf) -> tuple[Engine, Env]:
-        """Build the engine, and a separate env for evaluation."""
-        config = self.config
-        if self.env is not None:
-            eval_env = reference_copy(self.env)
-        else:
-            eval_env = reference_env(config, min(self.settings.eval_episodes, MAX_EVAL_ENVS))
+    def build(
+        self, rank: int = 0, memory_cap: float = math.inf, saved_spaces: dict[str, Any] | None = None
+    ) -> tuple[Engine, Env]:
+        """Build the engine, and a separate env for evaluation. `saved_spaces` are those of the checkpoint to resume."""
+        config, episodes = self.config, self.settings.eval_episodes
+        with stream(config["seed"], "task"):
+            eval_env = evaluation_env(config, episodes) if self.env is None else reference_copy(self.env, episodes)
+        self._opened.enter_context(closing(eval_env))
+        eval_env.masked = eval_env.masked and self._uses_masks(saved_spaces)
+        choose_network(config, eval_env, self.display)
         refuse_if_too_large(config, eval_env, self.network, self.device, memory_cap)
-        env = self.env or reference_env(config, config["env"]["num_envs"])
+        env = self.env or self._opened.enter_context(closing(reference_env(config, config["env"]["num_envs"])))
+        env.masked = eval_env.masked
         if env.recipe is None:
             env = self._place(env)
         else:  # make_env has placed it already
             check_task(env, env.device, self.display.warn)
         learner = build_learner(config, env, self.network, self.device)
         self._warn_of_unused_settings(learner, env)
+        self._describe_choices(learner)
         return Engine(Collector(env, learner), self.settings, config["seed"], rank), eval_env
+
+    def _uses_masks(self, saved_spaces: dict[str, Any] | None) -> bool:
+        """Decide whether to use a task's action masks, and say so."""
+        trainer = self.config["trainer"]
+        if saved_spaces is not None and not saved_spaces.get("masked"):
+            trainer["action_masks"] = False  # the run was begun without them, so its networks have no room for them
+        if not trainer.get("action_masks", True):
+            self.display.note("action masks: ignored (trainer.action_masks=false)")
+        elif not class_of("agent", self.config).masks_actions:
+            self.display.warn("This agent ignores the task's action masks. agent=ppo and agent=dqn keep to them.")
+        else:
+            self.display.note("action masks: used (the task gives them; trainer.action_masks=false ignores them)")
+            return True
+        return False
+
+    def _describe_choices(self, learner: Learner) -> None:
+        for part in learner.agent_learners():
+            if cnn := next((module for module in part.agent.modules() if isinstance(module, CNN)), None):
+                self.display.note(f"images: {cnn.describe()}")
+            if spaces.has_huge_bound(part.spaces[1]):
+                self.display.warn(
+                    f"A bound of the action space {part.spaces[1]} is so large that it counts as none. Such an action "
+                    "stays within 2 of its other bound, or in ±1. For another range, give the space real bounds."
+                )
 
     def _place(self, env: Env) -> Env:
         """Move the env to the best device and physics back end for this learner, and report what `auto` chose."""

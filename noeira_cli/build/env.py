@@ -3,23 +3,29 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
+import gymnasium
 import torch
 
-from noeira_cli.config import classes
+from noeira_cli import imports
+from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, class_arguments, class_of
 from noeira_cli.envs.checks.audit import audit, untraceable
 from noeira_cli.envs.checks.finding import Finding
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.gymnasium_task import GymnasiumTask
+from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.physics import backends
 from noeira_cli.envs.task import Task, is_built_in
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import RunError, UsageError, warn_once
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.kernels.trace import trace
 from noeira_cli.randomness import stream
+from noeira_cli.training.evaluation import MAX_EVAL_ENVS
+from noeira_cli.yaml_files import read_literal
 
 Warn = Callable[[str], None]
 
@@ -36,21 +42,77 @@ def reference_env(config: Config, num_envs: int) -> Env:
     return wrap(build_task(config, num_envs), num_envs, config["env"]["max_episode_steps"])
 
 
+def evaluation_env(config: Config, episodes: int) -> Env:
+    """Build the env on which a policy plays this many episodes."""
+    if issubclass(class_of("env", config), HostedTask):
+        return reference_env(config, _in_equal_rounds(episodes, config["env"]["num_envs"]))
+    return reference_env(config, min(episodes, MAX_EVAL_ENVS))
+
+
+def _in_equal_rounds(episodes: int, in_training: int) -> int:
+    """How many hosted environments to evaluate on: no more than training has, so that no worker holds more."""
+    return math.ceil(episodes / math.ceil(episodes / min(in_training, MAX_EVAL_ENVS)))
+
+
 def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
     """Wrap a task in an `Env`, on the CPU."""
     with _users_code(type(task)):
         task.place_on(CPU, backends.NATIVE)
+        if isinstance(task, HostedTask) and max_episode_steps:
+            task.default_time_limit = False
         if isinstance(task, MultiAgentTask):
             return MultiAgentEnv(task, num_envs, max_episode_steps)
         return Env(task, num_envs, max_episode_steps)
 
 
-def ready_made(env: Any) -> Env:
-    """Return the `env` argument of the Python API as an `Env`, wrapping it if it is a bare `Task`."""
-    if isinstance(env, Env):
-        return env
-    if not isinstance(env, Task):
-        raise UsageError("env must be a Task, or come from make_env. For Gymnasium, use env=gymnasium.")
+@contextmanager
+def ready_made(env: Any, config: Config, episodes: int | None = None) -> Iterator[Env]:
+    """Give the `env` argument of the Python API as an `Env`, for training or for evaluating so many `episodes`.
+
+    A Gymnasium environment or factory is batched as the config's `env` section says, and closed afterwards.
+    """
+    if isinstance(env, Env | Task):
+        yield env if isinstance(env, Env) else _wrap_task(env)
+        return
+    settings = config["env"]
+    if episodes is None and (settings.get("kwargs") or settings.get("wrappers")):
+        raise UsageError("env.kwargs and env.wrappers do not apply to an env that is given in Python. Build them in.")
+    count = settings["num_envs"] if episodes is None else _in_equal_rounds(episodes, settings["num_envs"])
+    arguments = {key: settings[key] for key in ("workers", "info_keys") if key in settings}
+    with stream(config["seed"], "task"):
+        task = GymnasiumTask(count, entry_point=_factory(env), images=settings.get("images", True), **arguments)
+    with closing(wrap(task, count, _chosen_time_limit(settings))) as wrapped:
+        yield wrapped
+
+
+def _chosen_time_limit(settings: Config) -> int | None:
+    """The `env` section's time limit, unless that only comes from a built-in task that is not being used."""
+    file, limit = Sources().files("env").get(settings.get("name", "")), settings.get("max_episode_steps")
+    return None if file and read_literal(file).get("max_episode_steps") == limit else limit
+
+
+def _factory(env: Any) -> Any:
+    """Return a function that builds the environment. One that is already built is copied, and never stepped."""
+    if not isinstance(env, gymnasium.Env):
+        if callable(env) and not (isinstance(env, type) and issubclass(env, Task)):
+            return env
+        raise UsageError("env must be a Gymnasium environment or a function that builds one, a Task, or from make_env.")
+    name = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
+    if isinstance(env.unwrapped, gymnasium.utils.EzPickle):
+        warn_once(f"{name} is copied by building it again, without any later change. For those, pass a function.")
+
+    def build() -> gymnasium.Env:
+        try:
+            return copy.deepcopy(env)
+        except Exception as error:
+            cause = imports.user_error(error)
+            raise UsageError(f"It cannot be copied ({cause}). Pass a function that builds it.") from None
+
+    build.__name__ = name
+    return build
+
+
+def _wrap_task(env: Task) -> Env:
     with _users_code(type(env)):
         count, obs = getattr(env, "num_envs", None), env.observe()
         while isinstance(obs, dict):
@@ -63,18 +125,21 @@ def _users_code(task_class: type) -> Iterator[None]:
     """Turn any error in the block into a UsageError that names the task's class."""
     try:
         yield
-    except UsageError:
+    except (UsageError, RunError):
         raise
     except Exception as error:  # a user's class may fail in any way
-        raise UsageError(f"{task_class.__name__} could not be built. {classes.user_error(error)}") from None
+        raise UsageError(f"{task_class.__name__} could not be built. {imports.user_error(error)}") from None
 
 
-def reference_copy(env: Env) -> Env:
+def reference_copy(env: Env, episodes: int = MAX_EVAL_ENVS) -> Env:
     """Copy an env that was given in Python onto the CPU, for evaluation."""
+    if isinstance(env.task, HostedTask):
+        count, limit = _in_equal_rounds(episodes, env.num_envs), env.max_episode_steps
+        return wrap(env.task.sibling(count), count, None if env.task.default_time_limit else limit)
     try:
         task = copy.deepcopy(env.task)
     except Exception as error:
-        raise UsageError(f"Evaluation needs a copy of the env, which failed. {classes.user_error(error)}") from None
+        raise UsageError(f"Evaluation needs a copy of the env, which failed. {imports.user_error(error)}") from None
     return wrap(task, env.num_envs, env.max_episode_steps)
 
 
@@ -112,7 +177,7 @@ def find_faults(spare: Env) -> list[Finding]:
 
 def check_task(env: Env, device: torch.device, warn: Warn) -> None:
     """Check a user's task that will step on `device`. One that cannot be traced or captured still trains, eagerly."""
-    if is_built_in(env.task):
+    if is_built_in(env.task) or isinstance(env.task, HostedTask):
         return
     name, joins_kernels = type(env.task).__name__, env.traceable or device.type == "cuda"
     how = "more slowly" if env.task.external else "eagerly, on the host"

@@ -3,26 +3,35 @@
 import functools
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import nn
 
+from noeira_cli import imports
 from noeira_cli.agents.base import Agent, Problem
+from noeira_cli.build.env import reference_env
+from noeira_cli.build.goals import find_goals
 from noeira_cli.build.lineup import line_up
-from noeira_cli.config import classes, policies
+from noeira_cli.config import policies
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, built_in_class, class_arguments, class_of, validate_section
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.images import images_in
 from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.masks import mask_layout
 from noeira_cli.envs.multi_agent import MultiAgentEnv
 from noeira_cli.errors import UsageError
+from noeira_cli.inputs import InputLayout
+from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network, Networks
 from noeira_cli.networks.world_model import WorldModel
 from noeira_cli.randomness import stream
+from noeira_cli.replay.frames import with_frame_numbers
+from noeira_cli.replay.hindsight import HindsightReplay
 from noeira_cli.training.learners.base import AgentLearner, Learner
 from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.training.policies import Policy
@@ -36,11 +45,19 @@ class Role(NamedTuple):
     max_episode_steps: int
     agents: int = 1
     tag: str | None = None
+    masked: bool = False
+    own_space: Space | None = None
+    """The observation space of the Gymnasium environment behind the task."""
+
+    @property
+    def structured_space(self) -> Space:
+        """The actor's observation space, with the names and shapes of its parts."""
+        return self.own_space or spaces.seen_by_actor(self.spaces[0])
 
 
-def roles_of(lineup: Lineup, max_episode_steps: int) -> list[Role]:
+def roles_of(lineup: Lineup, max_episode_steps: int, masked: bool) -> list[Role]:
     """Return a `Role` for each of the lineup's policies."""
-    return [Role(side.spaces, max_episode_steps, len(side.ids), tag) for tag, side in lineup.sides.items()]
+    return [Role(side.spaces, max_episode_steps, len(side.ids), tag, masked) for tag, side in lineup.sides.items()]
 
 
 def fits(agent_class: type[Agent], env: Env) -> bool:
@@ -65,17 +82,6 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
     """Build the agent, with initial weights seeded from the run's seed."""
     agent_class, actions = class_of("agent", config), spaces.actions_for(role.spaces[1])
     observations = role.spaces[0] if agent_class.privileged_critic else spaces.seen_by_actor(role.spaces[0])
-    problem = Problem(
-        observation_size=spaces.observation_size(observations),
-        action_size=actions.width,
-        choices=actions.choices,
-        max_episode_steps=role.max_episode_steps,
-        total_steps=config["total_steps"],
-        num_envs=config["env"]["num_envs"],
-        agents=role.agents,
-        processes=config["trainer"].get("processes", 1),
-        groups=spaces.groups_in(observations),
-    )
     with (
         _errors_name_policy(role.tag),
         stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"),
@@ -83,7 +89,23 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
         if role.tag is not None:
             config = policies.own_config(config, role.tag)
             config |= {section: validate_section(section, config) for section in ("agent", "network")}
-        agent = agent_class(problem, _networks(config, network), **class_arguments("agent", config)).eval()
+        inputs = mask_layout(role.structured_space, role.spaces[1]) if role.masked else InputLayout()
+        networks = _networks(config, network, role, inputs.mask_size)
+        if networks.cnn is not None:
+            inputs = networks.cnn.layout._replace(mask_start=inputs.mask_start)
+        problem = Problem(
+            observation_size=spaces.observation_size(observations) + inputs.added_size,
+            action_size=actions.width,
+            choices=actions.choices,
+            max_episode_steps=role.max_episode_steps,
+            total_steps=config["total_steps"],
+            num_envs=config["env"]["num_envs"],
+            agents=role.agents,
+            processes=config["trainer"].get("processes", 1),
+            groups=spaces.groups_in(observations),
+            inputs=inputs,
+        )
+        agent = agent_class(problem, networks, **class_arguments("agent", config)).eval()
         if problem.actor_observation_size < problem.observation_size and torch.get_default_device().type != "meta":
             _refuse_an_actor_that_sees_everything(agent, role)
     return agent
@@ -92,7 +114,8 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
 @torch.no_grad()
 def _refuse_an_actor_that_sees_everything(agent: Agent, role: Role) -> None:
     try:
-        Policy(agent, *role.spaces)(torch.zeros(2, agent.problem.actor_observation_size))
+        policy = Policy(agent, *role.spaces)
+        policy(torch.zeros(2, policy.observation_size), torch.ones(2, policy.inputs.mask_size))
     except RuntimeError:
         raise UsageError(
             f"{type(agent).__name__}'s actor cannot act without the critic-only observation groups. "
@@ -109,14 +132,21 @@ def _errors_name_policy(tag: str | None) -> Iterator[None]:
         raise error if tag is None else UsageError(f"For the policy {tag}: {error}") from None
 
 
-def _networks(config: Config, given: Network | None) -> Networks:
+def _networks(config: Config, given: Network | None, role: Role, mask_size: int) -> Networks:
     normalize_obs, actor_hidden = config["network"].get("normalize_obs", False), config["network"].get("actor_hidden")
     if given is not None:
         return Networks(_checked(given), _checked(given), normalize_obs)
-    critic = functools.partial(class_of("network", config), **class_arguments("network", config))
+    cnn, critic = None, functools.partial(class_of("network", config), **class_arguments("network", config))
+    if issubclass(class_of("network", config), CNN):
+        if not (images := images_in(role.structured_space, config["network"].get("channels", "auto"))):
+            raise UsageError(
+                f"network=cnn needs images, and the observation is {role.structured_space}. Use network=mlp."
+            )
+        cnn = critic(images, mask_size)
+        critic = cnn.head
     actor = critic if actor_hidden is None else functools.partial(critic, hidden=actor_hidden)
-    if config["network"]["_target_"].startswith("noeira_cli."):
-        return Networks(actor, critic, normalize_obs)
+    if cnn is not None or config["network"]["_target_"].startswith("noeira_cli."):
+        return Networks(actor, critic, normalize_obs, cnn)
     return Networks(_checked(actor), _checked(critic), normalize_obs)
 
 
@@ -133,7 +163,7 @@ def _checked(network: Network) -> Network:
         except Exception as error:  # a user's class may fail in any way
             if torch.get_default_device().type == "meta":
                 raise RuntimeError from error
-            raise UsageError(f"The network failed for {inputs} inputs. {classes.user_error(error)}") from None
+            raise UsageError(f"The network failed for {inputs} inputs. {imports.user_error(error)}") from None
         if shape != [3, outputs] or not any(parameter.requires_grad for parameter in module.parameters()):
             raise UsageError(
                 f"The network must have parameters, and map [B, inputs] to [B, outputs]. Built with ({inputs}, "
@@ -155,24 +185,40 @@ def refuse_misfit(config: Config, env: Env) -> None:
         )
 
 
+def try_agent_on_env(config: Config) -> None:
+    """Build one environment, and raise if that fails or the agent cannot act in it."""
+    with closing(reference_env(config, 1)) as env:
+        refuse_misfit(config, env)
+
+
 def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
     """Build the learner, with its agents and replays, on `device`. `env` may be a smaller batch than the run's."""
 
     def build_one(role: Role, **options: bool) -> AgentLearner:
         agent = build_agent(config, role, network)
+        if issubclass(replay_class := class_of("replay", config), HindsightReplay):
+            agent.layout = agent.layout._replace(groups=())  # its goals are columns of flat rows
+        off_policy_images = agent.layout.inputs.images and agent.replay_kind == "transitions"
+        layout = with_frame_numbers(agent.layout) if off_policy_images else agent.layout
         with device:  # the replay is too large to make on the host first
-            replay = class_of("replay", config)(agent.layout, **class_arguments("replay", config))
+            replay = replay_class(layout, **class_arguments("replay", config))
         learner_class = pkgutil.resolve_name(agent.learner_class)
-        return learner_class(agent, replay, role.spaces, Settings(**config["trainer"]), **options).to(device)
+        learner = learner_class(agent, replay, role.spaces, Settings(**config["trainer"]), **options)
+        if isinstance(replay, HindsightReplay):
+            replay.connect(
+                find_goals(env, replay, layout.inputs, device), learner.updates_per_step, learner.agent.batch_size
+            )
+        return learner.to(device)
 
     refuse_misfit(config, env)
     if not isinstance(env, MultiAgentEnv):
         if config.get("policies"):
             name = config["env"]["name"]
             raise UsageError(f"policies is for tasks with many agents, and env={name} has one. Drop it.")
-        return build_one(Role((env.observation_space, env.action_space), env.max_episode_steps))
+        pair, own_space = (env.observation_space, env.action_space), env.task.own_observation_space
+        return build_one(Role(pair, env.max_episode_steps, masked=env.masked, own_space=own_space))
     lineup = line_up(config, env.groups)
     if all(side.frozen for side in lineup.sides.values()):
         raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
-    roles = zip(roles_of(lineup, env.max_episode_steps), lineup.sides.values(), strict=True)
+    roles = zip(roles_of(lineup, env.max_episode_steps, env.masked), lineup.sides.values(), strict=True)
     return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)

@@ -16,6 +16,7 @@ from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, warn
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.hardware.memory import available
+from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network
 from noeira_cli.yaml_files import leaves
 
@@ -24,6 +25,14 @@ def refuse_if_too_large(
     config: Config, sample: Env, network: Network | None, device: torch.device, cap: float = math.inf
 ) -> None:
     """Raise if the run would exceed free memory or `cap` bytes. `sample` is a small env of the same task."""
+    for place, needs in estimate(config, sample, network, device).items():
+        _refuse(needs, place, cap)
+
+
+def estimate(
+    config: Config, sample: Env, network: Network | None, device: torch.device
+) -> dict[torch.device, dict[str, int]]:
+    """Return the bytes that the run needs on the host and on `device`, by the setting that decides each part."""
     try:
         with torch.device("meta"):
             learner = build_learner(config, sample, network, torch.device("meta"))
@@ -32,7 +41,7 @@ def refuse_if_too_large(
             key = _largest_network_setting(config)[0]
             raise UsageError(f"No machine has the memory for this run. Lower {key} or replay.capacity.") from None
         warn("The run's memory is not estimated, because its network cannot be sized without being built.")
-        return
+        return {}
 
     num_envs = config["env"]["num_envs"]
     per_env = _bytes(sample.buffers()) // sample.num_envs + 64 * sample.observation_size + sample.task.bytes_per_env()
@@ -44,6 +53,7 @@ def refuse_if_too_large(
     for part in learner.agent_learners():
         agent, replay = part.agent, part.replay
         units = sum(p.numel() // max(p.shape[-2], 1) for p in agent.parameters() if p.dim() > 1)
+        units += next((module.activations for module in agent.modules() if isinstance(module, CNN)), 0)
         needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
         host[replay.sized_by] += _bytes(replay.bulk()[:1]) if agent.layout.offload else 0
         # Gradients, and a copy while saving, come on top of the weights and moments.
@@ -54,8 +64,7 @@ def refuse_if_too_large(
             needs[key if rows > size else size_key] += 8 * rows * units
             needs[key] += 16 * rows * agent.layout.observation_size
     local = int(os.environ.get("LOCAL_WORLD_SIZE", config["trainer"]["processes"]))  # ranks share the host's memory
-    _refuse({key: local * size for key, size in host.items()}, CPU, cap)
-    _refuse(needs, device, cap)
+    return {device: needs} | {CPU: {key: local * size for key, size in host.items()}}
 
 
 def _largest_network_setting(config: Config) -> tuple[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from noeira_cli.build.env import place, reference_env
+from noeira_cli.build.env import evaluation_env, place
 from noeira_cli.build.learner import Role, build_agent, roles_of
 from noeira_cli.build.lineup import line_up
 from noeira_cli.config import overrides, policies, stored
@@ -49,11 +49,14 @@ class LoadedCheckpoint:
     def policy(self, network: Network | None = None) -> Acting:
         """Rebuild the policy on the CPU. No task is needed, because the checkpoint holds the spaces."""
         self._check_sections("agent", *(["network"] if network is None else []))
+        described = self.checkpoint["spaces"]
+        masked, own = described.get("masked", False), described.get("own_observation")
         if (lineup := self.lineup()) is None:
-            described = self.checkpoint["spaces"]
-            policy: Acting = self._rebuild(Role(spaces.pair_from_plain(described), self._time_limit), network)
+            pair, own_space = spaces.pair_from_plain(described), own and spaces.from_plain(own)
+            policy: Acting = self._rebuild(Role(pair, self._time_limit, masked=masked, own_space=own_space), network)
         else:
-            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles_of(lineup, self._time_limit)])
+            roles = roles_of(lineup, self._time_limit, masked)
+            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles])
         return policy.eval().requires_grad_(False)
 
     def lineup(self) -> Lineup | None:
@@ -82,12 +85,13 @@ class LoadedCheckpoint:
             raise UsageError(
                 f"The weights in {self.path} do not fit this network. Use the one it was trained with."
             ) from None
-        return Policy(agent, *role.spaces)
+        return Policy(agent, *role.spaces, role.own_space)
 
-    def env(self, num_envs: int, warn: Callable[[str], None]) -> Env:
-        """Rebuild the run's env. It uses native MuJoCo, the reference, unless the user sets `env.physics`."""
+    def env(self, episodes: int, warn: Callable[[str], None]) -> Env:
+        """Rebuild the run's env, to evaluate on. It uses native MuJoCo unless the user sets `env.physics`."""
         self._check_sections("env")
-        env = reference_env(self.config, num_envs)
+        env = evaluation_env(self.config, episodes)
+        env.masked &= self.checkpoint["spaces"].get("masked", False)
         # Load the trained task's shared state, unless the user has changed the task's settings.
         if {key for key in self._given if key.startswith("env.")} <= _SAME_TASK:
             env.adopt(self._state("env.task."))

@@ -31,8 +31,7 @@ def main(argv: list[str]) -> int:
     """Run the trials, and print each as it ends."""
     flags, sources = Parser().read(argv)
 
-    from noeira_cli.build.env import reference_env
-    from noeira_cli.build.learner import refuse_misfit
+    from noeira_cli.build.learner import try_agent_on_env
     from noeira_cli.config import overrides
     from noeira_cli.config.load import resolve
     from noeira_cli.hardware import devices
@@ -44,7 +43,7 @@ def main(argv: list[str]) -> int:
     place_out, arguments = take_out(arguments, "autotune", "autotuned.yaml")
     start = resolve(arguments, sources)
     devices.choose(start["device"])
-    refuse_misfit(start, reference_env(start, 1))
+    try_agent_on_env(start)
     out, named = place_out(), {overrides.split(argument)[0] for argument in arguments}
     tuner = Autotune(start, Options(**options), named, lambda *trial: print(*cells(*trial), sep="  ", flush=True))
     best, limits = tuner.run()

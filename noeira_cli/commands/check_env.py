@@ -5,6 +5,9 @@ names the line of each host read, branch on a tensor, data-dependent shape, tens
 made without a device, and state that is not a buffer. It also checks shapes, dtypes,
 finite values, seeding and masked resets. The status is 2 if it finds a fault.
 
+A Gymnasium or PettingZoo environment always steps on the host. It is checked for what
+reset and step return, for finite values, and for seeding.
+
 It takes train's arguments.
 """
 
@@ -20,11 +23,21 @@ def main(argv: list[str]) -> int:
 
     from noeira_cli.build.env import find_faults, reference_env
     from noeira_cli.config.load import resolve
-    from noeira_cli.envs.checks.behaviour import check_behaviour
+    from noeira_cli.config.validate import class_of
+    from noeira_cli.envs.checks.behaviour import check_behaviour, check_hosted
+    from noeira_cli.envs.hosted.task import HostedTask
     from noeira_cli.envs.physics.backends import BACKENDS
     from noeira_cli.errors import UsageError
+    from noeira_cli.report.display import env_label
 
     config = resolve(flags.arguments, sources)
+    if issubclass(class_of("env", config), HostedTask):
+        count = min(NUM_ENVS, config["env"]["num_envs"])
+        if lines := [str(finding) for finding in check_hosted(lambda: reference_env(config, count), env_label(config))]:
+            return _report(lines)
+        print(f"No faults in {env_label(config)}: values that fit its spaces, finite values and sound seeding.")
+        print("It steps on the host. To keep it on the GPU, write it as a Task.")
+        return 0
     env = reference_env(config, NUM_ENVS)
     task, name = env.task, type(env.task).__name__
     on_host = task.external and task.physics_backend is None
@@ -46,8 +59,12 @@ def main(argv: list[str]) -> int:
 
     print(f"{name}: observations {env.observation_space}, actions {env.action_space}")
     if lines:
-        print(*lines, sep="\n")
-        print(f"{len(lines)} {'faults' if len(lines) > 1 else 'fault'} found.")
-        return 2
+        return _report(lines)
     print("No faults: no host reads, fixed shapes, state in buffers, finite values, sound seeding and masked resets.")
     return 0
+
+
+def _report(faults: list[str]) -> int:
+    print(*faults, sep="\n")
+    print(f"{len(faults)} {'faults' if len(faults) > 1 else 'fault'} found.")
+    return 2

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
 
 def compare(paths: list[Path], out: Path | None = None) -> None:
     """Print a table that compares the runs in and below `paths`, and plot their curves to `out` if it is given."""
-    from noeira_cli.report.comparison import Run, cells, group, plot
+    from noeira_cli.report.comparison import Run, cells, group, plot, success_cell
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.report.tables import print_table
     from noeira_cli.runs.folder import METRICS, find_runs, read_config, read_summary
@@ -35,7 +35,10 @@ def compare(paths: list[Path], out: Path | None = None) -> None:
     groups = group(runs)
 
     heads = ["settings", "seeds", "final return", "best return", "steps", "time", "status"]
-    print_table(heads, [[label, *cells(members)] for label, members in groups.items()])
+    table = [heads, *([label, *cells(members)] for label, members in groups.items())]
+    if set(rates := [success_cell(members) for members in groups.values()]) != {"-"}:
+        table = [[*row[:4], rate, *row[4:]] for row, rate in zip(table, ["final success", *rates], strict=True)]
+    print_table(table[0], table[1:])
     print("Returns are evaluations: the mean over seeds [95% bootstrap interval]. Steps and time are means.")
     if any(not run.evaluated and len(run.curve()) for run in runs):
         print("* includes training episodes, from a run with no evaluation yet.")

@@ -44,8 +44,9 @@ class Options:
 def main(argv: list[str]) -> int:
     """Score the checkpoint. The scores are printed even if filming fails. With no score, the status is 1."""
     changes, rest = partition(argv, "env.", "network.", "agent.")
+    groups = ("env=custom", "env=gymnasium", "env=pettingzoo")
     # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
-    options = Options(**read_options([argument for argument in rest if argument != "env=custom"], Options))
+    options = Options(**read_options([argument for argument in rest if argument not in groups], Options))
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
 
@@ -53,14 +54,14 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config.validate import class_of
     from noeira_cli.hardware import devices
     from noeira_cli.report import video
-    from noeira_cli.report.display import write_line
-    from noeira_cli.training.evaluation import MAX_EVAL_ENVS, describe_divergence, run_episodes
+    from noeira_cli.report.display import env_label, write_line
+    from noeira_cli.training.evaluation import describe_divergence, run_episodes
 
     target = None if options.video is None else video.check_target(user_path(options.video))
-    with contextlib.redirect_stdout(sys.stderr):  # a user's task may print
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # a user's task may print
         trained = LoadedCheckpoint(options.checkpoint, changes, options.trust, warn)
         policy = trained.policy().to(devices.choose(options.device)[0])
-        env = trained.env(min(options.episodes, MAX_EVAL_ENVS), warn)
+        env = stack.enter_context(contextlib.closing(trained.env(options.episodes, warn)))
         refuse_misfit(policy, env)
         film = video.Film(env.task, target.suffix if target else None) if target or options.render else None
         watch = film.capture if film and (target or env.task.scene()) else None
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> int:
     if options.json:
         print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": actions}))
     else:
-        print(f"{trained.config['agent']['name']} on {trained.config['env']['name']}, step {steps:,} ({trained.path})")
+        print(f"{trained.config['agent']['name']} on {env_label(trained.config)}, step {steps:,} ({trained.path})")
         if result["mean_return"] is not None:
             _print_scores(result, options, actions)
     sys.stdout.flush()
@@ -95,6 +96,8 @@ def main(argv: list[str]) -> int:
 def _print_scores(result: dict[str, Any], options: Options, actions: str) -> None:
     episodes = f"{options.episodes} episodes" + (f" ({result['diverged']} diverged)" if result["diverged"] else "")
     print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {episodes}")
+    if "success_rate" in result:
+        print(f"success rate {result['success_rate']:.0%}")
     print(f"with {actions} actions and seed {options.seed}")
     for tag, own in result.get("policies", {}).items():
         print(f"{tag}: mean return {own['mean_return']:.2f} ± {own['std_return']:.2f} for each of its agents")

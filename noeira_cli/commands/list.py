@@ -6,7 +6,7 @@ Shows the environments, the agents that fit each, and the other groups' choices.
 import math
 
 from noeira_cli.commands.flags import Parser
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import MissingError, UsageError
 from noeira_cli.files import read_text
 
 
@@ -18,7 +18,6 @@ def main(argv: list[str]) -> int:
 
     from noeira_cli.build.env import reference_env
     from noeira_cli.build.learner import fitting_agents
-    from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.compose import compose
     from noeira_cli.config.sources import GROUPS
     from noeira_cli.config.validate import to_plain, validate_section
@@ -34,14 +33,15 @@ def main(argv: list[str]) -> int:
         config = to_plain(compose([f"env={name}"], sources))
         try:
             config["env"] = validate_section("env", config)
+            env = reference_env(config, 1)
         except MissingError:
-            rows.append([name, "", "", "any", about("env", name)])
+            rows.append([name, "", "", "ppo" if name == "pettingzoo" else "any", about("env", name)])
             continue
-        env = reference_env(config, 1)
         size = env.observation_size if env.observation_groups else env.obs.shape[-1]
         count = math.prod(env.sampler.choices) if env.discrete else env.random_action().shape[-1]
         actions = f"{count} choices" if env.discrete else f"{count} reals"
         rows.append([name, str(size), actions, " ".join(fitting_agents(env)), about("env", name)])
+        env.close()
     print_table(["env=", "obs", "actions", "agents", ""], rows)
     print()
     for group in GROUPS[1:]:

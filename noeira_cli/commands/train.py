@@ -30,7 +30,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import Parser, take_jobs
-from noeira_cli.errors import UsageError, warn
+from noeira_cli.errors import MissingError, UsageError, warn
 
 if TYPE_CHECKING:
     from noeira_cli.config.sources import Sources
@@ -103,7 +103,6 @@ def _show(flags: argparse.Namespace, sources: "Sources") -> None:
     from omegaconf import OmegaConf
 
     from noeira_cli.config import compose, overrides
-    from noeira_cli.config.arguments import MissingError
     from noeira_cli.config.load import assemble, load
 
     if flags.cfg == "job" and not flags.package:

@@ -21,7 +21,7 @@ from pydantic import (
     ValidationError,
 )
 
-from noeira_cli.errors import UsageError, suggest
+from noeira_cli.errors import MissingError, UsageError, suggest
 from noeira_cli.ranges import Range, Rule
 
 MISSING = "???"
@@ -29,10 +29,6 @@ _WHOLE = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if isinstance(x, 
 _FINITE = Annotated[StrictFloat, AllowInfNan(False)]
 _SCALARS = {int: _WHOLE, float: _FINITE, bool: StrictBool, str: StrictStr, dict: dict, type(None): None}
 _adapter = functools.cache(TypeAdapter)
-
-
-class MissingError(UsageError):
-    """A setting that has no default was not given."""
 
 
 def check_arguments(

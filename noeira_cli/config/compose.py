@@ -39,7 +39,10 @@ from noeira_cli.paths import CONF, user_path
 from noeira_cli.runs import trust
 from noeira_cli.yaml_files import leaves, literal, parse, unescaped
 
-_IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.model": "locomotion"}
+_IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.entry_point": "gymnasium", "env.model": "locomotion"}
+_IMPLIED_NETWORKS = {"network._target_": "custom"} | {
+    f"network.{key}": "cnn" for key in ("convolutions", "features", "channels", "frame_stack", "shift")
+}
 _ALTERNATIVES = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
@@ -71,8 +74,8 @@ def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     arguments = [_register_experiment_file(argument) for argument in arguments]
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
-    if sources.primary() == PRIMARY and "network._target_" in keys and not keys & {"network", "experiment"}:
-        arguments = ["network=custom", *arguments]
+    if sources.primary() == PRIMARY and not keys & {"network", "experiment"}:
+        arguments = [*[f"network={name}" for key, name in _IMPLIED_NETWORKS.items() if key in keys][:1], *arguments]
     return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
 
 

@@ -22,9 +22,9 @@ from noeira_cli.training.settings import Settings
 from noeira_cli.yaml_files import flatten, leaves
 
 _MAY_CHANGE = re.compile(
-    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts|processes).*"
-    r"|env\.(physics|task|model)|network\._target_|agent\.(?!name|_target_).*"
-    r"|policies\.[\w-]+\.(frozen|agent\..*)"
+    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts|processes|action_masks).*"
+    r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
+    r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
 )
 
 

@@ -20,6 +20,8 @@ from noeira_cli.yaml_files import flatten, leaves, read_literal
 DEFAULT = "default"
 FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu_untuned"
 """`tuned=fast` stands for one of the other two entries, by the run's device."""
+CNN_FOR_IMAGES = "cnn_for_images"
+"""A key of the `network` section. It is false where the user chose an MLP, which images then do not replace."""
 
 
 class Layer(NamedTuple):
@@ -55,7 +57,12 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
     entry = table.get(DEFAULT, {}) | table.get(task, {})
     # A network that the user chose keeps its own size.
     settings = {k: v for k, v in entry.items() if k not in own and not ("network" in own and k.startswith("network."))}
+    if composed.get("replay.name") == "her":  # its transitions are of one step
+        settings.pop("replay.n_step", None)
     settings |= _users_tuned_files(layers, agent, sources)
+    chose_network = own & {"network", "network.name"} and f"network.{CNN_FOR_IMAGES}" not in own
+    if chose_network and composed.get("network._target_") == "noeira_cli.networks.mlp.MLP":
+        settings[f"network.{CNN_FOR_IMAGES}"] = False
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
 

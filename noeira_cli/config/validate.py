@@ -9,19 +9,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
+from noeira_cli import imports
 from noeira_cli.agents.base import Agent
 from noeira_cli.agents.flashsac import FlashNetwork, FlashSAC
-from noeira_cli.config import classes, policies
-from noeira_cli.config.arguments import MISSING, MissingError, check_arguments, check_value
+from noeira_cli.config import policies
+from noeira_cli.config.arguments import MISSING, check_arguments, check_value
 from noeira_cli.config.sources import Sources
+from noeira_cli.config.tuned import CNN_FOR_IMAGES
+from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.task import Task
-from noeira_cli.errors import UsageError, suggest
+from noeira_cli.errors import MissingError, UsageError, suggest
 from noeira_cli.nesting import refuse_runaway_interpolations
+from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.world_model import WorldModel
 from noeira_cli.paths import user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
 from noeira_cli.replay.base import Replay
+from noeira_cli.replay.hindsight import HindsightReplay
 from noeira_cli.report.logger import Logger
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.training.settings import Settings
@@ -38,7 +43,7 @@ PARTS: dict[str, tuple[str, type, int]] = {
 """For each section that builds a class: the key that names it, its base, and how many arguments the builder passes."""
 
 _REPLAYS = {
-    "transitions": "replay=uniform, replay=n_step, replay=prioritised or replay=recency",
+    "transitions": "replay=uniform, replay=n_step, replay=prioritised, replay=recency or replay=her",
     "sequences": "replay=sequence",
     "rollouts": "replay=rollout",
 }
@@ -75,7 +80,7 @@ _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
 
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
     """The keys of a section that go to its class."""
-    own = {"name", PARTS[section][0], *_OWN_KEYS.get(section, {})}
+    own = {"name", CNN_FOR_IMAGES, PARTS[section][0], *_OWN_KEYS.get(section, {})}
     return {key: value for key, value in config[section].items() if key not in own}
 
 
@@ -87,7 +92,7 @@ def class_of(section: str, config: Config) -> Any:
         raise MissingError(f"{section}.{key} has no value. Add {section}.{key}=my_file.py:MyClass to the command.")
     if spec == READY_MADE:
         raise UsageError(f"This run's {section} was given in Python. Pass it again, or name it with {section}.{key}=.")
-    return classes.locate(f"{section}.{key}", spec, base)
+    return imports.locate(f"{section}.{key}", spec, base)
 
 
 def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
@@ -127,14 +132,18 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     if section == "env":
         check_value("env.physics", checked["physics"], Literal["auto", *BACKENDS])
     checked["name"] = str(checked["name"])
+    if checked.get(CNN_FOR_IMAGES) is True:  # as if it were absent
+        del checked[CNN_FOR_IMAGES]
     if checked.get(key) == READY_MADE:
         return checked
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, own)
     _refuse_relabelling(section, checked["name"], checked[key])
-    checked[key] = classes.absolute(checked[key])
+    checked[key] = imports.absolute(checked[key])
     model = checked.get("model") if section == "env" else None
     if isinstance(model, str) and user_path(model).is_file():
         checked["model"] = str(user_path(model).absolute())
+    if issubclass(part := class_of(section, config), HostedTask | HindsightReplay):
+        return part.checked_settings(checked)
     return checked
 
 
@@ -154,7 +163,7 @@ def _refuse_relabelling(section: str, name: str, target: str) -> None:
 def logger_class_and_arguments(name: str, entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Import the class that an entry of the `logger` section names, and return it with the entry's other keys."""
     arguments = {key: value for key, value in entry.items() if key != "_target_"}
-    return classes.locate(f"logger.{name}._target_", entry["_target_"], Logger), arguments
+    return imports.locate(f"logger.{name}._target_", entry["_target_"], Logger), arguments
 
 
 def _validate_logger(name: str, entry: Any) -> dict[str, Any]:
@@ -190,6 +199,8 @@ def _refuse_mismatched_parts(config: Config) -> None:
         raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
     if issubclass(network, FlashNetwork) and not issubclass(agent, FlashSAC):
         raise UsageError(f"network={names['network']} is for agent=flashsac. Use that agent, or network=mlp.")
+    if issubclass(network, CNN) and not agent.reads_images:
+        raise UsageError(f"agent={names['agent']} does not fit network=cnn. Use agent=ppo, agent=dqn or agent=sac.")
     if agent.replay_kind == "rollouts" and config["network"].get("dropout"):
         raise UsageError("network.dropout would make PPO's policy differ from the one that acted. Use 0.")
     if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:

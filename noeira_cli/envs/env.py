@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from noeira_cli import observations
 from noeira_cli.envs import spaces
+from noeira_cli.envs.masks import checked_masks, mask_leaf
 from noeira_cli.envs.metrics import MetricSums
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
@@ -70,6 +71,8 @@ class Env(nn.Module):
     episode_return: Tensor
     episode_length: Tensor
     totals: Tensor
+    final_mask: Tensor
+    """The action masks that go with the last step's `final_obs`."""
 
     def __init__(
         self,
@@ -108,9 +111,19 @@ class Env(nn.Module):
         blank = observations.allocate(self.observation_groups, num_envs) or torch.zeros(num_envs, self.observation_size)
         observations.register(self, "obs", blank)
         self.metric_sums = MetricSums(task, num_envs)
+        self.masked = False
+        """Whether it has action masks, and they are used."""
+        if self.discrete:
+            self._mask_leaf = mask_leaf(task.own_observation_space or self.observation_space, self.action_space)
+            self._find_masks(self._mask_leaf is not None, (num_envs, sum(self.sampler.choices)))
         self.register_buffer("episode_return", torch.zeros(num_envs, dtype=torch.float64))
         self.register_buffer("episode_length", torch.zeros(num_envs, dtype=torch.int64))
         self.register_buffer("totals", torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
+
+    def _find_masks(self, observed: bool, shape: tuple[int, ...]) -> None:
+        self.masked = observed or callable(getattr(self.task, "action_masks", None))
+        if self.masked:
+            self.register_buffer("final_mask", torch.ones(shape, dtype=torch.bool), persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -156,11 +169,13 @@ class Env(nn.Module):
             terminated = terminated.bool() & ~diverged
 
             self._count_reward(reward)
-            self.metric_sums.add(self.task, diverged)
             truncated = (self.episode_length.add_(1) >= self.max_episode_steps) | diverged
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
             done = terminated | truncated
+            self.metric_sums.add(self.task, diverged, done)
+            if self.masked:
+                self.final_mask.copy_(self._masks_for(final_obs))
         if self.traceable or not done.is_cpu:
             self._restart(done, diverged)
         else:  # on the host, checking `done` is free and most steps reset nothing
@@ -168,9 +183,25 @@ class Env(nn.Module):
             on_host(self._restart_if_any, done, diverged)
         return Step(each(torch.clone, self.obs), final_obs, reward, terminated, truncated, diverged, **agents)
 
+    def action_masks(self) -> Tensor | None:
+        """Which choices are legal now, [N, choices], with a MultiDiscrete's side by side. None if it has no masks."""
+        return self._masks_for(self.obs) if self.masked else None
+
+    def _masks_for(self, obs: Any) -> Tensor:
+        """The masks of the task's present state, whose observations are `obs`."""
+        if (leaf := self._mask_leaf) is not None:
+            return obs[leaf.name].flatten(1) != 0 if self.observation_groups else obs[:, leaf.columns] != 0
+        return checked_masks(self.task, self.task.action_masks(), self.final_mask.shape)  # type: ignore[operator]
+
     def random_action(self) -> Tensor:
-        """Sample uniform actions, in the form that `step` takes."""
+        """Sample uniform legal actions, in the form that `step` takes."""
+        if isinstance(self.sampler, spaces.ChoiceActions) and (mask := self.action_masks()) is not None:
+            return self.sampler(self.sampler.random_legal(mask))
         return self.sampler(self.sampler.random(self.num_envs))
+
+    def close(self) -> None:
+        """Close the Gymnasium or PettingZoo environments behind it, and end their workers."""
+        self.task.release_simulator()
 
     def for_task(self, action: Tensor) -> Any:
         """Convert actions from the form that `step` takes to the form that the task's own `step` takes."""
@@ -205,7 +236,10 @@ class Env(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """Return what is needed to rebuild or deploy a policy, as plain data: spaces, time limit and hardware."""
-        return self._described_spaces() | {"max_episode_steps": self.max_episode_steps} | self.task.hardware()
+        described = self._described_spaces() | {"max_episode_steps": self.max_episode_steps} | self.task.hardware()
+        if self.task.own_observation_space is not None:
+            described["own_observation"] = spaces.to_plain(self.task.own_observation_space)
+        return described | {"masked": True} if self.masked else described
 
     def _described_spaces(self) -> dict[str, Any]:
         return spaces.pair_to_plain(self.observation_space, self.action_space)

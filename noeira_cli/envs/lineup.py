@@ -9,6 +9,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.envs import multi_agent, spaces
+from noeira_cli.envs.masks import mask_size
 from noeira_cli.envs.multi_agent import Group
 
 
@@ -44,6 +45,11 @@ class Lineup(nn.Module):
     def observations(self, joint: Tensor, index: int) -> Tensor:
         """Select the observations of the policy at `index`, without their padding."""
         return self.take(joint[..., : self._widths[index]], index)
+
+    def masks(self, joint: Tensor | None, index: int) -> Tensor | None:
+        """Select the action masks of the policy at `index`, without their padding. None if it has none."""
+        width = mask_size(self.sides[self.tags[index]].spaces[1])
+        return self.take(joint[..., :width], index) if joint is not None and width else None
 
     def join(self, actions: Sequence[Tensor]) -> Tensor:
         """Merge every policy's actions into the [N, agents, width] tensor that the env takes."""

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.envs.task import Task
+from noeira_cli.envs.hosted.instance import SUCCESS
+from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.errors import UsageError, describe_error
+
+SUCCESSES = "successes of episodes"
+"""The name of the sum of `is_success` over episodes' last steps."""
 
 
 class StepValues(nn.Module):
@@ -37,6 +41,8 @@ class MetricSums(nn.Module):
     """
 
     sums: Tensor
+    success: Tensor
+    """For each environment whose episode the last step ended: 1, 0, or NaN if the task did not say."""
 
     def __init__(self, task: Task, num_envs: int) -> None:
         super().__init__()
@@ -48,7 +54,11 @@ class MetricSums(nn.Module):
             self.names = list(self._checked(task))
         except Exception as error:
             self.ignored_because = f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}"
-        self.register_buffer("sums", torch.zeros(len(self.names), 2, dtype=torch.float64), persistent=False)
+        # A Gymnasium environment's `is_success` is always among the names, but means something only at the end.
+        self._each_step = [name for name in self.names if name != SUCCESS or not is_built_in(task)]
+        self._summed = self._each_step + [SUCCESSES] * (SUCCESS in self.names)
+        self.register_buffer("sums", torch.zeros(len(self._summed), 2, dtype=torch.float64), persistent=False)
+        self.register_buffer("success", torch.full((num_envs,), torch.nan), persistent=False)
 
     def _checked(self, task: Task) -> dict[str, Tensor]:
         metrics = task.metrics() if callable(task.metrics) else {}
@@ -70,24 +80,26 @@ class MetricSums(nn.Module):
             )
         return [metrics[name] for name in self.names]
 
-    def add(self, task: Task, diverged: Tensor) -> None:
+    def add(self, task: Task, diverged: Tensor, done: Tensor) -> None:
         """Count the step just taken, except where it diverged."""
-        if metrics := self.read(task):
-            values = torch.stack(metrics).double()
+        if metrics := dict(zip(self.names, self.read(task), strict=True)):
+            if SUCCESS in metrics:
+                metrics[SUCCESSES] = self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
+            values = torch.stack([metrics[name] for name in self._summed]).double()
             counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
             self.sums.add_(torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2))
 
     def take(self) -> dict[str, list[float]]:
         """Read each metric's [sum, count] from the device, and reset them to zero."""
-        taken = dict(zip(self.names, self.sums.tolist() if self.names else (), strict=True))
+        taken = dict(zip(self._summed, self.sums.tolist() if self.names else (), strict=True))
         self.sums.zero_()
         return taken
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: row for name, row in zip(self.names, self.sums, strict=True)})
+        destination.update({prefix + name: row for name, row in zip(self._summed, self.sums, strict=True)})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, row in zip(self.names, self.sums, strict=True):
+        for name, row in zip(self._summed, self.sums, strict=True):
             if prefix + name in state:
                 row.copy_(state[prefix + name])
             else:

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env, Step, Totals
+from noeira_cli.envs.masks import checked_masks, mask_leaf, mask_size
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
 
@@ -32,6 +33,7 @@ class MultiAgentTask(Task):
 
     Where all agents are alike, set `num_agents` and the two spaces, for one agent. Otherwise set
     `groups`: observations and actions are then dicts by group, and agents are numbered in that order.
+    `action_masks()` has the same form as the actions, with a last axis of choices.
     """
 
     num_agents: int
@@ -94,6 +96,9 @@ class MultiAgentEnv(Env):
         self.obs = self.obs.view(num_envs, self.num_agents, -1)
         self.register_buffer("agent_return", torch.zeros(self.reward_shape, dtype=torch.float64))
         self.register_buffer("agent_totals", torch.zeros(2, self.num_agents, dtype=torch.float64))
+        self._mask_leaves = {name: mask_leaf(*group[1:]) for name, group in groups.items()}
+        if width := max(mask_size(group.action_space) for group in groups.values()):
+            self._find_masks(any(self._mask_leaves.values()), (*self.reward_shape, width))
 
     def _with_agents(self, space: Space, count: int) -> Space:
         if isinstance(space, Dict):
@@ -110,15 +115,38 @@ class MultiAgentEnv(Env):
         action = torch.as_tensor(action)
         return super().step(action[..., None] if action.dim() == 2 else action)
 
+    def _masks_for(self, obs: Tensor) -> Tensor:
+        """Masks are [N, agents, most choices]. A group that gives none may take any action."""
+        method, parts = getattr(self.task, "action_masks", None), []
+        given = method() if callable(method) else None
+        given = {SHARED: given} if self.task.groups is None else given or {}
+        for (name, group), own in zip(self.groups.items(), self._by_group(obs), strict=True):
+            shape = self.num_envs, group.size, mask_size(group.action_space)
+            if (leaf := self._mask_leaves[name]) is not None:
+                parts.append(own[..., leaf.columns])
+            elif given.get(name) is not None:
+                parts.append(checked_masks(self.task, given[name], shape))
+            else:
+                parts.append(own.new_ones(shape))
+        width = self.final_mask.shape[2]
+        return torch.cat([pad(part.float(), (0, width - part.shape[2])) for part in parts], dim=1) != 0
+
+    def _by_group(self, joint: Tensor) -> tuple[Tensor, ...]:
+        return joint.split([group.size for group in self.groups.values()], dim=1)
+
     def random_action(self) -> Tensor:
-        parts = []
-        for sampler, group in zip(self.samplers, self.groups.values(), strict=True):
+        parts, masks = [], self.action_masks()
+        for index, (sampler, group) in enumerate(zip(self.samplers, self.groups.values(), strict=True)):
             assert isinstance(sampler, spaces.Actions)
-            parts.append(sampler(sampler.random(self.num_envs * group.size)).unflatten(0, (self.num_envs, -1)))
+            if masks is not None and isinstance(sampler, spaces.ChoiceActions):
+                drawn = sampler.random_legal(self._by_group(masks)[index].flatten(0, 1)[:, : sum(sampler.choices)])
+            else:
+                drawn = sampler.random(self.num_envs * group.size)
+            parts.append(sampler(drawn).unflatten(0, (self.num_envs, -1)))
         return join(parts, math.prod((self.action_space.shape or ())[1:]))
 
     def for_task(self, action: Tensor) -> Any:
-        parts, own = action.split([group.size for group in self.groups.values()], dim=1), {}
+        parts, own = self._by_group(action), {}
         for (name, group), part in zip(self.groups.items(), parts, strict=True):
             shape = group.action_space.shape or ()
             part = part[..., : math.prod(shape)].reshape(self.num_envs, group.size, *shape)

@@ -9,10 +9,16 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from noeira_cli.envs.leaves import Leaf
 from noeira_cli.errors import UsageError, suggest
+from noeira_cli.networks.heads import Categorical, without_illegal
 from noeira_cli.observations import Groups, GroupSpec
 
 _WHOLE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
+HUGE_BOUND = 1e15
+"""An action bound from this size on, such as the largest float32, is a way of saying that there is none."""
+_LISTED_BOUNDS = 1024
+"""A larger Box whose bounds are all alike, such as an image, is stored with one number for each."""
 
 
 class ObservationGroups(spaces.Dict):
@@ -49,6 +55,16 @@ def groups_in(space: Space) -> Groups:
         GroupSpec(name, box.shape or (), getattr(torch, dtypes[name]), name in space.critic_only)
         for name, box in space.items()
     )
+
+
+def encoded_box(leaf: Leaf) -> spaces.Box:
+    """The space of a leaf as a task gives it: bytes as they are, choices one-hot, and any other number as a float."""
+    if leaf.one_hot:
+        return spaces.Box(0, 1, (leaf.size,))
+    if isinstance(leaf.space, spaces.MultiBinary):
+        return spaces.Box(0, 1, leaf.space.shape, np.uint8)
+    is_kept = leaf.space.dtype.kind == "f" or leaf.space.dtype.name in _WHOLE_DTYPES
+    return leaf.space if is_kept else spaces.Box(-np.inf, np.inf, leaf.space.shape)
 
 
 def seen_by_actor(space: Space) -> Space:
@@ -100,9 +116,10 @@ class BoxActions(nn.Module):
         self.width, self.choices = math.prod(space.shape), ()
         self.whole = not np.issubdtype(space.dtype, np.floating)
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-        low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
-        high = np.where(np.isfinite(high), high, low + 2)
-        bounds = {"centre": (high + low) / 2, "radius": (high - low) / 2, "low": low, "high": high}
+        low = np.where(np.abs(low) < HUGE_BOUND, low, np.where(np.abs(high) < HUGE_BOUND, high - 2, -1))
+        high = np.where(np.abs(high) < HUGE_BOUND, high, low + 2)
+        bounds = {"centre": (high + low) / 2, "radius": (high - low) / 2}
+        bounds |= {"low": _rounded_towards(low, high), "high": _rounded_towards(high, low)}
         for name, value in bounds.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
@@ -113,6 +130,18 @@ class BoxActions(nn.Module):
     def random(self, batch: int) -> Tensor:
         """Sample uniform actions in the agent's form, within [-1, 1]."""
         return 2 * torch.rand(batch, self.width, device=self.low.device) - 1
+
+
+def _rounded_towards(bound: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Round a bound to float32 without passing it."""
+    nearest = bound.astype(np.float32)
+    return np.where((nearest - bound) * (other - bound) < 0, np.nextafter(nearest, other.astype(np.float32)), nearest)
+
+
+def has_huge_bound(space: Space) -> bool:
+    """Whether it is a Box with a finite bound that `BoxActions` takes for none."""
+    sizes = np.abs(np.array([space.low, space.high], np.float64)) if isinstance(space, spaces.Box) else np.zeros(0)
+    return bool((np.isfinite(sizes) & (sizes >= HUGE_BOUND)).any())
 
 
 class ChoiceActions(nn.Module):
@@ -127,6 +156,7 @@ class ChoiceActions(nn.Module):
         self.shape, self.width = space.shape or (), len(self.choices)
         self.register_buffer("sizes", torch.tensor(self.choices), persistent=False)
         self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
+        self.distribution = Categorical(self.choices)
 
     def forward(self, action: Tensor) -> Tensor:
         return (action.long() + self.start).reshape(-1, *self.shape)
@@ -134,6 +164,10 @@ class ChoiceActions(nn.Module):
     def random(self, batch: int) -> Tensor:
         """Sample uniform actions in the agent's form: an index for each dimension."""
         return torch.randint(2**62, (batch, self.width), device=self.sizes.device) % self.sizes
+
+    def random_legal(self, mask: Tensor) -> Tensor:
+        """Sample uniformly among the choices that `mask`, [B, all choices], allows."""
+        return self.distribution.sample(without_illegal(torch.zeros_like(mask, dtype=torch.float32), mask))
 
 
 Actions = BoxActions | ChoiceActions
@@ -150,8 +184,15 @@ def to_plain(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         plain = {"type": "Dict", "spaces": {key: to_plain(part) for key, part in space.items()}}
         return plain | {"critic_only": list(space.critic_only)} if isinstance(space, ObservationGroups) else plain
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [to_plain(part) for part in space]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": list(space.shape)}
     if isinstance(space, spaces.Box):
-        return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
+        low, high, more = space.low, space.high, {}
+        if low.size > _LISTED_BOUNDS and low.min() == low.max() and high.min() == high.max():
+            low, high, more = low.min(), high.max(), {"shape": list(space.shape)}
+        return {"type": "Box", "low": low.tolist(), "high": high.tolist(), "dtype": str(space.dtype)} | more
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     assert isinstance(space, spaces.MultiDiscrete)
@@ -165,9 +206,13 @@ def from_plain(plain: dict[str, Any]) -> Space:
         if "critic_only" in plain:
             return ObservationGroups(parts, plain["critic_only"])
         return spaces.Dict([*parts.items()])
+    if plain["type"] == "Tuple":
+        return spaces.Tuple([from_plain(part) for part in plain["spaces"]])
+    if plain["type"] == "MultiBinary":
+        return spaces.MultiBinary(plain["shape"])
     if plain["type"] == "Box":
-        dtype = np.dtype(plain["dtype"]).type
-        return spaces.Box(np.array(plain["low"], dtype), np.array(plain["high"], dtype), dtype=dtype)
+        dtype, shape = np.dtype(plain["dtype"]).type, plain.get("shape", np.shape(plain["low"]))
+        return spaces.Box(np.full(shape, plain["low"], dtype), np.full(shape, plain["high"], dtype), dtype=dtype)
     if plain["type"] == "Discrete":
         return spaces.Discrete(plain["n"], start=plain["start"])
     return spaces.MultiDiscrete(plain["nvec"], start=plain["start"])

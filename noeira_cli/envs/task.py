@@ -24,6 +24,9 @@ class Task(nn.Module):
 
     A subclass takes `num_envs` as its first argument, sets both spaces (for one copy), and defines
     `reset`, `observe` and `step`. Time limits and automatic resets are added around it.
+
+    With discrete actions it may define `action_masks()`, which returns [num_envs, choices], true where a choice is
+    legal. For `replay=her` it defines `compute_reward(achieved_goal, desired_goal)`, on batches of any size.
     """
 
     observation_space: Space
@@ -44,6 +47,8 @@ class Task(nn.Module):
     """The back end that currently simulates it, for a task that `env.physics` applies to."""
     renders_with_mujoco: bool = False
     """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
+    own_observation_space: Space | None = None
+    """For a task that flattens another library's observations: their space."""
 
     def reset(self, mask: Tensor) -> None:
         """Draw new start states where `mask` is true, and leave the others alone."""
@@ -68,7 +73,8 @@ class Task(nn.Module):
     def metrics(self) -> dict[str, Tensor]:
         """Optional: named [num_envs] values for the step just taken, whose means are logged as `task/NAME`.
 
-        NaN stands for no value. It is also called once before any step, to learn the names.
+        NaN stands for no value. It is also called once before any step, to learn the names. The value of
+        `is_success` at an episode's last step gives the success rate.
         """
         return {}
 
@@ -103,6 +109,9 @@ class Task(nn.Module):
 
     def warm_up_physics(self) -> None:
         """Let a back end compile its step, without changing the state."""
+
+    def release_simulator(self) -> None:
+        """Close what it has opened. It is not stepped again."""
 
     def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
         """Put every copy in these MuJoCo states."""

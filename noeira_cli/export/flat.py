@@ -28,9 +28,16 @@ class Flat:
     def __init__(self, portable: Portable) -> None:
         self.tensors: list[dict[str, Any]] = []
         self._parts: list[Tensor] = []
-        self._observation_size, self._action_size = portable.observation_size, portable.actions.width
-        parts = portable.normaliser, portable.greedy, portable.actions
-        self.steps = [step for part in parts for step in self._steps(part, "policy")]
+        policy, inputs = portable.policy, portable.policy.inputs
+        if inputs.images:
+            raise UsageError("format=bin has no step for convolutions. Use format=onnx or format=torch.")
+        self._observation_size, self._action_size = portable.observation_size, policy.actions.width
+        self.steps = self._steps(policy.normaliser, "policy")
+        if inputs.mask_size:
+            self.steps.append({"op": "prepend_mask"})
+        if inputs.mask_start is not None:
+            self.steps.insert(0, {"op": "read_mask", "start": inputs.mask_start, "size": inputs.mask_size})
+        self.steps += [step for part in (policy.greedy, policy.actions) for step in self._steps(part, "policy")]
         self.weights = np.concatenate([part.numpy() for part in self._parts]).astype("<f4")
 
     def _add_tensor(self, name: str, tensor: Tensor) -> dict[str, Any]:

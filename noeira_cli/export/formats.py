@@ -20,6 +20,7 @@ from noeira_cli.export.portable import Portable
 from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.files import atomic
 from noeira_cli.networks.norms import Normaliser
+from noeira_cli.training.policies import Policy
 
 Runner = Callable[..., Any]
 """Runs an exported file on numpy inputs, and returns its outputs."""
@@ -54,7 +55,8 @@ def _bin(portable: Portable, about: dict[str, Any], path: Path) -> Runner:
     flat.weights.tofile(path)
     layout = about | {"dtype": "little-endian float32", "tensors": flat.tensors, "steps": flat.steps}
     path.with_suffix(".json").write_text(json.dumps(layout, indent=1) + "\n", encoding="utf-8")
-    return BinPolicy(path)
+    policy = BinPolicy(path)
+    return lambda *inputs: policy(**dict(zip(portable.inputs, inputs, strict=True)))
 
 
 _WRITERS = {"onnx": _onnx, "torch": _torch, "bin": _bin}
@@ -90,20 +92,34 @@ def largest_difference(portable: Portable, runner: Runner) -> float:
     """Compare `runner` with the policy on training-like batches of 1 and 64, for 4 steps so that LSTM state counts."""
     generator, differences = torch.Generator().manual_seed(0), []
     radius: Any = 1
-    if isinstance(box := portable.actions, BoxActions):  # far from zero, float32's own spacing sets a floor
+    if isinstance(box := portable.policy.actions, BoxActions):  # far from zero, float32's own spacing sets a floor
         radius = box.radius.maximum(0.01 * box.centre.abs()).clamp(min=1e-30).view(box.shape).numpy()
     for size in (1, 64):
         state = torch.zeros(size, portable.state_size)
         for _ in range(4):
-            obs = torch.randn(size, portable.observation_size, generator=generator)
-            if isinstance(normaliser := portable.normaliser, Normaliser):
-                obs = (normaliser.mean[: obs.shape[1]] + obs * normaliser.variance[: obs.shape[1]].sqrt()).float()
-            inputs = (obs, state)[: len(portable.inputs)]
+            drawn = _draw_inputs(portable.policy, size, generator) | {"state": state}
+            inputs = [drawn[name] for name in portable.inputs]
             ours, theirs = _as_arrays(portable(*inputs)), _as_arrays(runner(*(part.numpy() for part in inputs)))
             for expected, got, unit in zip(ours, theirs, (radius, 1), strict=False):
                 differences.append(np.abs((expected - got) / unit).max() if expected.shape == got.shape else np.inf)
             state = torch.from_numpy(ours[-1])
     return float(np.max(differences))
+
+
+def _draw_inputs(policy: Policy, size: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    """Draw observations that are spread as the normaliser has seen them, with pixels in range, and action masks."""
+    layout, width = policy.inputs, policy.observation_size
+    obs, others = torch.randn(size, width, generator=generator), torch.ones(width, dtype=torch.bool)
+    for image in layout.images:
+        columns = slice(image.start, image.start + image.size)
+        obs[:, columns], others[columns] = torch.rand(size, image.size, generator=generator) / image.scale, False
+    if isinstance(normaliser := policy.normaliser, Normaliser):
+        count = int(others.sum())
+        obs[:, others] = (normaliser.mean[:count] + obs[:, others] * normaliser.variance[:count].sqrt()).float()
+    mask = (torch.rand(size, layout.mask_size, generator=generator) < 0.7).float()
+    if layout.mask_start is not None:
+        layout.mask_in(obs).copy_(mask)
+    return {"obs": obs, "action_mask": mask}
 
 
 def _as_arrays(outputs: Any) -> list[np.ndarray]:

@@ -24,7 +24,10 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class BinPolicy:
-    """`policy(obs)` returns actions for raw observations [B, O]. With an LSTM, `policy(obs, state)` adds the state."""
+    """`policy(obs)` returns actions for raw observations [B, O]. With an LSTM, `policy(obs, state)` adds the state.
+
+    Where the layout's `inputs` name it, give `action_mask` too.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.layout = json.loads(Path(path).with_suffix(".json").read_text(encoding="utf-8"))
@@ -37,8 +40,11 @@ class BinPolicy:
 
         self.steps = [{key: load(value) for key, value in step.items()} for step in self.layout["steps"]]
 
-    def __call__(self, obs: np.ndarray, state: np.ndarray | None = None) -> Any:
+    def __call__(self, obs: np.ndarray, state: np.ndarray | None = None, action_mask: Any = None) -> Any:
         x = kept = np.asarray(obs, np.float64)
+        mask = None if action_mask is None else np.asarray(action_mask) != 0
+        if mask is None and "action_mask" in self.layout["inputs"]:
+            raise ValueError("This policy needs an action_mask.")
         for step in self.steps:
             if step["op"] == "lstm":
                 x, state = _lstm(step, x, np.zeros((len(x), self.layout["state_size"])) if state is None else state)
@@ -46,9 +52,23 @@ class BinPolicy:
                 kept = x
             elif step["op"] == "add_kept":
                 x = x + kept
+            elif step["op"] == "read_mask":
+                mask = x[:, step["start"] :][:, : step["size"]] != 0
+            elif step["op"] == "prepend_mask":
+                x = np.hstack([np.asarray(mask), x])
+            elif step["op"].startswith("best_") and mask is not None:
+                x = _apply(step, np.where(_legal(step, mask), x, -np.inf))
             else:
                 x = _apply(step, x)
         return (x, state) if self.layout["state_size"] else x
+
+
+def _legal(step: dict[str, Any], mask: np.ndarray) -> np.ndarray:
+    """Which of a step's scores are those of legal choices, or of legal combinations of choices."""
+    if step["op"] == "best_of_each":
+        return mask
+    columns = np.indices(step["choices"]).reshape(len(step["choices"]), -1).T + np.cumsum([0, *step["choices"][:-1]])
+    return mask[:, columns].min(2)
 
 
 def _lstm(step: dict[str, Any], x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

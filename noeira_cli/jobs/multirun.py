@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from noeira_cli import files
-from noeira_cli.build.env import reference_env
-from noeira_cli.build.learner import refuse_misfit
+from noeira_cli.build.learner import try_agent_on_env
 from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
@@ -75,7 +74,7 @@ def plan(request: Request, here: bool) -> list[Planned]:
         config = jobs[index].checked = jobs[index].resolve()
         if (parts := repr((config["env"], config["agent"]["_target_"], config["device"]))) not in fitting:
             fitting.add(parts)
-            refuse_misfit(config, reference_env(config, 1))
+            try_agent_on_env(config)
             if here:
                 devices.choose(config["device"])
     return jobs

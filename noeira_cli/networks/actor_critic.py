@@ -45,6 +45,10 @@ class ActorCritic(nn.Module):
         self, inputs: int, outputs: int, networks: Networks, shared: bool, lstm_size: int | None, critic_only: int = 0
     ) -> None:
         super().__init__()
+        self.cnn = networks.cnn
+        if self.cnn is not None:
+            self.cnn.initialise_orthogonally()
+            inputs = self.cnn.outputs(inputs)
         self.encoder: nn.Module = nn.Identity()
         self.lstm: LSTM | None = None
         self.actor_inputs = width = inputs - critic_only
@@ -60,7 +64,8 @@ class ActorCritic(nn.Module):
 
     def features(self, obs: Tensor, memory: Tensor, done: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[B, T, O] -> [B × T, features], and the memory after the last step."""
-        rows, privileged = obs.flatten(0, 1), obs.shape[2] > self.actor_inputs
+        rows = obs.flatten(0, 1) if self.cnn is None else self.cnn(obs.flatten(0, 1))
+        privileged = rows.shape[1] > self.actor_inputs
         x = self.encoder(rows[:, : self.actor_inputs] if privileged else rows)
         if self.lstm is not None:
             x, memory = self.lstm(x.unflatten(0, obs.shape[:2]), memory, done)

@@ -1,9 +1,12 @@
 """What an agent builds its networks with."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from noeira_cli.networks.cnn import CNN
 
 Network = Callable[[int, int], nn.Module]
 """Builds a module from its numbers of inputs and outputs."""
@@ -16,6 +19,8 @@ class Networks(NamedTuple):
     critic: Network
     """Builds every network that is not an actor."""
     normalize_obs: bool = False
+    cnn: "CNN | None" = None
+    """For images: the encoder whose outputs the other networks take."""
 
 
 # A network may have any of the methods below, as `MLP` does. An agent calls those that it has.

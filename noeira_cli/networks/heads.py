@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
+ILLEGAL = -1e30
+"""The score of a choice that cannot be made. It is finite, so that a row with no legal choice gives no NaN."""
 
 
 class SquashedGaussian(nn.Module):
@@ -81,7 +83,7 @@ class Categorical(nn.Module):
     def _table(self, logits: Tensor) -> Tensor:
         """Arrange the logits as [B, dimensions, most choices], padding the dimensions that have fewer."""
         if self.ragged:
-            return logits[:, self.columns].masked_fill(self.padding, -1e9)
+            return logits[:, self.columns].masked_fill(self.padding, 2 * ILLEGAL)
         return logits.unflatten(1, self.columns.shape)
 
     def mode(self, logits: Tensor) -> Tensor:
@@ -98,6 +100,11 @@ class Categorical(nn.Module):
         table = self._table(logits).float().log_softmax(-1)
         chosen = action[..., None] == torch.arange(table.shape[-1], device=table.device)
         return torch.where(chosen, table, 0).sum((1, 2)), -(table.exp() * table).sum((1, 2))
+
+
+def without_illegal(scores: Tensor, mask: Tensor) -> Tensor:
+    """Lower the scores of the choices where `mask` is 0, so far that none is ever sampled or the best."""
+    return scores.masked_fill(mask == 0, ILLEGAL)
 
 
 def gumbel(like: Tensor) -> Tensor:

@@ -139,6 +139,21 @@ class Normaliser(nn.Module):
         self.count.copy_(count)
 
 
+class TailNormaliser(Normaliser):
+    """Leaves the first `skip` columns as they are, and normalises the `width` that follow."""
+
+    def __init__(self, skip: int, width: int) -> None:
+        super().__init__(width)
+        self.skip = skip
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x[:, : self.skip], super().forward(x[:, self.skip :])], dim=1)
+
+    def observe(self, x: Tensor, counted: Tensor) -> None:
+        """Update the statistics from the last columns of `x`."""
+        super().observe(x[:, -len(self.mean) :], counted)
+
+
 class Unchanged(nn.Identity):
     """Stands in for a `Normaliser` that is switched off."""
 

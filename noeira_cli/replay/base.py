@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from noeira_cli.inputs import InputLayout
 from noeira_cli.observations import Groups
 
 
@@ -25,6 +26,8 @@ class Layout(NamedTuple):
     """Whether a rollout keeps its observations on the host."""
     groups: Groups = ()
     """If observations arrive in groups, the groups to keep."""
+    inputs: InputLayout = InputLayout()
+    """Where a flat observation has its action mask and frames."""
 
     def observation_column(self, *steps: int) -> int | tuple[int, ...]:
         """Return a `Ring` column's width for one observation, or `steps` of them. For groups, return `steps`."""

@@ -72,7 +72,9 @@ class Minibatches(nn.Module):
         buffers |= {name: torch.zeros(length, dtype=torch.int64) for name, length in lengths.items()}
         if layout.offload:
             chunk_pieces = sampling.pieces // sampling.chunks
-            buffers["fetched"] = torch.zeros(chunk_pieces, sampling.piece, layout.observation_size)
+            buffers["fetched"] = torch.zeros(
+                chunk_pieces, sampling.piece, rollout.obs.shape[2], dtype=rollout.obs.dtype
+            )
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -105,7 +107,9 @@ class Minibatches(nn.Module):
     def chunk(self) -> Chunk:
         """Return the current chunk of the drawn minibatch."""
         rollout, drawn = self.rollout, self._current(self.drawn)
-        obs = self.fetched if rollout.layout.offload else self.in_pieces(rollout.obs)[drawn]
+        obs = (self.fetched if rollout.layout.offload else self.in_pieces(rollout.obs)[drawn]).float()
+        if rollout.vectors.numel():
+            obs = torch.cat([obs, self.in_pieces(rollout.vectors)[drawn]], dim=2)
         memory = obs.new_zeros(len(obs), 0)
         if rollout.layout.memory_size:
             per_copy = rollout.layout.span // self.sampling.piece

@@ -25,12 +25,14 @@ class Record(NamedTuple):
 class Rollout(Replay):
     """Stores the steps of each environment, or each agent, in order: [copies, span, ...].
 
-    With `offload`, observations are on the host, and `latest` holds the newest until `unload` moves it.
+    With images, `obs` holds only the masks and frames, as bytes where they fit, and `vectors` the other columns.
+    With `offload`, `obs` is on the host, and `latest` holds the newest until `unload` moves it.
     `capacity` is accepted so that one command line can serve every agent. It has no effect.
     """
 
     kind, sized_by = "rollouts", "agent.batch_size or agent.bptt_horizon"
     obs: Tensor
+    vectors: Tensor
     latest: Tensor
     records: Tensor
     memories: Tensor
@@ -44,11 +46,15 @@ class Rollout(Replay):
         # The recurrent state at the start of each segment. Other steps write theirs to one spare slot.
         memories = torch.zeros(layout.copies, layout.span // layout.segment + 1, layout.memory_size)
         self.register_buffer("memories", memories, persistent=False)
+        width, dtype = layout.observation_size, torch.float32
+        if layout.inputs.images:
+            width, dtype = layout.inputs.prefix_size, layout.inputs.frame_dtype
+        self.register_buffer("vectors", torch.zeros(*size, layout.observation_size - width), persistent=False)
         if layout.offload:
-            self.obs = torch.zeros(*size, layout.observation_size, device="meta" if memories.is_meta else "cpu")
-            self.register_buffer("latest", torch.zeros(layout.copies, layout.observation_size), persistent=False)
+            self.obs = torch.zeros(*size, width, dtype=dtype, device="meta" if memories.is_meta else "cpu")
+            self.register_buffer("latest", torch.zeros(layout.copies, width, dtype=dtype), persistent=False)
         else:
-            self.register_buffer("obs", torch.zeros(*size, layout.observation_size), persistent=False)
+            self.register_buffer("obs", torch.zeros(*size, width, dtype=dtype), persistent=False)
 
     def add(self, column: Tensor, obs: Tensor, memory: Tensor, record: Record) -> None:
         """Store one step of every copy at `column`, a [1] tensor. `memory` is the state from before the step."""
@@ -56,10 +62,13 @@ class Rollout(Replay):
         fields = [field.reshape(len(obs), -1).float() for field in record]
         kept = torch.where(valid, torch.cat(fields[:-2], dim=1), 0)
         self.records[:, column] = torch.cat([kept, *fields[-2:]], dim=1)[:, None]
+        obs, vectors = torch.where(valid, obs, 0).split([self.obs.shape[2], self.vectors.shape[2]], dim=1)
         if self.layout.offload:
-            self.latest.copy_(torch.where(valid, obs, 0))
+            self.latest.copy_(obs)
         else:
-            self.obs[:, column] = torch.where(valid, obs, 0)[:, None]
+            self.obs[:, column] = obs.to(self.obs.dtype)[:, None]
+        if vectors.shape[1]:
+            self.vectors[:, column] = vectors[:, None]
         if self.layout.memory_size:
             segment, spare = self.layout.segment, self.memories.shape[1] - 1
             self.memories[:, torch.where(column % segment == 0, column // segment, spare)] = memory[:, None]
@@ -74,7 +83,7 @@ class Rollout(Replay):
         return Record(action, *(field[..., 0] for field in rest))
 
     def bulk(self) -> list[Tensor]:
-        return [self.obs, self.records, self.memories]
+        return [self.obs, self.records, self.memories, *([self.vectors] if self.vectors.numel() else [])]
 
     def clear(self) -> None:
         for tensor in self.bulk():

@@ -14,6 +14,7 @@ from noeira_cli.report.logger import Row, Score, is_evaluation, last_score, scor
 RESAMPLES = 10_000
 _NAMES = ("env.name", "agent.name")
 _INCIDENTAL = ("seed", "run_dir", "resume", "trust", "tuned", "trainer.log_every", "trainer.checkpoint_every")
+_INCIDENTAL_FOR_ENVS = ("env.workers", "env.info_keys")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Run:
 
 
 def _is_incidental(key: str) -> bool:
-    return key in _INCIDENTAL or key.startswith("logger.")
+    return key in (*_INCIDENTAL, *_INCIDENTAL_FOR_ENVS) or key.startswith("logger.")
 
 
 def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -105,6 +106,19 @@ def cells(runs: Sequence[Run]) -> list[str]:
     count = str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)"
     status = ", ".join(f"{total} {name}" if len(statuses) > 1 else name for name, total in statuses.items())
     return [count, interval(Run.final), interval(Run.best), f"{steps:,.0f}", duration(seconds), status]
+
+
+def success_cell(runs: Sequence[Run]) -> str:
+    """Format the success rate of a group's last evaluations. Once any has one, a run that has none counts as 0."""
+
+    def last_rate(run: Run) -> float | None:
+        return next(row for row in reversed(run.rows) if is_evaluation(row)).get("eval_success_rate")
+
+    rates = [[last_rate(run) for run in repeats] for repeats in by_seed([run for run in runs if run.evaluated])]
+    if all(rate is None for repeats in rates for rate in repeats):
+        return "-"
+    mean, low, high = bootstrap(np.array([np.mean([rate or 0 for rate in repeats]) for repeats in rates]))
+    return f"{mean:.0%} [{low:.0%}, {high:.0%}]" if len(rates) > 1 else f"{mean:.0%}"
 
 
 def plot(groups: dict[str, list[Run]], out: Path) -> None:

@@ -117,6 +117,7 @@ class Dashboard(Display):
         metrics = self._metric_lines(options.max_width - 12)
         for label, text in (
             *metrics,
+            ("success", self._success()),
             ("time", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
             ("where", plan.placement),
             ("ratio", plan.ratio),
@@ -125,9 +126,14 @@ class Dashboard(Display):
         ):
             if text is not None:
                 facts.add_row(_line(label), _line(text))
-        height = max(2, min(12, console.height - _FIXED_LINES - len(metrics)))
+        height = max(2, min(12, console.height - _FIXED_LINES - len(metrics) - bool(self._success())))
         body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
         yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")
+
+    def _success(self) -> str | None:
+        names = {"success_rate": "in training", "eval_success_rate": "in evaluation"}
+        rates = [f"{self._latest[name]:.0%} {where}" for name, where in names.items() if name in self._latest]
+        return "  ".join(rates) or None
 
     def _metric_lines(self, width: int) -> list[tuple[str, str]]:
         """Return (label, line) pairs that show the agent's metrics, or each policy's."""

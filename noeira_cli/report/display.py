@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 import threading
 import time
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from noeira_cli import imports
 from noeira_cli.report.logger import Row
 
 HEARTBEAT_SECONDS, FIRST_REPORT_SECONDS = 10, 3
-_SHOWN = ("mean_reward", "episode_return", "eval_return", "eval_diverged")
+_SHOWN = ("mean_reward", "episode_return", "success_rate", "eval_return", "eval_success_rate", "eval_diverged")
 _NOT_AGENT_METRICS = {"step", "time", "updates", "steps_per_second", "episode_length", "eval_std", *_SHOWN}
 
 
@@ -46,6 +48,22 @@ def number(value: float) -> str:
 def score_text(score: float | None, diverged: int) -> str:
     """Format an evaluation's return, with the count of its episodes that diverged if any did."""
     return ("none" if score is None else number(score)) + (f" ({diverged:,} diverged)" if diverged else "")
+
+
+def success_text(rate: float | None) -> str:
+    """Format a success rate to follow a return, or nothing if there is none."""
+    return "" if rate is None else f" ({rate:.0%} success)"
+
+
+def env_label(config: Mapping[str, Any]) -> str:
+    """What to call a run's environment. Where the `env` group's name does not say, it is the id or the entry point."""
+    env = config["env"]
+    if env["name"] not in ("gymnasium", "pettingzoo", "dmc"):
+        return env["name"]
+    where, name = imports.split(env.get("entry_point") or "")
+    if name in ("env", "parallel_env", "make_env", "make"):  # then its file or module says more
+        name = re.split(r"[./]", where.removesuffix(".py"))[-1]
+    return name or str(env.get("id") or env["name"]).rpartition(":")[2]
 
 
 def duration(seconds: float) -> str:

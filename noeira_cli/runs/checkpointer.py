@@ -29,7 +29,8 @@ class Checkpointer(Checkpoints):
         if self.run and self.resumed:  # only the leader reads the files
             checkpoint, path = self.resumed.checkpoint, self.resumed.path
             replay = (self.resumed.replay, checkpoint["replay"]["bytes"]) if self.resumed.replay else None
-            progress.best_return, progress.best_diverged = self.run.store.best_score(self.run.config)
+            best = self.run.store.best_score(self.run.config)
+            progress.best_return, progress.best_diverged, progress.best_success_rate = best
         snapshots.restore_states(collector, checkpoint, self.ranks)
         self.display.note(f"Resumed from {path} at step {progress.steps}.")
         if self.ranks.share(replay is not None):

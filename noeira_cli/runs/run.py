@@ -7,6 +7,7 @@ from typing import Any
 from noeira_cli import yaml_files
 from noeira_cli.files import write_text
 from noeira_cli.paths import user_path
+from noeira_cli.report.display import env_label
 from noeira_cli.report.identity import Identity
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
 from noeira_cli.runs import folder
@@ -35,7 +36,7 @@ class Run:
         """Make the folder if it is new, and write the config, the identity and the metrics up to the first step."""
         config, resumed = self.config, self.resumed
         if not self._in_place:
-            self.path = self._run_dir or folder.new_folder(f"{config['env']['name']}-{config['agent']['name']}")
+            self.path = self._run_dir or folder.new_folder(f"{env_label(config)}-{config['agent']['name']}")
             self._locks.enter_context(folder.locked(self.path))
             folder.refuse_if_used(self.path)
         source = self.path / folder.METRICS if self._in_place else resumed and folder.metrics_of(resumed.path)

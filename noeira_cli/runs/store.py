@@ -8,7 +8,6 @@ from typing import Any
 from noeira_cli.distributed.snapshots import ReplayBytes
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import copy_file
-from noeira_cli.report.logger import Score
 from noeira_cli.runs import checkpoint as fmt
 from noeira_cli.runs.checkpoint import Checkpoint, DamagedError
 from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, PREVIOUS, run_of
@@ -111,18 +110,19 @@ class Store:
         """Write best.pt, which has no replay."""
         fmt.write(self.folder / BEST, checkpoint | {"replay": None})
 
-    def best_score(self, config: dict[str, Any]) -> Score:
-        """Return the score of best.pt, which may be newer than the checkpoint that a run resumes from.
+    def best_score(self, config: dict[str, Any]) -> tuple[float | None, int, float | None]:
+        """Return best.pt's return, diverged episodes and success rate. It may be newer than the run's checkpoint.
 
         A score covers the policies that learn, so there is none if the set of frozen policies has changed.
         """
         try:
             best = fmt.read(self.folder / BEST)
         except UsageError:
-            return None, 0
+            return None, 0, None
         if _frozen_tags(best["config"]) != _frozen_tags(config):
-            return None, 0
-        return best["progress"]["best_return"], best["progress"].get("best_diverged", 0)
+            return None, 0, None
+        progress = best["progress"]
+        return progress["best_return"], progress.get("best_diverged", 0), progress.get("best_success_rate")
 
 
 def _frozen_tags(config: dict[str, Any]) -> set[str]:

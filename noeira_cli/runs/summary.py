@@ -12,7 +12,7 @@ import torch
 
 from noeira_cli import __version__
 from noeira_cli.files import write_text
-from noeira_cli.report.display import Display, Plan, score_text
+from noeira_cli.report.display import Display, Plan, env_label, score_text, success_text
 from noeira_cli.report.logger import RunInfo, Score, score_of
 from noeira_cli.report.system import SystemGauge
 from noeira_cli.runs import trust
@@ -38,7 +38,7 @@ def announce(run: Run, loop: Loop) -> None:
     gpu = f"GPU-{torch.cuda.get_device_properties(engine.device).uuid}" if engine.device.type == "cuda" else None
     gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": loop.logger.status}
     plan = Plan(
-        title=f"{config['agent']['name']} on {config['env']['name']}",
+        title=f"{config['agent']['name']} on {env_label(config)}",
         folder=str(run.path),
         total_steps=loop.total_steps,
         ratio=f"{envs}, {engine.learner.ratio}",
@@ -81,6 +81,8 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
         "eval_diverged": progress.eval_diverged,
         "best_eval_return": progress.best_return,
         "best_eval_diverged": progress.best_diverged,
+        "eval_success_rate": progress.eval_success_rate,
+        "best_eval_success_rate": progress.best_success_rate,
         "steps_per_second": progress.learning_steps / progress.learning_seconds if progress.learning_steps else None,
         "seconds": progress.seconds,
         "compile_seconds": progress.compile_seconds,
@@ -99,7 +101,8 @@ def _report_ending(summary: dict[str, Any], saved_at: int | None, run: Run, disp
     if summary["status"] == "done":
         speed = summary["steps_per_second"]
         rate = f", {speed:,.0f} steps/s while learning" if speed else ""
-        display.note(f"Done at step {steps:,}: evaluation return {score_text(*score_of(summary))}{rate}.")
+        score = score_text(*score_of(summary)) + success_text(summary["eval_success_rate"])
+        display.note(f"Done at step {steps:,}: evaluation return {score}{rate}.")
         if "stop_at_return" in summary["reason"]:
             display.note("It reached trainer.stop_at_return. To go on, resume with that set to null.")
         command = trust.command("noeira eval", "checkpoint", run.path, run.config, ("env", "agent", "network"))

@@ -22,17 +22,17 @@ _WORD, _ANY = r"[\w-]+", r"(?s).*"
 _KNOWN_TEXT = {
     r"(env|agent|network|replay)\.name|tuned|run_dir|resume": _ANY,  # labels, and paths that the reader clears
     r"device": r"auto|cpu|cuda(:\d+)?",
-    r"trainer\.(checkpoint_every|compile|compile_mode|cuda_graph|overlap|precision)": _WORD,
-    r"env\.physics|network\.activation": _WORD,
+    r"trainer\.(best_by|checkpoint_every|compile|compile_mode|cuda_graph|overlap|precision)": _WORD,
+    r"env\.physics|network\.(activation|channels|convolutions|features)|replay\.strategy": _WORD,
     r"agent\.(actor_q|optimizer|batch_size|bptt_horizon|minibatch_size)": _WORD,
     r"(agent|replay)\.\w+": "auto|cosine",  # in place of a number, and in a schedule
     r"env\.id": r"[\w./-]+",  # Gymnasium imports the module that precedes a colon
     r"env\.kwargs\..+": r"[\w +-]*",  # words, which cannot be a path, an address or module:name
     r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint": _ANY,  # files that are read as data
-    r"policies\.[\w-]+(\.agents)?": _ANY,
+    r"policies\.[\w-]+(\.agents)?|env\.info_keys": _ANY,
     r"logger\.[\w-]+\.(project|group|mode|experiment)": _ANY,  # places within the user's own account
 }
-_CODE_OR_SERVER = re.compile(r"env\.(task|id|kwargs\.env_id)|[\w.-]+\.(_target_|tracking_uri|entity)")
+_CODE_OR_SERVER = re.compile(r"env\.(task|id|entry_point|kwargs\.env_id)|[\w.-]+\.(_target_|tracking_uri|entity)")
 """The keys that need consent of their own even as the arguments of a class that has it."""
 
 

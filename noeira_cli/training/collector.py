@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import is_built_in
 from noeira_cli.hardware.transfers import Download, Upload
-from noeira_cli.observations import assign, each, register
+from noeira_cli.observations import assign, each, register, with_mask
 from noeira_cli.training.learners.base import Learner, Outcome
 
 _RESULTS = ("next_obs", "final_obs", "reward", "terminated", "done", "valid")
@@ -36,7 +36,8 @@ class Collector(nn.Module):
         super().__init__()
         device = next(learner.buffers()).device
         blank = functools.partial(torch.zeros_like, device="cpu")
-        buffers = {name: each(blank, env.obs) for name in ("obs", "next_obs", "final_obs")}
+        like = with_mask(env.obs, env.final_mask if env.masked else None)
+        buffers = {name: each(blank, like) for name in ("obs", "next_obs", "final_obs")}
         buffers |= {name: torch.zeros(env.reward_shape, dtype=torch.bool) for name in ("terminated", "done", "valid")}
         buffers["reward"] = torch.zeros(env.reward_shape)
         kind = torch.int64 if env.discrete else torch.float32
@@ -74,7 +75,7 @@ class Collector(nn.Module):
 
     def synchronise(self) -> None:
         """Copy the environments' current observations, after they were reset or loaded."""
-        assign(self.obs, self.env.obs)
+        assign(self.obs, with_mask(self.env.obs, self.env.action_masks()))
 
     @torch.no_grad()
     def act(self, randomly: bool = False) -> None:
@@ -91,7 +92,10 @@ class Collector(nn.Module):
     def step_envs(self, actions: Tensor | None = None) -> None:
         """Step the environments, with `actions` if they have been fetched already."""
         step = self.env.advance(self.fetch_actions()() if actions is None else actions)
-        results = dict(zip(_RESULTS, (step.obs, step.final_obs, step.reward, *step.endings()), strict=True))
+        obs, final_obs = step.obs, step.final_obs
+        if self.env.masked:
+            obs, final_obs = with_mask(obs, self.env.action_masks()), with_mask(final_obs, self.env.final_mask)
+        results = dict(zip(_RESULTS, (obs, final_obs, step.reward, *step.endings()), strict=True))
         if self._upload is not None:
             self._upload.send(results)
         else:

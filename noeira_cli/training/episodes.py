@@ -4,6 +4,7 @@ import numpy as np
 
 from noeira_cli.envs.env import Totals
 from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.metrics import SUCCESSES
 from noeira_cli.errors import RunError
 from noeira_cli.report.logger import Row
 
@@ -28,10 +29,15 @@ def totals_row(totals: Totals, steps: int, lineup: Lineup | None) -> Row:
     return row
 
 
-def metrics_row(by_rank: list[dict[str, list[float]]]) -> Row:
-    """Average each of the task's metrics over all ranks, from their sums and counts. One with no values is omitted."""
+def metrics_row(by_rank: list[dict[str, list[float]]], episodes: float) -> Row:
+    """Average each of the task's metrics over all ranks, from their sums and counts. One with no values is omitted.
+
+    Once any of the `episodes` has said whether it succeeded, those that did not say count as failures.
+    """
     totals = {name: np.sum([own[name] for own in by_rank], axis=0).tolist() for name in by_rank[0]}
-    return {f"task/{name}": total / count for name, (total, count) in totals.items() if count}
+    successes, reported = totals.pop(SUCCESSES, (0, 0))
+    row = {"success_rate": successes / episodes} if reported and episodes else {}
+    return row | {f"task/{name}": total / count for name, (total, count) in totals.items() if count}
 
 
 def fail_if_diverging(totals: Totals, steps: int, last_step: int) -> None:

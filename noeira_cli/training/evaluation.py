@@ -1,5 +1,6 @@
 """How policies are scored."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ def run_episodes(
     While a long evaluation runs, `report` is given a line about its progress every few seconds.
     """
     quota = [len(range(index, episodes, env.num_envs)) for index in range(env.num_envs)]
-    finished: list[list[tuple[list[float], int, bool]]] = [[] for _ in quota]
+    finished: list[list[tuple[list[float], int, bool, float]]] = [[] for _ in quota]
     returns = torch.zeros(env.reward_shape, dtype=torch.float64).view(env.num_envs, -1)
     lengths, remaining = torch.zeros(env.num_envs, dtype=torch.int64), episodes
     reset_memory = policy.reset if isinstance(policy, Acting | GpuPlanner) else lambda mask=None: None
@@ -46,20 +47,26 @@ def run_episodes(
             if check is not None:
                 check()
             countdown.update(episodes - remaining)
-            step = env.step(policy(obs))
+            step = env.step(
+                policy(obs, env.action_masks()) if env.masked and isinstance(policy, Acting) else policy(obs)
+            )
             obs = step.obs
             reset_memory(step.endings()[1])
             returns += step.reward.cpu().view_as(returns)
             lengths += 1
             for index in (step.terminated | step.truncated).nonzero().flatten().tolist():
                 if len(finished[index]) < quota[index]:
-                    finished[index].append((returns[index].tolist(), int(lengths[index]), bool(step.diverged[index])))
+                    ending = bool(step.diverged[index]), float(env.metric_sums.success[index])
+                    finished[index].append((returns[index].tolist(), int(lengths[index]), *ending))
                     remaining -= 1
                 returns[index], lengths[index] = 0, 0
     reset_memory()
     results = [finished[episode % env.num_envs][episode // env.num_envs] for episode in range(episodes)]
-    by_agent, steps, diverged = zip(*results, strict=True)
+    by_agent, steps, diverged, successes = zip(*results, strict=True)
     counts = {"lengths": list(steps), "diverged": sum(diverged)}
+    if any(map(math.isfinite, successes)):  # an episode that did not say, or that diverged, has failed
+        won = [value for value, broke in zip(successes, diverged, strict=True) if math.isfinite(value) and not broke]
+        counts["success_rate"] = sum(won) / episodes
     if not isinstance(policy, TeamPolicy):
         return _statistics([statistics.fmean(row) for row in by_agent], diverged) | counts
     lineup = policy.lineup

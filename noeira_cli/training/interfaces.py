@@ -20,6 +20,9 @@ class Progress:
     eval_diverged: int = 0
     """How many episodes diverged in the latest evaluation. `best_diverged` is that count for the best one."""
     best_diverged: int = 0
+    eval_success_rate: float | None = None
+    best_success_rate: float | None = None
+    """That of the best evaluation, which `trainer.best_by` picks."""
     seconds: float = 0.0
     learning_steps: int = 0
     learning_seconds: float = 0.0

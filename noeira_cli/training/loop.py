@@ -182,7 +182,8 @@ class Loop:
         progress.diverged += int(totals.diverged)
         if self.ranks.leads:
             fail_if_diverging(totals, steps, progress.steps)
-        return row | self.learner.take_means() | metrics_row(self.ranks.gather(self.env.metric_sums.take()))
+        metrics = metrics_row(self.ranks.gather(self.env.metric_sums.take()), totals.episodes)
+        return row | self.learner.take_means() | metrics
 
     def _evaluate(self) -> Row:
         if not self.ranks.leads:
@@ -197,25 +198,29 @@ class Loop:
         except Interrupted:
             self._eval_seconds, self._eval_abandoned = time.monotonic() - began, True
             return {}
-        score, diverged = result["mean_return"], result["diverged"]
-        progress.eval_return, progress.eval_diverged = score, diverged
+        score, diverged, success = result["mean_return"], result["diverged"], result.get("success_rate")
+        progress.eval_return, progress.eval_diverged, progress.eval_success_rate = score, diverged, success
         if diverged:
             self.display.warn(f"At step {progress.steps:,}, {describe_divergence(diverged, episodes)}")
         row: Row = {"eval_diverged": diverged} if diverged else {}
         if score is not None:
-            self._save_if_best(score, diverged)
+            self._save_if_best(score, diverged, success)
+            row |= {} if success is None else {"eval_success_rate": success}
             each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
             row = {"eval_return": score, "eval_std": result["std_return"]} | each | row
         self._eval_seconds = time.monotonic() - began
         return row
 
-    def _save_if_best(self, score: float, diverged: int) -> None:
-        progress = self.progress
-        if progress.best_return is None or score > progress.best_return:
-            before = progress.best_return, progress.best_diverged
-            progress.best_return, progress.best_diverged = score, diverged
+    def _save_if_best(self, score: float, diverged: int, success: float | None) -> None:
+        progress, by_success = self.progress, self.settings.best_by != "eval_return"
+        if by_success and success is None and progress.best_return is None:
+            self.display.warn("No evaluation episode gave is_success. Until one does, the return picks best.pt.")
+        before = progress.best_return, progress.best_diverged, progress.best_success_rate
+        rate, best_rate = ((value or 0) * by_success for value in (success, progress.best_success_rate))
+        if progress.best_return is None or (rate, score) > (best_rate, progress.best_return):
+            progress.best_return, progress.best_diverged, progress.best_success_rate = score, diverged, success
             if not self.checkpoints.save_best(self._timed_progress()):
-                progress.best_return, progress.best_diverged = before
+                progress.best_return, progress.best_diverged, progress.best_success_rate = before
 
     def _timed_progress(self) -> Progress:
         self.progress.seconds = time.monotonic() - self._time_origin

@@ -1,6 +1,5 @@
 """The policy modules that evaluation, export and `load_policy` use."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,19 +9,28 @@ from torch import Tensor, nn
 from noeira_cli.agents.base import Agent, Recurrent
 from noeira_cli.envs import spaces
 from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.own_observations import ObservationReader
 from noeira_cli.errors import UsageError
 
 
 class Policy(nn.Module):
     """Maps raw observations, [B, O] or a dict of [B, ...], to actions in the task's units, with no exploration.
 
-    It takes no critic-only group. With an LSTM or a planner it keeps a memory for each row, until `reset`.
+    It also takes a Gymnasium environment's own observations. One of those alone gives one action, in NumPy.
+    It takes no critic-only group. With an LSTM, stacked frames or a planner it keeps a memory for each row, until
+    `reset`. One that was trained with action masks needs `action_mask`, unless that is part of the observation.
     """
 
-    def __init__(self, agent: Agent, observation_space: Space, action_space: Space) -> None:
+    def __init__(
+        self, agent: Agent, observation_space: Space, action_space: Space, own_observation_space: Space | None = None
+    ) -> None:
         super().__init__()
         self.observation_space, self.action_space = spaces.seen_by_actor(observation_space), action_space
         self.observation_size = spaces.observation_size(self.observation_space)
+        self.reader, self.inputs = (
+            ObservationReader(self.observation_space, own_observation_space),
+            agent.problem.inputs,
+        )
         self.normaliser, self.greedy = agent.normaliser, agent.greedy()
         self.actions = spaces.actions_for(action_space).to(self.device)
         self._memory: Tensor | None = None
@@ -32,33 +40,52 @@ class Policy(nn.Module):
         """Where the weights are."""
         return next(self.greedy.parameters()).device
 
-    def forward(self, obs: Any) -> Tensor:
-        return self._act(obs, explore=False)
+    @property
+    def memory_size(self) -> int:
+        """The width of what it remembers of an episode: the earlier frames, and then a recurrent state."""
+        return self.inputs.history_size + (self.greedy.memory_size if isinstance(self.greedy, Recurrent) else 0)
 
-    def _act(self, obs: Any, explore: bool) -> Tensor:
-        flat = spaces.flatten(self.observation_space, self._tensors(obs))
+    @property
+    def takes_mask(self) -> bool:
+        """Whether it needs an action mask beside each observation."""
+        return self.inputs.mask_size > 0 and self.inputs.mask_start is None
+
+    def forward(self, obs: Any, action_mask: Any = None) -> Any:
+        flat, single = self.reader.read(obs, self.device)
+        action = self._act(flat, action_mask, explore=False)
+        return action[0].detach().cpu().numpy().astype(self.action_space.dtype)[()] if single else action
+
+    def _act(self, flat: Tensor, mask: Any, explore: bool) -> Tensor:
         if flat.shape[1] != self.observation_size:
             raise UsageError(f"The policy takes a batch of observations, [B, {self.observation_size}].")
-        flat = self.normaliser(flat)
-        if not isinstance(self.greedy, Recurrent):
-            return self.actions(self.greedy(flat))
+        if self.takes_mask:
+            mask = None if mask is None else torch.as_tensor(mask, device=flat.device).reshape(len(flat), -1)
+            if mask is None or mask.shape[1] != self.inputs.mask_size:
+                raise UsageError(
+                    "The policy was trained with action masks. Call policy(obs, action_mask), with "
+                    f"{self.inputs.mask_size} entries for each observation."
+                )
         if self._memory is None or len(self._memory) != len(flat):
-            self._memory = flat.new_zeros(len(flat), self.greedy.memory_size)
-        action, memory = self.greedy(flat, self._memory.to(flat.device), explore)
+            self._memory = flat.new_zeros(len(flat), self.memory_size)
+        action, memory = self.step(flat, self._memory.to(flat.device), mask if self.takes_mask else None, explore)
         self._memory = memory.detach()
-        return self.actions(action)
+        return action
+
+    def step(self, flat: Tensor, memory: Tensor, mask: Tensor | None, explore: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the actions for flat observations, and the next memory. It keeps nothing."""
+        frames = self.inputs.history_size
+        stacked, history = self.inputs.stack(self.inputs.arrange(flat, mask), memory[:, :frames])
+        if not isinstance(self.greedy, Recurrent):
+            return self.actions(self.greedy(self.normaliser(stacked))), history
+        action, state = self.greedy(self.normaliser(stacked), memory[:, frames:], explore)
+        return self.actions(action), torch.cat([history, state], dim=1) if frames else state
 
     def reset(self, mask: Any = None) -> None:
         """Clear the memory of the rows where `mask`, [B], is true, or of all rows. Call it when episodes end."""
         if mask is None or self._memory is None:
             self._memory = None
-        else:
+        elif self.memory_size:
             self._memory = self._memory.masked_fill(torch.as_tensor(mask, device=self._memory.device)[:, None], 0)
-
-    def _tensors(self, obs: Any) -> Any:
-        if isinstance(obs, Mapping):
-            return {key: self._tensors(value) for key, value in obs.items()}
-        return torch.as_tensor(obs, device=self.device)
 
 
 class TeamPolicy(nn.Module):
@@ -78,7 +105,8 @@ class TeamPolicy(nn.Module):
     def __getitem__(self, tag: str) -> Policy:
         return dict(zip(self.lineup.tags, self._members, strict=True))[tag]
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Any, action_mask: Any = None) -> Tensor:
+        masks = None if action_mask is None else torch.as_tensor(action_mask, device=self.device)
         obs, shape = torch.as_tensor(obs, device=self.device), self.observation_space.shape
         if obs.shape[1:] != shape:
             raise UsageError(f"The policy takes a batch of observations, [B, {shape[0]}, {shape[1]}].")
@@ -86,7 +114,7 @@ class TeamPolicy(nn.Module):
         for index, (member, side) in enumerate(zip(self._members, self.lineup.sides.values(), strict=True)):
             own = self.lineup.observations(obs, index)[:, : member.observation_size]
             # A frozen policy is part of the others' environment, so it samples its actions as it did in training.
-            actions.append(member._act(own, explore=side.frozen))
+            actions.append(member._act(own, self.lineup.masks(masks, index), explore=side.frozen))
         return self.lineup.join(actions)
 
     def reset(self, mask: Any = None) -> None:

@@ -31,6 +31,8 @@ class Settings:
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     processes: Annotated[int, Range(1, 4096, open_high=False)] = 1
     overlap: Switch = "auto"
+    best_by: Literal["eval_return", "success_rate", "eval_success_rate"] = "eval_return"
+    action_masks: bool = True
 
     @property
     def save_interval(self) -> int:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from noeira_cli import yaml_files
-from noeira_cli.config import classes
+from noeira_cli import imports, yaml_files
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import Sources
+from noeira_cli.config.tuned import CNN_FOR_IMAGES
 from noeira_cli.config.validate import PARTS, Config, built_in_class, to_plain
 from noeira_cli.files import write_text
 
@@ -21,6 +21,8 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
     leading = {"env.num_envs": config["env"]["num_envs"], "total_steps": config["total_steps"]}
     plain = to_plain(compose([*chosen, *(f"{key}={value}" for key, value in leading.items())], Sources()))
     changes = _differences({key: value for key, value in config.items() if key not in _LEFT_OUT}, plain)
+    if CNN_FOR_IMAGES in plain["network"].keys() - config["network"].keys():  # the file's `network` is no choice
+        changes["network"] = changes.get("network", {}) | {CNN_FOR_IMAGES: True}
     changes["env"] = {"num_envs": config["env"]["num_envs"]} | changes.get("env", {})
     changes |= {key: config[key] for key in ("total_steps", "policies") if config[key]}
     for section in PARTS.keys() - choices.keys():  # a user's own class, which needs its --config-dir again
@@ -33,7 +35,7 @@ def _choice(section: str, config: Config) -> str | None:
     """Return a built-in choice with this section's class, preferably of the same name, or else `custom` or None."""
     key, name, names = PARTS[section][0], config[section]["name"], Sources().files(section)
     for candidate in sorted(names, key=lambda other: other != name):
-        if classes.split(built_in_class(section, candidate)) == classes.split(config[section][key]):
+        if imports.split(built_in_class(section, candidate)) == imports.split(config[section][key]):
             return candidate
     return "custom" if "custom" in names else None
 

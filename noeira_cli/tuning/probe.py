@@ -89,7 +89,8 @@ def _measure(config: dict[str, Any], memory_cap: float) -> tuple[float, int, boo
     if on_gpu:
         free, whole = torch.cuda.mem_get_info()
         return engine.stride / total, whole - free, True
-    return engine.stride / total, sum(part.replay.untouched_bytes() for part in engine.learner.agent_learners()), False
+    stores = [store for part in engine.learner.agent_learners() for store in part.stores()]
+    return engine.stride / total, sum(store.untouched_bytes() for store in stores), False
 
 
 def _main(config: dict[str, Any], memory_cap: float, answer: str) -> None:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from noeira_cli import yaml_files
-from noeira_cli.build.env import reference_env
-from noeira_cli.build.learner import refuse_misfit
+from noeira_cli.build.learner import try_agent_on_env
 from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
@@ -101,7 +100,7 @@ def choose_plan(options: dict[str, Any], arguments: list[str], sources: Sources)
 def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepPlan:
     """Plan a sweep. A key in `arguments` is fixed in the agent's own space, but is only the start in a user's."""
     start = resolve(arguments, sources)
-    refuse_misfit(start, reference_env(start, 1))
+    try_agent_on_env(start)
     named = {overrides.split(argument)[0] for argument in arguments}
     space = spaces.read(spaces.find(options.space or start["agent"]["name"], sources))
     if options.space is None:

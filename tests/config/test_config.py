@@ -185,7 +185,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_every_env_trains_with_the_agents_that_fit_it(agent):
     trained = 0
-    for name in sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion"}):
+    for name in sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"}):
         settings = {"id": "walker-walk"} if name == "dmc" else {}
         if agent in fitting_agents(make_env(name, **settings)):
             job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]

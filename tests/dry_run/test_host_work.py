@@ -90,7 +90,15 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
     assert totals == [{name: 5 * count for name, count in each_step.items()}]
 
 
-MUJOCO = set(Sources().files("env")) - {"cartpole", "pendulum", "tag", "custom", "gymnasium", "humanoid_v4"}
+MUJOCO = set(Sources().files("env")) - {
+    "cartpole",
+    "pendulum",
+    "tag",
+    "custom",
+    "gymnasium",
+    "pettingzoo",
+    "humanoid_v4",
+}
 ON_DMC = [f"dmc env.id={id}" for id in {domain: id for id, domain in dmc.IDS.items()}.values() if "dog" not in id]
 
 

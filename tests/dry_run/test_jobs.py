@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 from pretend_cuda.memory import suspended
-from support import AGENTS, NOEIRA, PAYLOAD, assert_same_run, custom, interrupt_at, last, run, summary, tiny
+from support import AGENTS, NOEIRA, PAYLOAD, assert_same_run, custom, hosted, interrupt_at, last, run, summary, tiny
 
 from noeira_cli import load_policy
 from noeira_cli.build.engine import EngineBuilder
@@ -157,3 +157,22 @@ def test_two_ranks_with_graphs_stop_cleanly_when_one_fails(with_gpu):
     assert "NCCL would hang" not in "".join(errors)
     assert set(summary("run")["kernels"].values()) == {"CUDA graph"}
     assert last("run")["progress"]["steps"] == 160
+
+
+@pytest.mark.parametrize(
+    ("name", "agent", "more"),
+    [
+        ("Locks", "dqn", "env.workers=0"),
+        ("Screen", "dqn", "network.frame_stack=2"),
+        ("Flips", "dqn", "replay=her"),
+        ("Relay", "ppo", "env=pettingzoo"),
+    ],
+)
+def test_masks_pictures_goals_and_many_agents_reach_the_gpu_from_the_host(cli, without_gpu, name, agent, more):
+    group, entry_point = hosted(name)
+    env = [more, entry_point] if more.startswith("env=") else [group, entry_point, more]
+    job = tiny(*env, "trainer.learning_starts=16", "total_steps=48", agent=agent)
+    assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
+    assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
+    without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
+    assert_same_run("gpu", "cpu")

@@ -103,7 +103,7 @@ def test_the_manual_lists_the_keys_that_cannot_change():
     table = [re.findall(r"`(\w+)`", part) for part in re.findall(r"\|([^|\n]*)", manual.split("That cannot change")[1])]
     listed = {name: tuple(keys) for names, keys in itertools.pairwise(table) for name in names}
     assert {name: listed[name] for name in AGENTS} == {name: agent.fixed for name, agent in built_in_agents().items()}
-    assert listed["trainer"] == ("learning_starts", "processes")
+    assert listed["trainer"] == ("learning_starts", "processes", "action_masks")
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ inverted_pendulum: *small
 inverted_double_pendulum: *small
 custom: *small
 gymnasium: *small
+pettingzoo: *small
 cartpole:
   <<: *small
   agent.update_epochs: 4

@@ -12,6 +12,7 @@ from noeira_cli.envs.checks.returns import wrong_return
 from noeira_cli.envs.checks.state import fingerprints, host_random_state, loose_state
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.observations import assign
 from noeira_cli.randomness import stream
 
 _STEPS = 12
@@ -28,9 +29,12 @@ def audit(env: Env) -> list[Finding]:
                 task.reset(torch.ones_like(some))
             before, changed = fingerprints(env), set()
             for index in range(_STEPS):
+                if env.masked:  # a mask may be part of the observation
+                    assign(env.obs, env.observe())
                 action = env.for_task(env.random_action())
                 with watcher:
                     outcome, obs = task.step(action), task.observe()
+                    env.action_masks()
                     env.metric_sums.read(task)
                     changed |= {name for name, value in fingerprints(env).items() if before.get(name) != value}
                     task.reset(some if index % 4 == 3 else torch.zeros_like(some))

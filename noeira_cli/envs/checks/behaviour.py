@@ -1,13 +1,14 @@
 """Checks what a task does, by playing it: finite values, seeding and masked resets."""
 
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 from torch import Tensor
 
 from noeira_cli.envs.checks.finding import Finding, line_with
 from noeira_cli.envs.env import Env
-from noeira_cli.errors import UsageError, first_line
+from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.observations import as_vector
 from noeira_cli.randomness import stream
 
@@ -33,6 +34,25 @@ def check_behaviour(make: Callable[[], Env]) -> list[Finding]:
     except Exception as error:  # a user's task may fail in any way
         problem = str(error).rstrip(".") if isinstance(error, UsageError) else f"it raised {first_line(error)}"
         findings.append(Finding(type(env.task).__name__, problem, "Fix this first.", fatal=True))
+    return findings
+
+
+def check_hosted(make: Callable[[], Env], name: str) -> list[Finding]:
+    """The checks for a Gymnasium or PettingZoo environment. One batch is open at a time."""
+    findings, histories = [], []
+    for plays in (2, 1):  # as above: an env that is used again, and then a fresh one
+        with closing(make()) as env:
+            try:
+                played = [_play(env, STEPS) for _ in range(plays)]
+            except (UsageError, RunError) as error:
+                return [Finding(name, str(error).removeprefix(f"{name}: ").rstrip("."), "Fix this first.", fatal=True)]
+        histories += [history for history, _ in played]
+    if diverged := played[0][1]:
+        problem = f"{diverged} of {STEPS * env.num_envs} random steps gave non-finite values"
+        findings.append(Finding(name, problem, "Look for a division by zero, or an unstable simulation."))
+    if not all(torch.allclose(histories[0], other, 0, 0, equal_nan=True) for other in histories[1:]):
+        fix = "Call super().reset(seed=seed), draw from self.np_random, and have reset set all of the state."
+        findings.append(Finding(name, "one seed gave two different rollouts, so a run would not resume exactly", fix))
     return findings
 
 

@@ -1,7 +1,7 @@
 """The interface between the training loop and the agents: `Learner`, and its base for a single agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ from noeira_cli.agents.base import Agent, mode
 from noeira_cli.envs.spaces import actions_for
 from noeira_cli.errors import RunError
 from noeira_cli.kernels.runner import Kernel
-from noeira_cli.observations import as_vector
+from noeira_cli.networks.cnn import CNN
+from noeira_cli.observations import as_vector, without_mask
 from noeira_cli.replay.base import Replay
+from noeira_cli.replay.frames import FrameStore
 from noeira_cli.training.learners.meter import Meter
 from noeira_cli.training.policies import Acting, Policy
 from noeira_cli.training.settings import Settings
@@ -99,12 +101,13 @@ class Learner(nn.Module, ABC):
 
     def replay_tensors(self) -> list[Tensor]:
         """Return the replays' tensors, which checkpoints write to a separate file."""
-        return [tensor for learner in self.agent_learners() for tensor in learner.replay.bulk()]
+        return [tensor for learner in self.agent_learners() for store in learner.stores() for tensor in store.bulk()]
 
     def clear(self) -> None:
         """Empty the replays."""
         for learner in self.agent_learners():
-            learner.replay.clear()
+            for store in learner.stores():
+                store.clear()
 
     @abstractmethod
     def end_episodes(self) -> None:
@@ -125,6 +128,8 @@ class AgentLearner(Learner):
     step: Tensor
     memory: Tensor
     action: Tensor
+    history: Tensor
+    """The earlier frames of each episode, for frame stacking."""
 
     def __init__(self, agent: Agent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__()
@@ -133,6 +138,15 @@ class AgentLearner(Learner):
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
         self.register_buffer("memory", torch.zeros(layout.copies, layout.memory_size))
         self.register_buffer("action", torch.zeros(layout.copies, layout.action_size), persistent=False)
+        self.inputs = agent.problem.inputs
+        stacks = self.inputs.frame_stack > 1
+        self.register_buffer("history", torch.zeros(layout.copies, self.inputs.history_size), persistent=stacks)
+        cnn = next((module for module in agent.modules() if isinstance(module, CNN)), None)
+        self.augment: Callable[[Tensor], Tensor] = (lambda obs: obs) if cnn is None else cnn.augment
+
+    def stores(self) -> list[Replay | FrameStore]:
+        """What holds its experience."""
+        return [self.replay]
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -145,14 +159,27 @@ class AgentLearner(Learner):
         return torch.autocast(self.step.device.type, torch.bfloat16, self.reduced, cache_enabled=False)
 
     def vector(self, obs: Any) -> Tensor:
-        """Flatten observations, which may be in groups, into the vector that the agent's normaliser takes."""
-        return as_vector(obs, self.agent.problem.groups)
+        """Flatten observations, which may be in groups or have masks, and arrange them as the agent's input is."""
+        obs, mask = without_mask(obs)
+        return self.inputs.arrange(as_vector(obs, self.agent.problem.groups), mask)
+
+    def look(self, obs: Any) -> Tensor:
+        """Return the agent's input for the observations that it is about to act on, and remember their frames."""
+        stacked, history = self.inputs.stack(self.vector(obs), self.history)
+        if self.inputs.history_size:
+            self.history.copy_(history)
+        return self.agent.normaliser(stacked)
 
     def count_step(self, done: Tensor) -> None:
         """Advance the step count, and clear the memory of the episodes that ended."""
-        if self.agent.layout.memory_size:
-            self.memory.masked_fill_(done[:, None], 0)
+        for remembered in (self.memory, self.history):
+            if remembered.shape[1]:
+                remembered.masked_fill_(done[:, None], 0)
         self.step += self.agent.problem.stride
+
+    def end_episodes(self) -> None:
+        self.memory.zero_()
+        self.history.zero_()
 
     def agent_learners(self) -> list["AgentLearner"]:
         return [self]

@@ -9,7 +9,11 @@ from gymnasium import Space
 from torch import Tensor
 
 from noeira_cli.agents.base import OffPolicyAgent
-from noeira_cli.replay.base import Transitions
+from noeira_cli.envs.spaces import ChoiceActions
+from noeira_cli.observations import as_vector
+from noeira_cli.replay.base import Replay, Transitions
+from noeira_cli.replay.frames import FrameStore
+from noeira_cli.replay.hindsight import HindsightReplay
 from noeira_cli.replay.sequence import SequenceReplay
 from noeira_cli.replay.uniform import UniformReplay
 from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outcome, Work
@@ -37,46 +41,72 @@ class OffPolicyLearner(AgentLearner):
         self.plans_actions = agent.plans
         if agent.plans:
             self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
+        self.frames: FrameStore | None = None
+        if self.inputs.images:
+            with replay.rows.device:
+                self.frames = FrameStore(self.inputs, agent.layout.copies, replay.capacity, replay.span)
+
+    def stores(self) -> list[Replay | FrameStore]:
+        return [self.replay] if self.frames is None else [self.replay, self.frames]
 
     def act(self, obs: Any, randomly: bool = False) -> Tensor:
-        if randomly:
-            self.action.copy_(self.actions.random(len(self.action)))
-        else:
+        seen = self.look(obs)
+        if not randomly:
             # Only planning is costly enough for mixed precision. Any other agent acts in one small forward pass.
             with self.precision() if self.plans_actions else contextlib.nullcontext():
-                self.action.copy_(self.agent.act(self.agent.normaliser(self.vector(obs)), self.step, self.memory))
+                self.action.copy_(self.agent.act(seen, self.step, self.memory))
+        elif isinstance(self.actions, ChoiceActions) and self.inputs.mask_size:
+            self.action.copy_(self.actions.random_legal(seen[:, : self.inputs.mask_size]))
+        else:
+            self.action.copy_(self.actions.random(len(self.action)))
         return self.actions(self.action)
 
     def store(self, outcome: Outcome) -> None:
-        self.replay.add(Transitions(outcome.obs, self.action, *outcome[1:]))
-        self.agent.normaliser.observe(self.vector(outcome.obs), outcome.valid)
+        obs, next_obs = outcome.obs, outcome.next_obs
+        self.agent.normaliser.observe(vector := self.vector(obs), outcome.valid)
+        if not self.agent.layout.groups:
+            obs, next_obs = vector, self.vector(next_obs)
+        if self.frames is not None:
+            obs, next_obs = self.frames.add(obs, next_obs, outcome.terminated, outcome.done)
+        self.replay.add(Transitions(obs, self.action, outcome.reward, next_obs, *outcome[3:]))
         self.agent.observe(outcome.reward, outcome.valid, self.memory)
         self.count_step(outcome.done)
 
     def update(self, actor_turn: bool = True) -> None:
         """Kernel: sample a batch from the replay, and update the agent on it."""
-        agent = self.agent
+        agent, whole = self.agent, None
+        batch: Any
         batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
-        obs, next_obs = (agent.normaliser(self.vector(part)) for part in (batch.obs, batch.next_obs))
-        batch = batch._replace(obs=obs, next_obs=next_obs)
+        obs, next_obs = (as_vector(part, agent.problem.groups) for part in (batch.obs, batch.next_obs))
+        if self.frames is not None:
+            (obs, whole), (next_obs, _) = self.frames.expand(obs), self.frames.expand(next_obs)
+            obs, next_obs = self.augment(obs), self.augment(next_obs)
+            batch = batch._replace(weight=batch.weight * whole.float())  # a row that has lost a frame teaches nothing
+        batch = batch._replace(obs=agent.normaliser(obs), next_obs=agent.normaliser(next_obs))
         with self.learning():
             logged = agent.update(batch, self.step, actor_turn)
-        self.replay.learn(index, logged)
+        self.replay.learn(index, logged if whole is None else {"td_error": logged["td_error"] * whole})
         self.meter.add(logged, self.step)
 
     def work(self) -> dict[str, Work]:
         """Return the update kernels. They split one compile threshold, so both are compiled or neither is."""
         compile_threshold, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
-        return {
+        return self._staging() | {
             name: Work(kernel, share * self.updates_per_step, share * compile_threshold)  # type: ignore[arg-type]
             for name, (kernel, share) in kernels.items()
             if share
         }
 
+    def _staging(self) -> dict[str, Work]:
+        """The work on the host before a step's updates: hindsight goals that only the environment can reward."""
+        on_host = isinstance(self.replay, HindsightReplay) and not self.replay.goals.on_device
+        return {"relabel": Work(self.replay.stage, 1, None)} if on_host else {}  # type: ignore[arg-type]
+
     def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
         numbers = range(updates + 1, updates + 1 + self.updates_per_step)
-        return ["critic update" if number % self.agent.actor_delay else "update" for number in numbers], len(numbers)
+        names = ["critic update" if number % self.agent.actor_delay else "update" for number in numbers]
+        return [*self._staging(), *names], len(numbers)
 
     def plans(self) -> list[list[str]]:
         """Return a plan for each position in the actor-delay cycle at which a step can begin."""
@@ -84,5 +114,7 @@ class OffPolicyLearner(AgentLearner):
         return [self.plan(0, updates)[0] for updates in starts[:MAX_PLANS]]
 
     def end_episodes(self) -> None:
-        self.memory.zero_()
+        super().end_episodes()
         self.replay.end_episodes()
+        if self.frames is not None:
+            self.frames.end_episodes()

@@ -61,7 +61,7 @@ class OnPolicyLearner(AgentLearner):
             self._sequence, self._updates, self.ratio = [], 0, "frozen"
 
     def act(self, obs: Any, randomly: bool = False) -> Tensor:
-        self.seen.copy_(self.agent.normaliser(self.vector(obs)))
+        self.seen.copy_(self.look(obs))
         with self.precision():  # as in training, or rounding alone would move the ratios from 1
             results = self.agent.act(self.seen, self.memory)
         for buffer, result in zip((self.action, self.log_prob, self.value, self.next_memory), results, strict=True):
@@ -73,7 +73,8 @@ class OnPolicyLearner(AgentLearner):
         if counted is not None:
             agent.normaliser.observe(self.vector(outcome.obs), counted)
         reward = agent.scale_reward(outcome.reward[:, None], self.discounted, outcome.done, counted)
-        next_value = agent.value(agent.normaliser(self.vector(outcome.next_obs)), self.next_memory)
+        next_obs, _ = self.inputs.stack(self.vector(outcome.next_obs), self.history)
+        next_value = agent.value(agent.normaliser(next_obs), self.next_memory)
         next_value = next_value.masked_fill(outcome.terminated, 0)
         record = Record(self.action, self.log_prob, self.value, reward, next_value, outcome.done, outcome.valid)
         self.replay.add(self._column()[None], self.seen, self.memory, record)
@@ -122,8 +123,10 @@ class OnPolicyLearner(AgentLearner):
         self.meter.add(self.agent.descend(self._gradient_sums(), self.step), self.step)
 
     def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        chunk = self.minibatches.chunk()
+        chunk = chunk._replace(obs=self.augment(chunk.obs.flatten(0, 1)).view_as(chunk.obs))
         with torch.enable_grad(), self.precision():  # and in evaluation mode, as when it acted
-            loss, logged, ratio, value = self.agent.loss(self.minibatches.chunk(), self.step)
+            loss, logged, ratio, value = self.agent.loss(chunk, self.step)
             grads = gradients(loss, trainable(self.agent.policy))
         self.minibatches.finish_chunk(ratio, value)
         return grads, logged
@@ -157,6 +160,6 @@ class OnPolicyLearner(AgentLearner):
         return (always, 0) if (iteration + 1) % self.agent.layout.span else (always + self._sequence, self._updates)
 
     def end_episodes(self) -> None:
-        self.memory.zero_()
+        super().end_episodes()
         self.discounted.zero_()
         self.replay.fields(self.replay.records).done[:, int(self._column(back=1))] = 1

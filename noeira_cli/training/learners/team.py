@@ -1,9 +1,12 @@
 """Several policies, each acting and learning for its own agents."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.errors import RunError
+from noeira_cli.observations import with_mask, without_mask
 from noeira_cli.training.learners.base import AgentLearner, Learner, Outcome, Work
 from noeira_cli.training.policies import TeamPolicy
 
@@ -23,13 +26,17 @@ class TeamLearner(Learner):
         """Return the learner of the policy `tag`."""
         return self._members[tag]
 
-    def act(self, obs: Tensor, randomly: bool = False) -> Tensor:
+    def _seen_by(self, index: int, joint: Any) -> Any:
+        obs, mask = without_mask(joint)
+        return with_mask(self.lineup.observations(obs, index), self.lineup.masks(mask, index))
+
+    def act(self, obs: Any, randomly: bool = False) -> Tensor:
         members = enumerate(self.agent_learners())
-        return self.lineup.join([member.act(self.lineup.observations(obs, index)) for index, member in members])
+        return self.lineup.join([member.act(self._seen_by(index, obs)) for index, member in members])
 
     def store(self, outcome: Outcome) -> None:
         for index, member in enumerate(self.agent_learners()):
-            obs, next_obs = (self.lineup.observations(part, index) for part in (outcome.obs, outcome.next_obs))
+            obs, next_obs = (self._seen_by(index, part) for part in (outcome.obs, outcome.next_obs))
             flags = outcome.reward, outcome.terminated, outcome.done, outcome.valid
             reward, terminated, done, valid = (self.lineup.take(part, index) for part in flags)
             member.store(Outcome(obs, reward, next_obs, terminated, done, valid))

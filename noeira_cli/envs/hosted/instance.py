@@ -1,0 +1,175 @@
+"""One environment, and the checks and conversions between it and the arrays that a task batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from noeira_cli.envs.leaves import ACTION_MASK, as_arrays, describe_path, find_leaf, leaves_of
+from noeira_cli.errors import UsageError
+
+Record = dict[Any, Any]
+"""What a reset or a step gave, as numbers and arrays whose shapes never change. A task stacks each entry."""
+SUCCESS = "is_success"
+
+
+@dataclass
+class Description:
+    """What a task needs to know of an environment that may live in another process."""
+
+    spaces: dict[str, tuple[Space, Space]]
+    """Each agent's observation and action spaces. A Gymnasium environment has one agent, with an empty name."""
+    max_episode_steps: int | None
+    masked: bool
+    """Whether its records hold action masks."""
+    render_fps: float | None
+    renders_with_mujoco: bool = False
+    computes_reward: bool = False
+    hardware: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Instance(ABC):
+    """The base of the adapters for Gymnasium and PettingZoo."""
+
+    first_record: Record
+    """That of the reset in `start`."""
+
+    def __init__(self, env: Any, time_limit: int | None, info_keys: Sequence[str]) -> None:
+        self.env, self.time_limit, self.metric_names = env, time_limit, list(dict.fromkeys([SUCCESS, *info_keys]))
+
+    @abstractmethod
+    def start(self, seed: int) -> Description:
+        """Check the spaces, and reset once to find out what the environment provides."""
+
+    @abstractmethod
+    def reset(self, seed: int) -> Record:
+        """Start an episode."""
+
+    @abstractmethod
+    def step(self, action: Any) -> Record:
+        """Apply an action that is given as plain numbers and lists, inside its space."""
+
+    def _reset(self, seed: int) -> tuple[Any, Any]:
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError as error:
+            if "keyword argument" not in str(error):
+                raise
+            raise UsageError(f"Its reset must be reset(self, *, seed=None, options=None). Now: {error}.") from None
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+            raise UsageError("Its reset must return (observation, info). The observation alone is the old Gym's way.")
+        return result[0], result[1] or {}
+
+    def _step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        result = self.env.step(action)
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            found = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)
+            raise UsageError(f"Its step returns {found}. Return (observation, reward, terminated, truncated, info).")
+        obs, reward, terminated, truncated, info = result
+        return obs, reward, terminated, truncated, info if isinstance(info, Mapping) else {}
+
+    def _metrics(self, info: Mapping[str, Any]) -> list[float]:
+        """The entries of `info` that are logged. One that is missing, or is not a number, is NaN."""
+        values = (np.asarray(value) if _is_numeric(value := info.get(name)) else None for name in self.metric_names)
+        return [np.nan if value is None or value.size != 1 else float(value.item()) for value in values]
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf")
+
+
+def one_number(value: Any, name: str) -> float:
+    """Read a reward or a flag, which may be an array of one number."""
+    try:
+        return float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise UsageError(f"Its step gives {name} as {value!r}. Return one number.") from None
+
+
+class AgentAdapter:
+    """Converts one agent's observations, actions and action masks."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self._leaves = leaves_of(observation_space)
+        self.observation_space = as_arrays(observation_space)
+        self._arrays = [leaf.space for leaf in leaves_of(self.observation_space)]
+        if not isinstance(action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise UsageError(
+                f"Its action space is {action_space}. It must be a Box, Discrete, MultiDiscrete or MultiBinary."
+            )
+        self._action_dtype = action_space.dtype
+        if isinstance(action_space, spaces.MultiBinary):
+            action_space = spaces.MultiDiscrete(np.full(action_space.shape, 2))
+        self.action_space = action_space
+        self.mask_size = 0 if isinstance(action_space, spaces.Box) else spaces.flatdim(action_space)
+        self._find_mask: Callable[[Any, Any], Any] | None = None
+
+    def action(self, plain: Any) -> Any:
+        """Give an action its space's dtype."""
+        array = np.asarray(plain, self._action_dtype)
+        return array[()] if isinstance(self.action_space, spaces.Discrete) else array
+
+    def observation(self, obs: Any) -> list[np.ndarray]:
+        """Copy out an observation's leaves, each in the shape and dtype of its space."""
+        arrays = []
+        for leaf, space in zip(self._leaves, self._arrays, strict=True):
+            value = leaf.pick(obs)
+            given = np.asarray(value if space is leaf.space else spaces.flatten(leaf.space, value))
+            if given.shape != space.shape and given.squeeze().shape != tuple(n for n in space.shape if n != 1):
+                problem = f"has shape {given.shape}"
+            elif given.dtype.kind not in "biuf":
+                problem = "is not an array of numbers"
+            else:
+                arrays.append(given.astype(space.dtype).reshape(space.shape))
+                if given.dtype == space.dtype or space.dtype.kind == "f" or np.array_equal(arrays[-1].flat, given.flat):
+                    continue
+                problem = f"holds {given.dtype} values that {space.dtype} cannot"
+            raise UsageError(f"{describe_path(leaf.path)} {problem}, but its space is {space}. Correct either.")
+        return arrays
+
+    def blank(self) -> list[np.ndarray]:
+        """An observation for an agent that is out of the game."""
+        return [np.full(space.shape, getattr(space, "start", 0), space.dtype) for space in self._arrays]
+
+    def choose_mask(self, obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None = None) -> list[str]:
+        """Find where the masks come from, if anywhere, from a first reset. Returns a warning for each that misfits."""
+        leaf, warnings = find_leaf(self.observation_space, ACTION_MASK), []
+        sources: dict[str, Any] = {
+            f"obs[{ACTION_MASK!r}]": leaf and (lambda obs, _: obs[ACTION_MASK]),
+            "action_masks()": method and (lambda *_: method()),
+            f"info[{ACTION_MASK!r}]": ACTION_MASK in info and (lambda _, info: info.get(ACTION_MASK)),
+        }
+        for name, find in sources.items():
+            if find and self.mask_size and self._find_mask is None:
+                if (size := len(_flat_mask(find(obs, info)))) == self.mask_size:
+                    self._find_mask = find
+                else:
+                    warnings.append(f"{name} is ignored: it has {size} entries, for {self.mask_size} choices.")
+        return warnings
+
+    @property
+    def masked(self) -> bool:
+        """Whether `choose_mask` found masks."""
+        return self._find_mask is not None
+
+    def mask(self, obs: Any, info: Mapping[str, Any], ended: bool = False) -> np.ndarray:
+        """Return which choices are legal. Once the episode has `ended`, the environment need not say."""
+        found = self._find_mask(obs, info) if self._find_mask else None
+        if found is None and (ended or not self.masked):
+            return np.ones(self.mask_size, bool)
+        mask = _flat_mask(found)
+        if len(mask) != self.mask_size:
+            raise UsageError(f"Its action mask is {found!r}. Give {self.mask_size} entries at every step.")
+        if not ended and not mask.any():
+            raise UsageError("Its action mask allows no action. End the episode there, or allow one.")
+        return mask
+
+
+def _flat_mask(mask: Any) -> np.ndarray:
+    """A MultiDiscrete's mask may be one array, or an array for each dimension."""
+    parts = mask if isinstance(mask, tuple | list) else [mask]
+    return np.concatenate([np.zeros(0, bool), *(np.ravel(part).astype(bool) for part in parts)])

@@ -1,0 +1,128 @@
+"""A batch of environments, in this process or shared among the workers of Gymnasium's `AsyncVectorEnv`."""
+
+import atexit
+import contextlib
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv
+
+from noeira_cli.envs.hosted.block import Block
+from noeira_cli.envs.hosted.factory import Factory
+from noeira_cli.envs.hosted.instance import Description, Instance
+from noeira_cli.errors import RunError, UsageError, first_line
+
+CLOSING_SECONDS = 10
+"""How long the workers get to close their environments, before they are killed."""
+
+
+class Pool:
+    """An environment for each of `seeds`. They are closed by `close`, or else when it is collected or Python exits."""
+
+    def __init__(
+        self,
+        factory: Factory,
+        adapter: type[Instance],
+        seeds: Sequence[int],
+        workers: int,
+        info_keys: Sequence[str] = (),
+        render: bool = False,
+    ) -> None:
+        self.name, blocks = factory.name, min(max(workers, 1), len(seeds))
+        self._shares = [slice(*ends) for ends in pairwise(len(seeds) * index // blocks for index in range(blocks + 1))]
+        recipe: Any = factory, adapter, info_keys, render
+        if workers:
+            recipe = _pickled(recipe, self.name)
+        self._blocks = _start_workers(blocks) if workers else Block()
+        self._finalizer = weakref.finalize(self, _close, self._blocks)
+        atexit.register(self._finalizer)  # so that it runs before multiprocessing waits for the workers
+        try:
+            requests = [(recipe, seeds[share]) for share in self._shares]
+            self.description: Description = self._ask("open_in_worker" if workers else "open", requests)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Close every environment, and end the workers."""
+        atexit.unregister(self._finalizer)
+        self._finalizer()
+
+    def each(self, method: str, items: Sequence[Any]) -> dict[Any, np.ndarray]:
+        """Call a method of the blocks with an item for each environment, and stack the records that it returns."""
+        replies = self._ask(method, [(items[share],) for share in self._shares])
+        records = [record for reply in replies for record in reply]
+        return {key: np.array([record[key] for record in records]) for key in records[0]}
+
+    def first(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the first block. The others are called with no arguments."""
+        return self._ask(method, [arguments, *[()] * (len(self._shares) - 1)])[0]
+
+    def _ask(self, method: str, arguments: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        if not self._finalizer.alive:
+            raise UsageError(f"{self.name} has been closed. Make a new env.")
+        requests: Any = tuple((method, own) for own in arguments)
+        if isinstance(self._blocks, Block):
+            replies = [self._blocks.step(requests[0])[0]]
+        else:
+            try:
+                replies = self._blocks.step(requests)[0]
+            except (EOFError, ConnectionError):
+                raise self._death(self._blocks) from None
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    def _death(self, vector: AsyncVectorEnv) -> RunError:
+        self.close()
+        number, status = max(enumerate(one.exitcode or 0 for one in vector.processes), key=lambda pair: bool(pair[1]))
+        cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return RunError(
+            f"{self.name}: worker {number} {cause}. Look for a crash of the simulator, or a lack of memory."
+        )
+
+
+def _pickled(recipe: Any, name: str) -> bytes:
+    try:
+        return cloudpickle.dumps(recipe)
+    except Exception as error:
+        raise UsageError(f"{name} cannot be sent to a worker. {first_line(error)}. Use env.workers=0.") from None
+
+
+def _start_workers(count: int) -> AsyncVectorEnv:
+    """Start fresh Pythons, since a fork is unsafe beside threads and CUDA. They may have children of their own."""
+    # With the main module hidden, a worker does not run the user's script again.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        return AsyncVectorEnv([Block] * count, shared_memory=False, copy=False, context="spawn", daemon=False)
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _close(blocks: Block | AsyncVectorEnv) -> None:
+    if isinstance(blocks, Block):
+        blocks.close()
+        return
+    # Gymnasium's own `close` raises at a dead worker, and then leaves the others open.
+    blocks.closed, deadline = True, time.monotonic() + CLOSING_SECONDS
+    pipes = [pipe for pipe in blocks.parent_pipes if pipe is not None]
+    for pipe in pipes:
+        with contextlib.suppress(OSError):
+            pipe.send(("close", None))
+    for pipe in pipes:
+        with contextlib.suppress(EOFError, OSError), pipe:
+            while pipe.poll(max(0, deadline - time.monotonic())):  # a reply may be waiting to be read
+                pipe.recv_bytes()
+    for process in blocks.processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()

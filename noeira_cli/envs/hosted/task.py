@@ -1,0 +1,156 @@
+"""What `GymnasiumTask` and `PettingZooTask` share: seeds, endings, metrics, video and checkpoints."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from noeira_cli import imports
+from noeira_cli.envs.hosted.factory import Factory, absolute_wrapper
+from noeira_cli.envs.hosted.instance import SUCCESS, Instance
+from noeira_cli.envs.hosted.pool import Pool
+from noeira_cli.envs.task import Task
+from noeira_cli.errors import UsageError, warn_once
+
+_SEEDS = 2**31
+"""Seeds stay below this, so that they fit NumPy's `RandomState` and a C `int`."""
+
+
+class HostedTask(Task):
+    """A pool of environments on the host. `self.arrays` holds their latest records, stacked.
+
+    Such an environment cannot be saved. So every episode gets a seed of its own, and a checkpoint holds that seed
+    and the actions since: playing them again restores the environment.
+    """
+
+    external = True
+    adapter: ClassVar[type[Instance]]
+
+    def __init__(self, num_envs: int, factory: Factory, workers: int, info_keys: Sequence[str]) -> None:
+        super().__init__()
+        self.num_envs, self.factory, self.workers, self.info_keys = num_envs, factory, workers, list(info_keys)
+        self._first_seed = int(torch.randint(_SEEDS - num_envs, ()))
+        self.pool = Pool(
+            factory, self.adapter, range(self._first_seed, self._first_seed + num_envs), workers, info_keys
+        )
+        self.description = about = self.pool.description
+        self.max_episode_steps = int(about.max_episode_steps or Task.max_episode_steps)
+        self.default_time_limit = about.max_episode_steps is None
+        """Whether the time limit is noeira's own, because neither the environment nor the user gave one."""
+        self.render_fps, self.renders_with_mujoco = about.render_fps or Task.render_fps, about.renders_with_mujoco
+        for text in about.warnings:
+            warn_once(f"{factory.name}: {text}")
+
+        self._metric_names, self._unseen = list(dict.fromkeys([SUCCESS, *info_keys])), set(info_keys)
+        self.arrays = self.pool.each("first_records", [None] * num_envs)
+        self.arrays["metrics"] = np.full((num_envs, len(self._metric_names)), np.nan)
+        self._seeds = [0] * num_envs
+        self._actions: list[list[Any]] = [[] for _ in range(num_envs)]
+        self._render_pool: Pool | None = None
+        self._rendered_up_to: tuple[int, int] = (-1, 0)
+
+    @staticmethod
+    def checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
+        """Check the `env` section beyond its types, and make its paths absolute."""
+        if settings.get("workers", 0) > settings["num_envs"]:
+            raise UsageError(
+                f"env.workers ({settings['workers']}) must be at most env.num_envs ({settings['num_envs']}). "
+                "Change either."
+            )
+        if settings.get("id") and settings.get("entry_point"):
+            raise UsageError("env.id and env.entry_point both name the environment. Drop one.")
+        if settings.get("entry_point"):
+            settings = settings | {"entry_point": imports.absolute(settings["entry_point"])}
+        if settings.get("wrappers"):
+            settings = settings | {"wrappers": [absolute_wrapper(entry) for entry in settings["wrappers"]]}
+        return settings
+
+    def sibling(self, num_envs: int) -> "HostedTask":
+        """Build another batch of the same environment."""
+        raise NotImplementedError
+
+    def release_simulator(self) -> None:
+        for pool in filter(None, (self.pool, self._render_pool)):
+            pool.close()
+
+    def reset(self, mask: Tensor) -> None:
+        chosen, drawn = mask.numpy(), torch.randint(_SEEDS, (self.num_envs,)).tolist()
+        if self._unseen and any(self._actions):
+            missing, self._unseen = " or ".join(sorted(self._unseen)), set()
+            warn_once(f"{self.factory.name}: up to its first episode's end, info held no number named {missing}.")
+        for index in chosen.nonzero()[0]:
+            self._seeds[index], self._actions[index] = drawn[index], []
+        if chosen.any():
+            seeds = [seed if reset else None for seed, reset in zip(drawn, chosen, strict=True)]
+            for key, values in self.pool.each("reset_some", seeds).items():
+                self.arrays[key] = self.arrays[key].copy()  # a Step's final observation shares the old one's memory
+                self.arrays[key][chosen] = values
+
+    def play(self, actions: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Step each environment with its action, in plain numbers. Returns reward and terminated."""
+        self.arrays = arrays = self.pool.each("step_all", actions)
+        for history, action, *endings in zip(
+            self._actions, actions, arrays["terminated"], arrays["truncated"], strict=True
+        ):
+            history.append(action)
+            if self.default_time_limit and len(history) == self.max_episode_steps and not any(endings):
+                warn_once(
+                    f"An episode of {self.factory.name} was cut at {self.max_episode_steps:,} steps, because it "
+                    "declares no time limit. To let it go on, set env.max_episode_steps."
+                )
+        if self._unseen:
+            given = np.isfinite(arrays["metrics"]).any(0)
+            self._unseen -= {name for name, seen in zip(self._metric_names, given, strict=True) if seen}
+        return torch.from_numpy(arrays["reward"]), torch.from_numpy(arrays["terminated"])
+
+    def truncated(self) -> Tensor:
+        return torch.from_numpy(self.arrays.get("truncated", np.zeros(self.num_envs, bool)))
+
+    def metrics(self) -> dict[str, Tensor]:
+        return dict(zip(self._metric_names, map(torch.from_numpy, self.arrays["metrics"].T), strict=True))
+
+    def hardware(self) -> dict[str, Any]:
+        return self.description.hardware
+
+    def render(self) -> np.ndarray | None:
+        # A second copy repeats the first environment's actions, so that the others need no renderer.
+        if self._render_pool is None:
+            self._render_pool = Pool(self.factory, self.adapter, [self._first_seed], self.workers, render=True)
+        seed, played = self._rendered_up_to
+        if seed != self._seeds[0]:
+            self._render_pool.each("reset_some", self._seeds[:1])
+            played = 0
+        for action in self._actions[0][played:]:
+            self._render_pool.each("step_all", [action])
+        self._rendered_up_to = self._seeds[0], len(self._actions[0])
+        if (frame := self._render_pool.first("draw")) is None:
+            raise UsageError(f'{self.factory.name} gives no image. It needs a render() for render_mode="rgb_array".')
+        frame = np.asarray(frame)
+        return frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame
+
+    def flat_observations(self) -> Tensor:
+        """Every environment's observation as one row of float32, to tell whether a checkpoint was restored."""
+        raise NotImplementedError
+
+    def get_extra_state(self) -> dict[str, Any]:
+        obs = self.flat_observations().clone()
+        return {"seeds": list(self._seeds), "actions": copy.deepcopy(self._actions), "obs": obs}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._seeds, self._actions = list(state["seeds"]), copy.deepcopy(state["actions"])
+        self.arrays |= self.pool.each("play_again", list(zip(self._seeds, self._actions, strict=True)))
+        self.restored = torch.equal(self.flat_observations(), state["obs"])
+
+
+def inside(space: Space, actions: Tensor) -> list[Any]:
+    """Convert a batch of actions to plain numbers that lie inside the space."""
+    values = actions.detach().numpy()
+    if not isinstance(space, Box):
+        return values.tolist()
+    values = np.clip(values.astype(np.float64), space.low, space.high)
+    return (values if space.dtype.kind == "f" else values.round()).astype(space.dtype).tolist()

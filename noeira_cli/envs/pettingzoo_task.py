@@ -1,0 +1,101 @@
+"""Any of PettingZoo's parallel environments, as a `MultiAgentTask`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict
+from torch import Tensor
+
+from noeira_cli.envs.hosted.factory import Factory
+from noeira_cli.envs.hosted.pettingzoo_instance import PettingZooInstance
+from noeira_cli.envs.hosted.task import HostedTask, inside
+from noeira_cli.envs.leaves import leaves_of
+from noeira_cli.envs.multi_agent import Group, MultiAgentTask
+from noeira_cli.envs.spaces import encoded_box
+from noeira_cli.envs.task import Observation
+from noeira_cli.ranges import Natural
+
+
+class PettingZooTask(HostedTask, MultiAgentTask):
+    """Agents whose names differ only by a number, and whose spaces are the same, form a group."""
+
+    adapter = PettingZooInstance
+    action_masks: Callable[[], dict[str, Tensor]] | None = None
+
+    def __init__(
+        self,
+        num_envs: int,
+        entry_point: str,
+        kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        workers: Natural = 0,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        super().__init__(num_envs, Factory(None, entry_point, kwargs or {}, wrappers), workers, info_keys)
+        spaces = self.description.spaces
+        self._members = _group_agents(spaces)
+        self._leaves = {name: leaves_of(spaces[agents[0]][0]) for name, agents in self._members.items()}
+        self.groups = {}
+        for name, agents in self._members.items():
+            boxes = [(leaf.name, encoded_box(leaf)) for leaf in self._leaves[name]]
+            observed = Dict(boxes) if self._leaves[name][0].path else boxes[0][1]
+            self.groups[name] = Group(len(agents), observed, spaces[agents[0]][1])
+        self._order = [list(spaces).index(agent) for agents in self._members.values() for agent in agents]
+        """For each of noeira's agent numbers, which go group by group, the agent's place in `possible_agents`."""
+        if self.description.masked:
+            self.action_masks = lambda: {name: self._stacked(name, "mask") for name in self._members}
+
+    def sibling(self, num_envs: int) -> "PettingZooTask":
+        factory: Any = self.factory
+        return PettingZooTask(
+            num_envs, factory.entry_point, factory.kwargs, factory.wrappers, self.workers, self.info_keys
+        )
+
+    def _stacked(self, group: str, key: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
+        return torch.from_numpy(np.stack([convert(self.arrays[agent, key]) for agent in self._members[group]], axis=1))
+
+    def _leaf_tensors(self, group: str) -> dict[str, Tensor]:
+        leaves = enumerate(self._leaves[group])
+        return {leaf.name: self._stacked(group, n, leaf.encode if leaf.one_hot else np.asarray) for n, leaf in leaves}
+
+    def observe(self) -> Observation:
+        seen = {name: self._leaf_tensors(name) for name in self._members}
+        return {name: own if self._leaves[name][0].path else own["obs"] for name, own in seen.items()}  # type: ignore[misc]
+
+    def flat_observations(self) -> Tensor:
+        parts = [part.flatten(1).float() for name in self._members for part in self._leaf_tensors(name).values()]
+        return torch.cat(parts, dim=1)
+
+    def active(self) -> Tensor:
+        return torch.from_numpy(self.arrays["active"][:, self._order])
+
+    def step(self, action: Any) -> tuple[Tensor, Tensor]:
+        spaces = self.description.spaces
+        by_agent = {
+            agent: inside(spaces[agent][1], action[name][:, place])
+            for name, agents in self._members.items()
+            for place, agent in enumerate(agents)
+        }
+        reward, terminated = self.play([list(own) for own in zip(*(by_agent[agent] for agent in spaces), strict=True)])
+        return reward[:, self._order], terminated
+
+
+def _group_agents(spaces: dict[str, tuple[Space, Space]]) -> dict[str, list[str]]:
+    """List each group's agents. Namesakes whose spaces differ each get a group of their own."""
+    namesakes: dict[str, list[str]] = {}
+    for agent in spaces:
+        namesakes.setdefault(_identifier(re.sub(r"[\W_]*\d+$", "", agent)), []).append(agent)
+    groups: dict[str, list[str]] = {}
+    for name, agents in namesakes.items():
+        alike = all(spaces[agent] == spaces[agents[0]] for agent in agents)
+        groups |= {name: agents} if alike else {_identifier(agent): [agent] for agent in agents}
+    return groups
+
+
+def _identifier(text: str) -> str:
+    word = re.sub(r"\W", "_", text)
+    return word if word.isidentifier() else f"agent{word}"

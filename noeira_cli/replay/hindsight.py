@@ -1,0 +1,160 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from noeira_cli import imports
+from noeira_cli.errors import warn_once
+from noeira_cli.ranges import Count, Natural
+from noeira_cli.replay.base import Layout, Transitions
+from noeira_cli.replay.uniform import Batch, UniformReplay
+
+_TOLERATED_SHARE = 0.05
+"""Goals are stored as float32, so a few rewards may differ from the environment's at the edge of a threshold."""
+
+
+class Goals(NamedTuple):
+    """Where the goals lie in a stored observation, and how they are rewarded."""
+
+    achieved: int
+    desired: int
+    shape: tuple[int, ...]
+    reward: Callable[[Tensor, Tensor], Tensor]
+    """From a batch of achieved goals and one of desired goals to rewards, [B]."""
+    on_device: bool
+    """Whether `reward` can run inside a kernel."""
+    task_device: torch.device
+    """Where `reward` takes its tensors if it cannot."""
+
+
+class HindsightReplay(UniformReplay):
+    """Of every `goals` + 1 sampled transitions, `goals` are given a goal that their own episode went on to achieve.
+
+    Every step gets a row, so the row of environment e at time t is (t mod length) × copies + e.
+    """
+
+    starts: Tensor
+    usable: Tensor
+    ends: Tensor
+    episode_start: Tensor
+    staged_index: Tensor
+    staged: Tensor
+    cursor: Tensor
+
+    def __init__(
+        self,
+        layout: Layout,
+        capacity: Count = 1_000_000,
+        n_step: Literal[1] = 1,
+        goals: Natural = 4,
+        strategy: Literal["future", "final"] = "future",
+        reward: str | None = None,
+    ) -> None:
+        self.copies, self.length = layout.copies, capacity // layout.copies
+        super().__init__(layout, self.length * self.copies, n_step)
+        self.share, self.strategy, self.reward_spec = goals / (goals + 1), strategy, reward
+        self.register_buffer("starts", torch.zeros(self.capacity, dtype=torch.int64), persistent=False)
+        self.register_buffer("usable", torch.zeros(self.capacity, dtype=torch.bool), persistent=False)
+        # Each episode's latest time, by its start. It is twice as long, as an episode outlives its first rows.
+        self.register_buffer("ends", torch.zeros(2 * self.capacity, dtype=torch.int64), persistent=False)
+        self.register_buffer("episode_start", torch.zeros(self.copies, dtype=torch.int64))
+
+    @staticmethod
+    def checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
+        """Make the path of `replay.reward` absolute."""
+        return settings | {"reward": imports.absolute(settings["reward"])} if settings.get("reward") else settings
+
+    def connect(self, goals: Goals, batches: int, batch_size: int) -> None:
+        """Take the task's goals. For a reward on the host, make room to `stage` a step's `batches`."""
+        self.goals, self._goal_size, device = goals, math.prod(goals.shape), self.rows.device
+        if not goals.on_device:
+            staged = torch.zeros(batches, batch_size, self._goal_size + 1, device=device)
+            self.register_buffer("staged", staged, persistent=False)
+            self.register_buffer("staged_index", torch.zeros_like(staged[..., 0]).long(), persistent=False)
+            self.register_buffer("cursor", torch.zeros(1, dtype=torch.int64, device=device), persistent=False)
+
+    def add(self, new: Transitions) -> Tensor:
+        time, env = self.added // self.copies, torch.arange(self.copies, device=self.added.device)
+        index = super().add(new._replace(valid=torch.ones_like(new.valid)))
+        self.starts[index], self.usable[index] = self.episode_start, new.valid
+        self.ends[self._end_slot(self.episode_start, env)] = time.expand(self.copies)
+        self.episode_start.copy_(torch.where(new.done, time + 1, self.episode_start))
+        return index
+
+    def _end_slot(self, start: Tensor, env: Tensor) -> Tensor:
+        return start % (2 * self.length) * self.copies + env
+
+    def _goal(self, index: Tensor, start: int, following: bool) -> Tensor:
+        """Read a goal from the observation, or the `following` one, of the rows at `index`."""
+        start += sum(self.widths[:3]) if following else 0
+        return self.rows[:, start : start + self._goal_size][index]
+
+    def _draw_goals(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw rows. Returns their indices, their goals, and which of those are new."""
+        index, now = self.draw(count), (self.added // self.copies - 1).clamp(min=0)
+        env, time = index % self.copies, now - (now - index // self.copies) % self.length
+        later = self.ends[self._end_slot(self.starts[index], env)]
+        if self.strategy == "future":
+            later = time + torch.randint(2**62, (count,), device=index.device) % (later - time + 1).clamp(min=1)
+        reached = self._goal(later % self.length * self.copies + env, self.goals.achieved, following=True)
+        relabelled = torch.rand(count, device=index.device) < self.share
+        return (
+            index,
+            torch.where(relabelled[:, None], reached, self._goal(index, self.goals.desired, False)),
+            relabelled,
+        )
+
+    def _rewards(self, index: Tensor, goal: Tensor) -> Tensor:
+        pair = self._goal(index, self.goals.achieved, following=True), goal
+        device = index.device if self.goals.on_device else self.goals.task_device
+        achieved, desired = (part.to(device).view(-1, *self.goals.shape) for part in pair)
+        return self.goals.reward(achieved, desired).float().to(index.device)
+
+    def _recorded_rewards(self, index: Tensor) -> Tensor:
+        return self.rows[:, sum(self.widths[:2])][index]
+
+    def stage(self) -> None:
+        """Draw and reward the batches of a step's updates, on the host. It waits for the device."""
+        index, goal, relabelled = self._draw_goals(self.staged_index.numel())
+        computed, recorded = self._rewards(index, goal), self._recorded_rewards(index)
+        kept = ~relabelled & self.usable[index]
+        if (kept & ~torch.isclose(computed, recorded, atol=1e-4)).sum() > max(1, _TOLERATED_SHARE * int(kept.sum())):
+            warn_once(
+                "compute_reward does not give the rewards that step gave, so relabelled goals are rewarded differently "
+                "from real ones. Apply any change of the reward, such as a wrapper's, in compute_reward too."
+            )
+        reward = torch.where(relabelled, computed, recorded)
+        self.staged.copy_(torch.cat([goal, reward[:, None]], dim=1).view_as(self.staged))
+        self.staged_index.copy_(index.view_as(self.staged_index))
+        self.cursor.zero_()
+
+    def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
+        if self.goals.on_device:
+            index, goal, relabelled = self._draw_goals(batch_size)
+            reward = torch.where(relabelled, self._rewards(index, goal), self._recorded_rewards(index))
+        else:
+            index, staged = self.staged_index[self.cursor][0], self.staged[self.cursor][0]
+            goal, reward = staged[:, :-1], staged[:, -1]
+            self.cursor.copy_((self.cursor + 1) % len(self.staged))
+        batch, start = self.read(index, gamma), self.goals.desired
+        obs, next_obs = (
+            torch.cat([part[:, :start], goal, part[:, start + self._goal_size :]], dim=1)
+            for part in (batch.obs, batch.next_obs)
+        )
+        return batch._replace(obs=obs, next_obs=next_obs, reward=reward, weight=self.usable[index].float()), index
+
+    def end_episodes(self) -> None:
+        self.episode_start.copy_((self.added // self.copies).expand(self.copies))
+
+    def bulk(self) -> list[Tensor]:
+        count = int(self.added)
+        return [*super().bulk(), self.starts[:count], self.usable[:count], self.ends[:count]]
+
+    def clear(self) -> None:
+        super().clear()
+        for tensor in (self.episode_start, self.starts, self.usable, self.ends):
+            tensor.zero_()
