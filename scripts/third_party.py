@@ -1,8 +1,8 @@
-"""Benchmarks on other projects' environments. They need: pip install minatar gymnasium-robotics mpe2
+"""Benchmarks on other projects' environments. They need: pip install minatar mpe2
 
 workers:    eight environments that each sleep 50 ms, in one process and in eight workers.
 masks:      DQN and PPO on Taxi, with a count of illegal actions.
-her:        SAC on FetchReach, with hindsight goals and without.
+her:        DQN on Stable-Baselines3's bit flipping, with 15 bits, with hindsight goals and without.
 pixels:     PPO on MinAtar's Breakout, and then Stable-Baselines3's speed on the same settings.
 memory:     a replay of 84 x 84 x 3 frames: its estimate, and the memory that filling it takes.
 pettingzoo: PPO on simple_spread, against random play.
@@ -86,8 +86,8 @@ def masks() -> list[str]:
 
 def her() -> list[str]:
     """The final success rate over 100 episodes."""
-    job = "env.id=gymnasium_robotics:FetchReach-v4 agent=sac agent.gamma=0.95 agent.actor_lr=1e-3 agent.critic_lr=1e-3"
-    job += " agent.alpha_lr=1e-3 network.hidden=[64,64] network.normalize_obs=true total_steps=15_000"
+    job = "env.entry_point=stable_baselines3.common.envs:BitFlippingEnv env.kwargs.n_bits=15 agent=dqn agent.gamma=0.9"
+    job += " agent.critic_lr=1e-3 network.hidden=[256] trainer.updates_per_step=4 total_steps=60_000"
     job += " trainer.eval_every=0 trainer.eval_episodes=100"
     return [
         f"replay={replay}: {[run(f'{job} replay={replay} seed={seed}')['eval_success_rate'] for seed in SEEDS]}"
