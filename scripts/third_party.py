@@ -178,7 +178,7 @@ def memory() -> list[str]:
 
 def pettingzoo() -> list[str]:
     """An agent's mean return over 200 episodes."""
-    entry_point = "mpe2.simple_spread_v3:parallel_env"
+    entry_point = "mpe2.simple_spread_v4:parallel_env"
     env = make_env("pettingzoo", 8, entry_point=entry_point)
 
     class Random(torch.nn.Module):
