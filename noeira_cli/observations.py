@@ -83,11 +83,10 @@ def allocate(groups: Groups, *batch: int, make: Callable[..., Tensor] = torch.ze
 
 def with_mask(obs: Any, mask: Tensor | None) -> Any:
     """Join observations and their action masks, if they have any, into one dict of groups."""
-    return (
-        obs
-        if mask is None
-        else each(lambda part: part, {_FLAT: obs} if isinstance(obs, Tensor) else obs) | {_MASK: mask}
-    )
+    if mask is None:
+        return obs
+    groups = {_FLAT: obs} if isinstance(obs, Tensor) else each(lambda part: part, obs)
+    return groups | {_MASK: mask}
 
 
 def without_mask(obs: Any) -> tuple[Any, Tensor | None]:

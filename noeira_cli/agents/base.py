@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from noeira_cli.inputs import InputLayout
+from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network, Networks, on_first_columns
 from noeira_cli.networks.norms import Normaliser, TailNormaliser, Unchanged
 from noeira_cli.networks.optim import Optimiser
@@ -97,6 +98,10 @@ class Agent(nn.Module, ABC):
             self.normaliser = TailNormaliser(raw, size - raw) if raw else Normaliser(size)
         copies, groups = problem.num_envs * problem.agents, () if raw else problem.groups
         self.layout = Layout(copies, size, problem.action_size, groups=groups, inputs=problem.inputs)
+
+    def image_encoder(self) -> CNN | None:
+        """Return the encoder of `network=cnn`, wherever the agent keeps it, or None."""
+        return next((module for module in self.modules() if isinstance(module, CNN)), None)
 
     def learned_state(self) -> dict[str, Tensor]:
         """Return the state dict without the optimisers' state. Normalisers and target networks are included."""

@@ -17,7 +17,6 @@ from noeira_cli.envs.env import Env
 from noeira_cli.envs.physics import backends
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware import crowding, devices, memory, threads
-from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network
 from noeira_cli.randomness import stream
 from noeira_cli.report.display import Display
@@ -105,7 +104,7 @@ class EngineBuilder:
 
     def _describe_choices(self, learner: Learner) -> None:
         for part in learner.agent_learners():
-            if cnn := next((module for module in part.agent.modules() if isinstance(module, CNN)), None):
+            if cnn := part.agent.image_encoder():
                 self.display.note(f"images: {cnn.describe()}")
             if spaces.has_huge_bound(part.spaces[1]):
                 self.display.warn(

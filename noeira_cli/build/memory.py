@@ -16,7 +16,6 @@ from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, warn
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.hardware.memory import available
-from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network
 from noeira_cli.yaml_files import leaves
 
@@ -53,7 +52,7 @@ def estimate(
     for part in learner.agent_learners():
         agent, replay = part.agent, part.replay
         units = sum(p.numel() // max(p.shape[-2], 1) for p in agent.parameters() if p.dim() > 1)
-        units += next((module.activations for module in agent.modules() if isinstance(module, CNN)), 0)
+        units += cnn.activations if (cnn := agent.image_encoder()) else 0
         needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
         host[replay.sized_by] += _bytes(replay.bulk()[:1]) if agent.layout.offload else 0
         # Gradients, and a copy while saving, come on top of the weights and moments.

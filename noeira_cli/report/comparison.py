@@ -13,8 +13,10 @@ from noeira_cli.report.logger import Row, Score, is_evaluation, last_score, scor
 
 RESAMPLES = 10_000
 _NAMES = ("env.name", "agent.name")
-_INCIDENTAL = ("seed", "run_dir", "resume", "trust", "tuned", "trainer.log_every", "trainer.checkpoint_every")
-_INCIDENTAL_FOR_ENVS = ("env.workers", "env.info_keys")
+_INCIDENTAL = (
+    *("seed", "run_dir", "resume", "trust", "tuned"),
+    *("trainer.log_every", "trainer.checkpoint_every", "env.workers", "env.info_keys"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Run:
 
 
 def _is_incidental(key: str) -> bool:
-    return key in (*_INCIDENTAL, *_INCIDENTAL_FOR_ENVS) or key.startswith("logger.")
+    return key in _INCIDENTAL or key.startswith("logger.")
 
 
 def group(runs: Sequence[Run]) -> dict[str, list[Run]]:

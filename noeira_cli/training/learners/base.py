@@ -13,7 +13,6 @@ from noeira_cli.agents.base import Agent, mode
 from noeira_cli.envs.spaces import actions_for
 from noeira_cli.errors import RunError
 from noeira_cli.kernels.runner import Kernel
-from noeira_cli.networks.cnn import CNN
 from noeira_cli.observations import as_vector, without_mask
 from noeira_cli.replay.base import Replay
 from noeira_cli.replay.frames import FrameStore
@@ -141,7 +140,7 @@ class AgentLearner(Learner):
         self.inputs = agent.problem.inputs
         stacks = self.inputs.frame_stack > 1
         self.register_buffer("history", torch.zeros(layout.copies, self.inputs.history_size), persistent=stacks)
-        cnn = next((module for module in agent.modules() if isinstance(module, CNN)), None)
+        cnn = agent.image_encoder()
         self.augment: Callable[[Tensor], Tensor] = (lambda obs: obs) if cnn is None else cnn.augment
 
     def stores(self) -> list[Replay | FrameStore]:
