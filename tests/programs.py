@@ -22,8 +22,8 @@ class Cases(nn.Module):
             self.register_buffer(f"result_{index}", torch.zeros_like(result))
 
     def results(self):
-        names = {name: getattr(self, name) for name in self.names} | {"torch": torch, "F": F, "aten": aten}
-        return [eval(expression, names | {"slope": slope}).detach() for expression in self.expressions]
+        names = {name: getattr(self, name) for name in self.names}
+        return [eval(expression, globals() | names).detach() for expression in self.expressions]
 
     def forward(self):
         for index, result in enumerate(self.results()):
@@ -39,6 +39,14 @@ def slope(function, x):
         return torch.autograd.grad((y * y).sum(), x)[0]
 
 
+def convolved(image, stride):
+    """A convolution's result and all three of its gradients."""
+    with torch.enable_grad():
+        inputs = [part.detach().requires_grad_() for part in (image, image[:, :, :3, :2] / 4, image[:, 0, 0, 0])]
+        out = F.conv2d(*inputs, stride)
+        return torch.cat([part.flatten() for part in (out, *torch.autograd.grad(out.sin().mean(0).sum(), inputs))])
+
+
 def operands():
     x, y = torch.randn(2, 5, 19)
     odd = x.clone()
@@ -46,6 +54,7 @@ def operands():
     odd[1, 7:9] = 9
     n, rows = torch.randint(-9, 9, (5, 19)), torch.tensor([4, 0, 4, 2])
     more = {"d": y.double(), "flag": x > 0, "byte": (n * 14).byte(), "tall": torch.randn(2, 128, 40)}
+    more["image"] = torch.randn(4, 3, 9, 8)
     return {"x": x, "y": y, "odd": odd, "n": n, "rows": rows, "one": torch.tensor(0.3, dtype=torch.float64), **more}
 
 
@@ -63,6 +72,8 @@ NATIVE = [
     *(f"odd.{name}({dim})" for name in ("sum", "mean", "amax", "amin", "argmax", "argmin") for dim in (0, -1)),
     *(f"tall.{name}({dims})" for name in ("sum", "mean", "amax") for dims in ("", "1", "(0, 1)", "-2, True", "(0, 2)")),
     *(f"flag.{name}({dim})" for name in ("any", "all", "sum") for dim in ("", 0, 1)),
+    *("convolved(image, 1)", "convolved(image, (2, 3))", "F.conv2d(image[1:, :, ::2], image[:2, :, :1, :1])"),
+    "convolved(image.contiguous(memory_format=torch.channels_last), 2)",
     *"""
     2 ** x; n ** 2; 1 - x; x.add(y, alpha=3); torch.rsub(x, y, alpha=2); x.addcmul(y, x, value=2); x.addcdiv(y, x)
     x.lerp(y, 0.1); x.lerp(y, 0.9); x.lerp(y, x); x.atan2(y); odd.maximum(y); y.minimum(odd); odd.clamp(-1, 1)
@@ -91,7 +102,8 @@ LEFT_TO_TORCH = [
     *("x.div(y, rounding_mode='trunc')", "x.round(decimals=1)", "x.argmax()", "tall[rows % 2, :, rows]", "x.norm(1)"),
     *("torch.randn(3) + torch.empty(3).uniform_() + torch.randint(9, (3,))", "F.dropout(x)", "x.max(1).values"),
     *("x.clone().index_fill_(0, rows, 1) * 2", "F.conv1d(tall, tall[:, :, :3])", "F.pad(x, (-1, 1))", "n ** 3"),
-    "x.roll(2, 1)",
+    *("x.roll(2, 1)", "F.conv2d(image, image, padding=1)", "F.conv2d(image, image[:3, :1], groups=3)"),
+    *("F.conv2d(image, image[..., :2, :2], dilation=2)", "F.conv_transpose2d(image, image[:3])"),
     "torch.add(x * 2, 1, out=torch.empty(0))[1:] * 2",
 ]
 

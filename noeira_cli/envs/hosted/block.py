@@ -77,6 +77,11 @@ class Block(gymnasium.Env):
             hint = ". If a process can hold only one, set env.workers to env.num_envs." * bool(Block._open_in_process)
             raise UsageError(f"It could not be built. {user_error(error).rstrip('.')}{hint}") from None
 
+    def each(self, method: str, items: Sequence[Any]) -> dict[Any, np.ndarray]:
+        """Call a method that takes an item for each environment, and stack its records, which pickle faster so."""
+        records = getattr(self, method)(items)
+        return {key: np.array([record[key] for record in records]) for key in (records[0] if records else ())}
+
     def first_records(self, _: Sequence[None]) -> list[Record]:
         """Return what each environment gave when it was opened."""
         return [instance.first_record for instance, _ in self.members]

@@ -43,7 +43,14 @@ class OwnGenerators:
         """Start all three afresh."""
         set_bit_generator(self._of_numpy)
         np.random.seed(seed % 2**32)
-        self._of_python, self._next_torch_seed = random.Random(seed).getstate(), seed
+        random.seed(seed)
+        self._next_torch_seed = seed
+        self._keep_pythons()
+
+    def _keep_pythons(self) -> None:
+        """Save Python's generator, and the number that it would give next. A spare normal variate is dropped."""
+        self._of_python = (*random.getstate()[:2], None)
+        self._next_if_unused = random.random()
 
     def __enter__(self) -> None:
         set_bit_generator(self._of_numpy)
@@ -53,4 +60,5 @@ class OwnGenerators:
             torch_generator.manual_seed(self._next_torch_seed)
 
     def __exit__(self, *_: object) -> None:
-        self._of_python = random.getstate()
+        if random.random() != self._next_if_unused:  # saving takes as long as a small environment's step
+            self._keep_pythons()

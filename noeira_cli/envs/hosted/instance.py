@@ -1,5 +1,6 @@
 """One environment, and the checks and conversions between it and the arrays that a task batches."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from noeira_cli.envs.leaves import ACTION_MASK, as_arrays, describe_path, find_leaf, leaves_of
+from noeira_cli.envs.leaves import ACTION_MASK, Leaf, as_arrays, describe_path, find_leaf, leaves_of
 from noeira_cli.errors import UsageError
 
 Record = dict[Any, Any]
 """What a reset or a step gave, as numbers and arrays whose shapes never change. A task stacks each entry."""
 SUCCESS = "is_success"
+_NUMBERS, _ARRAYS = (int, float), (np.ndarray, np.generic)
 
 
 @dataclass
@@ -66,26 +68,27 @@ class Instance(ABC):
 
     def _step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         result = self.env.step(action)
-        if not isinstance(result, tuple | list) or len(result) != 5:
+        if not isinstance(result, (tuple, list)) or len(result) != 5:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)
             raise UsageError(f"Its step returns {found}. Return (observation, reward, terminated, truncated, info).")
         obs, reward, terminated, truncated, info = result
-        return obs, reward, terminated, truncated, info if isinstance(info, Mapping) else {}
+        return obs, reward, terminated, truncated, info if isinstance(info, (dict, Mapping)) else {}
 
     def _metrics(self, info: Mapping[str, Any]) -> list[float]:
         """The entries of `info` that are logged. One that is missing, or is not a number, is NaN."""
-        values = (np.asarray(value) if _is_numeric(value := info.get(name)) else None for name in self.metric_names)
-        return [np.nan if value is None or value.size != 1 else float(value.item()) for value in values]
+        return [_number_or_nan(info[name]) if name in info else np.nan for name in self.metric_names]
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf")
+def _number_or_nan(value: Any) -> float:
+    if isinstance(value, _ARRAYS) and value.dtype.kind in "biuf" and value.size == 1:
+        return float(value.item())
+    return float(value) if isinstance(value, _NUMBERS) else np.nan
 
 
 def one_number(value: Any, name: str) -> float:
     """Read a reward or a flag, which may be an array of one number."""
     try:
-        return float(np.asarray(value).item())
+        return float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
     except (TypeError, ValueError):
         raise UsageError(f"Its step gives {name} as {value!r}. Return one number.") from None
 
@@ -97,38 +100,29 @@ class AgentAdapter:
         self._leaves = leaves_of(observation_space)
         self.observation_space = as_arrays(observation_space)
         self._arrays = [leaf.space for leaf in leaves_of(self.observation_space)]
+        self._forms = [(space.shape, space.dtype) for space in self._arrays]
         if not isinstance(action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise UsageError(
                 f"Its action space is {action_space}. It must be a Box, Discrete, MultiDiscrete or MultiBinary."
             )
-        self._action_dtype = action_space.dtype
+        dtype: Any = action_space.dtype
+        self.action: Callable[[Any], Any] = functools.partial(np.asarray, dtype=dtype)
+        """Gives an action of plain numbers its space's dtype."""
+        if isinstance(action_space, spaces.Discrete):
+            self.action = dtype.type
         if isinstance(action_space, spaces.MultiBinary):
             action_space = spaces.MultiDiscrete(np.full(action_space.shape, 2))
         self.action_space = action_space
         self.mask_size = 0 if isinstance(action_space, spaces.Box) else spaces.flatdim(action_space)
         self._find_mask: Callable[[Any, Any], Any] | None = None
 
-    def action(self, plain: Any) -> Any:
-        """Give an action its space's dtype."""
-        array = np.asarray(plain, self._action_dtype)
-        return array[()] if isinstance(self.action_space, spaces.Discrete) else array
-
     def observation(self, obs: Any) -> list[np.ndarray]:
         """Copy out an observation's leaves, each in the shape and dtype of its space."""
         arrays = []
-        for leaf, space in zip(self._leaves, self._arrays, strict=True):
+        for index, leaf in enumerate(self._leaves):
             value = leaf.pick(obs)
-            given = np.asarray(value if space is leaf.space else spaces.flatten(leaf.space, value))
-            if given.shape != space.shape and given.squeeze().shape != tuple(n for n in space.shape if n != 1):
-                problem = f"has shape {given.shape}"
-            elif given.dtype.kind not in "biuf":
-                problem = "is not an array of numbers"
-            else:
-                arrays.append(given.astype(space.dtype).reshape(space.shape))
-                if given.dtype == space.dtype or space.dtype.kind == "f" or np.array_equal(arrays[-1].flat, given.flat):
-                    continue
-                problem = f"holds {given.dtype} values that {space.dtype} cannot"
-            raise UsageError(f"{describe_path(leaf.path)} {problem}, but its space is {space}. Correct either.")
+            fits = type(value) is np.ndarray and (value.shape, value.dtype) == self._forms[index]
+            arrays.append(value.copy() if fits else _converted(value, leaf, self._arrays[index]))
         return arrays
 
     def blank(self) -> list[np.ndarray]:
@@ -167,6 +161,20 @@ class AgentAdapter:
         if not ended and not mask.any():
             raise UsageError("Its action mask allows no action. End the episode there, or allow one.")
         return mask
+
+
+def _converted(value: Any, leaf: Leaf, space: Any) -> np.ndarray:
+    given = np.asarray(value if space is leaf.space else spaces.flatten(leaf.space, value))
+    if given.shape != space.shape and given.squeeze().shape != tuple(n for n in space.shape if n != 1):
+        problem = f"has shape {given.shape}"
+    elif given.dtype.kind not in "biuf":
+        problem = "is not an array of numbers"
+    else:
+        array = given.astype(space.dtype).reshape(space.shape)
+        if given.dtype == space.dtype or space.dtype.kind == "f" or np.array_equal(array.flat, given.flat):
+            return array
+        problem = f"holds {given.dtype} values that {space.dtype} cannot"
+    raise UsageError(f"{describe_path(leaf.path)} {problem}, but its space is {space}. Correct either.")
 
 
 def _flat_mask(mask: Any) -> np.ndarray:

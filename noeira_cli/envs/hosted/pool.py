@@ -58,9 +58,8 @@ class Pool:
 
     def each(self, method: str, items: Sequence[Any]) -> dict[Any, np.ndarray]:
         """Call a method of the blocks with an item for each environment, and stack the records that it returns."""
-        replies = self._ask(method, [(items[share],) for share in self._shares])
-        records = [record for reply in replies for record in reply]
-        return {key: np.array([record[key] for record in records]) for key in records[0]}
+        first, *others = filter(None, self._ask("each", [(method, items[share]) for share in self._shares]))
+        return {key: np.concatenate([one[key] for one in (first, *others)]) for key in first} if others else first
 
     def first(self, method: str, *arguments: Any) -> Any:
         """Call a method of the first block. The others are called with no arguments."""

@@ -26,13 +26,14 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.operations: list[Operation] = []
-        self._packed: dict[View, View] = {}
+        self._copies: dict[tuple[View, str], View] = {}
+        """Copies in another layout, by their source and that layout. Each serves until its source changes."""
 
     def add(self, operation: Operation) -> None:
-        """Append an operation, and forget the packed copies of what it writes."""
+        """Append an operation, and forget the copies of what it writes."""
         self.operations.append(operation)
         for written in (view for view, writes in operation.accesses() if writes):
-            self._packed = {source: copy for source, copy in self._packed.items() if not source.overlaps(written)}
+            self._copies = {key: copy for key, copy in self._copies.items() if not key[0].overlaps(written)}
 
     def map(self, out: View, formula: str, *operands: View, combine: Combine | None = None) -> View:
         """Set each element of `out` to the formula, with the operands broadcast to it. Returns `out`."""
@@ -51,6 +52,16 @@ class Builder:
     def copy(self, out: View, source: View) -> View:
         """Copy, with broadcasting and conversion."""
         return self.map(out, "{0}", source)
+
+    def contiguous(self, view: View) -> View:
+        """The view itself if it is contiguous, or else a copy that must only be read."""
+        copy = View.temporary(view.shape, view.dtype)
+        if view.strides == copy.strides and not view.lookups:
+            return view
+        if (view, "contiguous") not in self._copies:
+            self.copy(copy, view)
+            self._copies[view, "contiguous"] = copy
+        return self._copies[view, "contiguous"]
 
     def fill(self, out: View, value: float) -> View:
         """Set every element to one number."""
@@ -100,13 +111,13 @@ class Builder:
         self.add(Call("multiply", out, (left, shared_by_rows)))
 
     def _pack(self, matrix: View, panels: int, width: int) -> View:
-        """A copy in panels of `width` columns, which the product reads in order. It serves until the matrix changes."""
-        if matrix not in self._packed:
+        """A copy in panels of `width` columns, which the product reads in order."""
+        if (matrix, "packed") not in self._copies:
             shape = (*matrix.shape[:2], panels, matrix.shape[2], width)
             copy = View.temporary(shape, matrix.dtype).taking((0, 1, 3, 2, 4))
             self.add(Call("pack", copy, (matrix,)))
-            self._packed[matrix] = copy
-        return self._packed[matrix]
+            self._copies[matrix, "packed"] = copy
+        return self._copies[matrix, "packed"]
 
 
 def _parts(rows: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from noeira_cli.kernels.cpu.builder import Builder
+from noeira_cli.kernels.cpu.convolutions import convolution, convolution_backward
 from noeira_cli.kernels.cpu.elementwise import FORMULAS, PREDICATES, UnsupportedError, converted, literal
 from noeira_cli.kernels.cpu.operations import Combine
 from noeira_cli.kernels.cpu.views import Lookup, View
@@ -243,6 +244,9 @@ def _product(builder: Builder, out: View, left: View, right: View, *_: Any) -> N
     if {out.dtype, left.dtype} != {torch.float32} or not left.count * right.count:
         raise UnsupportedError
     builder.product(out, left, right)
+
+
+RULES |= {"convolution": convolution, "convolution_backward": convolution_backward}
 
 
 # Indexing.
