@@ -1,16 +1,19 @@
-"""Benchmarks on other projects' environments. They need: pip install minatar mpe2
+"""Benchmarks on other projects' environments. They need: pip install minatar mpe2 pygame-ce
 
 workers:    eight environments that each sleep 50 ms, in one process and in eight workers.
 masks:      DQN and PPO on Taxi, with a count of illegal actions.
-her:        DQN on Stable-Baselines3's bit flipping, with 15 bits, with hindsight goals and without.
+her:        DQN on Stable-Baselines3's bit flipping, with 20 bits, with hindsight goals and without.
 pixels:     PPO on MinAtar's Breakout, and then Stable-Baselines3's speed on the same settings.
 memory:     a replay of 84 x 84 x 3 frames: its estimate, and the memory that filling it takes.
-pettingzoo: PPO on simple_spread, against random play.
+spread:     PPO on MPE2's simple_spread, against random play.
+pursuit:    the same on PettingZoo's pursuit.
 """
 
 import argparse
+import contextlib
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -43,16 +46,28 @@ class Sleepy(gymnasium.Wrapper):
         return super().step(action)
 
 
+def sleepy() -> gymnasium.Env:
+    """A slow pendulum."""
+    return Sleepy(gymnasium.make("Pendulum-v1"))
+
+
 def workers() -> list[str]:
-    """Steps a second in whole training runs, without their start and evaluation."""
-    job = (
-        "env=gymnasium agent=ppo agent.bptt_horizon=16 total_steps=512 env.max_episode_steps=8 trainer.eval_episodes=1"
-    )
-    alone, shared = (
-        run(f"{job} env.workers={count}", env=lambda: Sleepy(gymnasium.make("Pendulum-v1")))["steps_per_second"]
-        for count in (0, 8)
-    )
-    return [f"{alone:.1f} steps/s in one process, {shared:.1f} with 8 workers: {shared / alone:.1f}x"]
+    """Steps a second with random actions, and in training runs without their start and evaluation."""
+
+    def stepping(count: int) -> float:
+        with contextlib.closing(make_env("gymnasium", 8, entry_point=f"{__file__}:sleepy", workers=count)) as env:
+            env.reset(0)
+            return 8 * 50 / timeit.timeit(lambda: env.step(env.random_action()), number=50)
+
+    def training(count: int) -> float:
+        job = "env=gymnasium agent=ppo agent.bptt_horizon=16 total_steps=512 env.max_episode_steps=8"
+        return run(f"{job} trainer.eval_episodes=1 env.workers={count}", env=sleepy)["steps_per_second"]
+
+    speeds = {one.__name__: (one(0), one(8)) for one in (stepping, training)}
+    return [
+        f"{name}: {alone:.1f} steps/s in one process, {shared:.1f} with 8 workers: {shared / alone:.2f}x"
+        for name, (alone, shared) in speeds.items()
+    ]
 
 
 class CountsIllegal(gymnasium.Wrapper):
@@ -86,8 +101,8 @@ def masks() -> list[str]:
 
 def her() -> list[str]:
     """The final success rate over 100 episodes."""
-    job = "env.entry_point=stable_baselines3.common.envs:BitFlippingEnv env.kwargs.n_bits=15 agent=dqn agent.gamma=0.9"
-    job += " agent.critic_lr=1e-3 network.hidden=[256] trainer.updates_per_step=4 total_steps=60_000"
+    job = "env.entry_point=stable_baselines3.common.envs:BitFlippingEnv env.kwargs.n_bits=20 agent=dqn agent.gamma=0.9"
+    job += " agent.critic_lr=1e-3 network.hidden=[256] trainer.updates_per_step=4 total_steps=100_000"
     job += " trainer.eval_every=0 trainer.eval_episodes=100"
     return [
         f"replay={replay}: {[run(f'{job} replay={replay} seed={seed}')['eval_success_rate'] for seed in SEEDS]}"
@@ -176,23 +191,35 @@ def memory() -> list[str]:
     ]
 
 
-def pettingzoo() -> list[str]:
-    """An agent's mean return over 200 episodes."""
-    entry_point = "mpe2.simple_spread_v4:parallel_env"
-    env = make_env("pettingzoo", 8, entry_point=entry_point)
+def against_random(entry_point: str, settings: str, episodes: int, **kwargs: int) -> list[str]:
+    """An agent's mean return in a PettingZoo environment, after PPO and with random actions."""
+    env = make_env("pettingzoo", 8, entry_point=entry_point, kwargs=kwargs)
 
     class Random(torch.nn.Module):
         def forward(self, obs: torch.Tensor) -> torch.Tensor:
             return env.random_action()
 
-    job = f"env=pettingzoo env.entry_point={entry_point} agent=ppo total_steps=100_000 agent.gamma=0.9"
-    scores = [run(f"{job} trainer.eval_every=0 trainer.eval_episodes=200 seed={seed}")["eval_return"] for seed in SEEDS]
-    random = evaluate(Random(), 200, env=env)["mean_return"]
+    job = f"env=pettingzoo env.entry_point={entry_point} agent=ppo {settings} trainer.eval_every=0"
+    job += "".join(f" env.kwargs.{key}={value}" for key, value in kwargs.items())
+    scores = [run(f"{job} trainer.eval_episodes={episodes} seed={seed}")["eval_return"] for seed in SEEDS]
+    random = evaluate(Random(), episodes, env=env)["mean_return"]
     return [f"trained: {[round(score, 1) for score in scores]}; random: {random:.1f}"]
 
 
+def spread() -> list[str]:
+    """Three agents cover three landmarks."""
+    return against_random("mpe2.simple_spread_v4:parallel_env", "total_steps=100_000 agent.gamma=0.9", 200)
+
+
+def pursuit() -> list[str]:
+    """Four pursuers surround four evaders, on a small board."""
+    size = {"x_size": 8, "y_size": 8, "n_pursuers": 4, "n_evaders": 4, "max_cycles": 100}
+    job = "total_steps=100_000 agent.gamma=0.95"
+    return against_random("pettingzoo.sisl.pursuit_v6:parallel_env", job, 50, **size)
+
+
 if __name__ == "__main__":
-    benchmarks = {one.__name__: one for one in (workers, masks, her, pixels, memory, pettingzoo)}
+    benchmarks = {one.__name__: one for one in (workers, masks, her, pixels, memory, spread, pursuit)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
