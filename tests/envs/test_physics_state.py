@@ -1,5 +1,8 @@
 """All that decides a simulation's next step is kept: against plain MuJoCo, and through a checkpoint."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import mujoco
@@ -133,3 +136,22 @@ def test_mjx_takes_writes_to_eq_active():
     physics.step(torch.ones(2, 1), 50)
     assert physics.eq_active.flatten().tolist() == [0, 1]
     assert physics.qpos[0, 0] > 10 * physics.qpos[1, 0].abs()
+
+
+THREE_FACTORISATIONS = """
+import noeira_cli.envs.physics.mjx, jax, jax.numpy as jnp
+def chain(a):
+    for _ in range(8):
+        a = jnp.linalg.cholesky(jnp.tanh(a) + jnp.eye(64))
+    return a
+at_once, a = jax.jit(lambda *stacks: list(map(chain, stacks))), jnp.tile(jnp.eye(64), (200, 1, 1))
+for _ in range(10):
+    jax.block_until_ready(at_once(a, a + 0, a * 2))
+"""
+
+
+@pytest.mark.slow
+def test_factorisations_at_once_do_not_deadlock_jax_on_two_cores():
+    environment = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"} | {"NPROC": "2"}
+    result = subprocess.run([sys.executable, "-c", THREE_FACTORISATIONS], env=environment, timeout=90)
+    assert result.returncode == 0

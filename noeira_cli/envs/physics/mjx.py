@@ -22,6 +22,9 @@ from noeira_cli.paths import cache_dir
 
 # JAX would otherwise reserve three quarters of the memory that it shares with torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# On a CPU, a batched factorisation holds one of XLA's threads while it waits for the others. A step can have three at
+# once, so it would deadlock with a thread for each of 2 cores.
+os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
 
 import jax
 import jax.numpy as jnp
