@@ -35,12 +35,8 @@ class PPOPolicy(Recurrent):
         self, network: ActorCritic, distribution: Gaussian | Categorical, memory_size: int, mask_size: int = 0
     ) -> None:
         super().__init__()
-        self.network, self.distribution, self.memory_size, self.mask_size = (
-            network,
-            distribution,
-            memory_size,
-            mask_size,
-        )
+        self.network, self.distribution = network, distribution
+        self.memory_size, self.mask_size = memory_size, mask_size
 
     def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
         features, memory = self.network.features(obs[:, None], memory)

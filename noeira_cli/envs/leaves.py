@@ -96,6 +96,11 @@ def find_leaf(space: Space, key: str) -> Leaf | None:
     return next((leaf for leaf in leaves_of(space) if leaf.path == (key,)), None)
 
 
+def mask_size(action_space: Space) -> int:
+    """The width of a mask: the number of choices over all dimensions, or 0 for continuous actions."""
+    return 0 if isinstance(action_space, spaces.Box) else int(spaces.flatdim(action_space))
+
+
 def as_arrays(space: Space) -> Space:
     """Replace each leaf that is not an array, such as a Text, with the Box that Gymnasium flattens it to."""
     if isinstance(space, spaces.Dict):

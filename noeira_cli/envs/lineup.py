@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.envs import multi_agent, spaces
-from noeira_cli.envs.masks import mask_size
+from noeira_cli.envs.leaves import mask_size
 from noeira_cli.envs.multi_agent import Group
 
 

@@ -2,19 +2,14 @@
 
 from typing import Any
 
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor
 
-from noeira_cli.envs.leaves import ACTION_MASK, Leaf, find_leaf
+from noeira_cli.envs.leaves import ACTION_MASK, Leaf, find_leaf, mask_size
 from noeira_cli.envs.spaces import seen_by_actor
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
 from noeira_cli.inputs import InputLayout
-
-
-def mask_size(action_space: Space) -> int:
-    """The width of a mask: the number of choices over all dimensions, or 0 for continuous actions."""
-    return 0 if isinstance(action_space, spaces.Box) else int(spaces.flatdim(action_space))
 
 
 def mask_leaf(observation_space: Space, action_space: Space) -> Leaf | None:

@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env, Step, Totals
-from noeira_cli.envs.masks import checked_masks, mask_leaf, mask_size
+from noeira_cli.envs.leaves import mask_size
+from noeira_cli.envs.masks import checked_masks, mask_leaf
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
 

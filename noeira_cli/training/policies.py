@@ -27,10 +27,8 @@ class Policy(nn.Module):
         super().__init__()
         self.observation_space, self.action_space = spaces.seen_by_actor(observation_space), action_space
         self.observation_size = spaces.observation_size(self.observation_space)
-        self.reader, self.inputs = (
-            ObservationReader(self.observation_space, own_observation_space),
-            agent.problem.inputs,
-        )
+        self.reader = ObservationReader(self.observation_space, own_observation_space)
+        self.inputs = agent.problem.inputs
         self.normaliser, self.greedy = agent.normaliser, agent.greedy()
         self.actions = spaces.actions_for(action_space).to(self.device)
         self._memory: Tensor | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from noeira_cli.envs.leaves import ACTION_MASK, Leaf, as_arrays, describe_path, find_leaf, leaves_of
+from noeira_cli.envs.leaves import ACTION_MASK, Leaf, as_arrays, describe_path, find_leaf, leaves_of, mask_size
 from noeira_cli.errors import UsageError
 
 Record = dict[Any, Any]
@@ -113,7 +113,7 @@ class AgentAdapter:
         if isinstance(action_space, spaces.MultiBinary):
             action_space = spaces.MultiDiscrete(np.full(action_space.shape, 2))
         self.action_space = action_space
-        self.mask_size = 0 if isinstance(action_space, spaces.Box) else spaces.flatdim(action_space)
+        self.mask_size = mask_size(action_space)
         self._find_mask: Callable[[Any, Any], Any] | None = None
 
     def observation(self, obs: Any) -> list[np.ndarray]:
