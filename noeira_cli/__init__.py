@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
     "Group",
+    "Joystick",
     "MujocoTask",
     "MultiAgentTask",
     "ObservationGroups",

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from noeira_cli.agents.ppo import compute_advantage as compute_advantage
 from noeira_cli.build.env import place, ready_made, reference_env
 from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
+from noeira_cli.config import presets
 from noeira_cli.config.arguments import check_value
 from noeira_cli.config.compose import compose
 from noeira_cli.config.load import load
@@ -24,6 +25,7 @@ from noeira_cli.envs.multi_agent import Group as Group
 from noeira_cli.envs.multi_agent import MultiAgentTask as MultiAgentTask
 from noeira_cli.envs.spaces import ObservationGroups as ObservationGroups
 from noeira_cli.envs.task import Task
+from noeira_cli.envs.tasks.joystick import Joystick as Joystick
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware import devices
 from noeira_cli.networks.factory import Network
@@ -84,6 +86,8 @@ def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = 
     config = to_plain(compose([f"env={name}"], Sources()))
     settings = {"images": False} | settings if name == "gymnasium" else settings
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+    if name == "joystick":
+        config["env"] |= presets.choose(settings.pop("preset", "auto"), settings.get("model"))
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)
     chosen, _, _ = devices.choose(check_value("device", str(device), Device))

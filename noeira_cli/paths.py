@@ -10,6 +10,8 @@ from pathlib import Path
 from noeira_cli.errors import UsageError, warn
 
 CONF = Path(__file__).parent / "conf"
+MENAGERIE = "menagerie:"
+"""In place of a path, this precedes the name of a robot in MuJoCo Menagerie."""
 
 
 def user_path(text: str | Path) -> Path:

@@ -63,6 +63,7 @@ def is_schedule(entries: Sequence[Any]) -> bool:
 
 
 _ORDERED = Rule(lambda pair: pair[0] < pair[1], "with the lower first")
+ASCENDING = Rule(lambda pair: pair[0] <= pair[1], "with the lower first")
 _SCHEDULE = Rule(is_schedule, "with rising steps, after the word cosine if it is to be one")
 
 Count = Annotated[int, Range(1, 10**15)]
@@ -74,6 +75,9 @@ Fraction = Annotated[float, Range(0, 1, open_high=False)]
 Rate = Annotated[float, Range(0, 1, open_low=True, open_high=False)]
 Bound = Annotated[float, Range(open_high=False)]
 Interval = Annotated[tuple[Bound, Bound], _ORDERED]
+Span = Annotated[tuple[float, float], ASCENDING]
+"""A finite range to draw from, whose ends may be equal."""
+NonNegativeSpan = Annotated[tuple[NonNegative, NonNegative], ASCENDING]
 Beta = Annotated[float, Range(0, 1)]
 Scheduled = float | Sequence[tuple[int, float] | Literal["cosine"]]
 _Points = Annotated[Sequence[tuple[Natural, NonNegative] | Literal["cosine"]], _SCHEDULE]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from noeira_cli.build.env import check_task, evaluation_env, place, reference_copy, reference_env, stepping_device
+from noeira_cli.build.env import announce, check_task, evaluation_env, place, reference_copy, reference_env, stepping_device
 from noeira_cli.build.images import choose_network
 from noeira_cli.build.learner import build_learner
 from noeira_cli.build.memory import refuse_if_too_large
@@ -74,6 +74,7 @@ class EngineBuilder:
         with stream(config["seed"], "task"):
             eval_env = evaluation_env(config, episodes) if self.env is None else reference_copy(self.env, episodes)
         self._opened.enter_context(closing(eval_env))
+        announce(eval_env.task, config, self.display.note, self.display.warn)
         eval_env.masked = eval_env.masked and self._uses_masks(saved_spaces)
         choose_network(config, eval_env, self.display)
         refuse_if_too_large(config, eval_env, self.network, self.device, memory_cap)

@@ -10,8 +10,9 @@ import gymnasium
 import torch
 
 from noeira_cli import imports
+from noeira_cli.config import presets
 from noeira_cli.config.sources import Sources
-from noeira_cli.config.validate import Config, class_arguments, class_of
+from noeira_cli.config.validate import Config, class_arguments, class_of, randomised_ranges
 from noeira_cli.envs.checks.audit import audit, untraceable
 from noeira_cli.envs.checks.finding import Finding
 from noeira_cli.envs.env import Env
@@ -20,6 +21,7 @@ from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.physics import backends
 from noeira_cli.envs.task import Task, is_built_in
+from noeira_cli.envs.tasks.joystick import Joystick
 from noeira_cli.errors import RunError, UsageError, warn_once
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.kernels.trace import trace
@@ -34,7 +36,20 @@ def build_task(config: Config, num_envs: int) -> Task:
     """Build the task on the CPU. Random draws in its constructor are seeded from the run's seed."""
     task_class = class_of("env", config)
     with _users_code(task_class), stream(config["seed"], "task"):
-        return task_class(num_envs, **class_arguments("env", config))
+        task = task_class(num_envs, **class_arguments("env", config))
+        if ranges := randomised_ranges(config):
+            task.randomise_model(ranges)
+    return task
+
+
+def announce(task: Task, config: Config, note: Warn, warn: Warn) -> None:
+    """Print what a task has chosen by itself, and what looks wrong in it."""
+    if isinstance(task, Joystick) and config["env"].get("preset"):
+        note(presets.describe(config["env"]["preset"]))
+    for line in task.automatic_choices():
+        note(line)
+    for line in task.setup_warnings():
+        warn(line)
 
 
 def reference_env(config: Config, num_envs: int) -> Env:

@@ -21,13 +21,13 @@ def main(argv: list[str]) -> int:
     """Check the task and print every fault found."""
     flags, sources = Parser().read(argv)
 
-    from noeira_cli.build.env import find_faults, reference_env
+    from noeira_cli.build.env import announce, find_faults, reference_env
     from noeira_cli.config.load import resolve
     from noeira_cli.config.validate import class_of
     from noeira_cli.envs.checks.behaviour import check_behaviour, check_hosted
     from noeira_cli.envs.hosted.task import HostedTask
     from noeira_cli.envs.physics.backends import BACKENDS
-    from noeira_cli.errors import UsageError
+    from noeira_cli.errors import UsageError, warn
     from noeira_cli.report.display import env_label
 
     config = resolve(flags.arguments, sources)
@@ -40,6 +40,7 @@ def main(argv: list[str]) -> int:
         return 0
     env = reference_env(config, NUM_ENVS)
     task, name = env.task, type(env.task).__name__
+    announce(task, config, print, warn)
     on_host = task.external and task.physics_backend is None
     faults = [finding for finding in find_faults(env) if finding.fatal or not on_host]
     if not any(finding.fatal for finding in faults):

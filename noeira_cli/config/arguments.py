@@ -5,7 +5,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Union
 
 from pydantic import (
@@ -80,6 +80,8 @@ def _strict(kind: Any) -> Any:
         return Annotated[tuple[*map(_strict, parts)], AfterValidator(list)]  # type: ignore[misc]
     if origin in (tuple, list, Sequence):
         return list[_strict(parts[0] if parts else Any)]  # type: ignore[misc]
+    if origin is Mapping and parts[:1] == (str,):
+        return dict[StrictStr, _strict(parts[1])]  # type: ignore[misc]
     if dataclasses.is_dataclass(kind):
         return InstanceOf[kind]  # type: ignore[misc]
     if origin is Literal:
@@ -104,6 +106,8 @@ def describe(kind: Any) -> str:
         if points := [part for part in entry_kinds if typing.get_origin(part) is tuple]:
             return f"a list of [step, value] points, each value {describe(typing.get_args(points[0])[1])},"
         return f"a list, each entry {describe(parts[0])}" if parts else "a list"
+    if origin is Mapping and parts:
+        return f"a mapping, each entry {describe(parts[1])}"
     if dataclasses.is_dataclass(kind):
         return "left at its default (a config holds only plain values: make the dataclass's fields arguments)"
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from noeira_cli.config import overrides
+from noeira_cli.config import overrides, presets
 from noeira_cli.config.sources import Sources
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.paths import CONF
@@ -59,12 +59,23 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str], sources: Sources) ->
     settings = {k: v for k, v in entry.items() if k not in own and not ("network" in own and k.startswith("network."))}
     if composed.get("replay.name") == "her":  # its transitions are of one step
         settings.pop("replay.n_step", None)
+    settings |= _preset(layers, composed, own)
     settings |= _users_tuned_files(layers, agent, sources)
     chose_network = own & {"network", "network.name"} and f"network.{CNN_FOR_IMAGES}" not in own
     if chose_network and composed.get("network._target_") == "noeira_cli.networks.mlp.MLP":
         settings[f"network.{CNN_FOR_IMAGES}"] = False
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
+
+
+def _preset(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) -> dict[str, Any]:
+    """The settings of the robot's preset that the user left alone, for a config that extends env=joystick."""
+    if not any((layer.group, layer.name) == ("env", "joystick") for layer in layers):
+        return {}
+    asked, model = (overrides.unquote(str(composed.get(f"env.{key}"))) for key in ("preset", "model"))
+    chosen = presets.choose(None if asked in ("None", "null") else asked, model)
+    settings = dict(leaves(chosen, "env."))
+    return {key: value for key, value in settings.items() if key == "env.preset" or not {key, key.rpartition(".")[0]} & own - {"env"}}
 
 
 def _on_gpu(device: str) -> bool:

@@ -1,5 +1,6 @@
 """Checks a whole config before anything is allocated, and returns it as plain data."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -17,8 +18,11 @@ from noeira_cli.config.arguments import MISSING, check_arguments, check_value
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
 from noeira_cli.envs.hosted.task import HostedTask
+from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.backends import BACKENDS
+from noeira_cli.envs.randomisation import Ranges
 from noeira_cli.envs.task import Task
+from noeira_cli.envs.tasks.joystick import Joystick
 from noeira_cli.errors import MissingError, UsageError, suggest
 from noeira_cli.nesting import refuse_runaway_interpolations
 from noeira_cli.networks.cnn import CNN
@@ -81,7 +85,28 @@ _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
     """The keys of a section that go to its class."""
     own = {"name", CNN_FOR_IMAGES, PARTS[section][0], *_OWN_KEYS.get(section, {})}
+    if section == "env":
+        own |= _robot_keys(config)
     return {key: value for key, value in config[section].items() if key not in own}
+
+
+def _robot_keys(config: Config) -> set[str]:
+    """Those of `randomize` and `preset` that are given, and are noeira's to read rather than the task's."""
+    if not (given := config["env"].keys() & {"randomize", "preset"}):
+        return set()
+    task = class_of("env", config)
+    offered = {key for key, base in (("randomize", MujocoTask), ("preset", Joystick)) if issubclass(task, base)}
+    return given & offered - inspect.signature(task).parameters.keys()
+
+
+def randomised_ranges(config: Config) -> dict[str, Any]:
+    """The checked entries of `env.randomize` that are in use."""
+    given = config["env"]["randomize"] if "randomize" in _robot_keys(config) else None
+    if given is None or given is False:
+        return {}
+    if not isinstance(given, dict):
+        raise UsageError("env.randomize takes ranges, as in env.randomize.mass=[0.8,1.2], or false for none.")
+    return {name: span for name, span in check_arguments("env.randomize", given, Ranges).items() if span is not None}
 
 
 def class_of(section: str, config: Config) -> Any:
@@ -136,7 +161,10 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
         del checked[CNN_FOR_IMAGES]
     if checked.get(key) == READY_MADE:
         return checked
-    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, own)
+    if section == "env":
+        randomised_ranges(config)
+    also = [*own, "randomize"] if issubclass(class_of(section, config), MujocoTask) else own
+    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
     _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = imports.absolute(checked[key])
     model = checked.get("model") if section == "env" else None

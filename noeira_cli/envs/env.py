@@ -136,7 +136,7 @@ class Env(nn.Module):
         if seed is not None or self._seed is None:
             self._seed, self._draws = secrets.randbits(63) if seed is None else seed, 0
         with self._own_stream(), _fixed_buffers(self.task):
-            self.task.reset(torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
+            self._reset_task(torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
             assign(self.obs, self.observe())
         for counter in (self.episode_return, self.episode_length, self.totals, self.metric_sums.sums):
             counter.zero_()
@@ -282,7 +282,11 @@ class Env(nn.Module):
         self.totals[1:].add_(torch.stack(columns).sum(1))
         self.episode_return.masked_fill_(done, 0)
         self.episode_length.masked_fill_(done, 0)
-        self.task.reset(done)
+        self._reset_task(done)
+
+    def _reset_task(self, mask: Tensor) -> None:
+        self.task.before_reset(mask)
+        self.task.reset(mask)
 
     def _own_stream(self) -> AbstractContextManager[None]:
         assert self._seed is not None

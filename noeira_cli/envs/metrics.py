@@ -48,6 +48,8 @@ class MetricSums(nn.Module):
         super().__init__()
         self.num_envs = num_envs
         self.names: list[str] = []
+        self.only: Tensor | None = None
+        """If set, the mask of the environments whose steps count. An evaluation leaves out its spare episodes so."""
         self.ignored_because: str | None = None
         """Why nothing is logged. It is no error, since a task may have a `metrics` of its own for another purpose."""
         try:
@@ -87,6 +89,7 @@ class MetricSums(nn.Module):
                 metrics[SUCCESSES] = self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
             values = torch.stack([metrics[name] for name in self._summed]).double()
             counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
+            counted = counted if self.only is None else counted & self.only
             self.sums.add_(torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2))
 
     def take(self) -> dict[str, list[float]]:

@@ -1,6 +1,6 @@
 """The base class of tasks on an MJCF model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.backends import BACKENDS, NATIVE, Backend
 from noeira_cli.envs.physics.base import Physics
-from noeira_cli.envs.physics.models import load_model, part_names
+from noeira_cli.envs.physics.models import NO_ACTUATORS, load_model, part_names
 from noeira_cli.envs.physics.native import NativePhysics
+from noeira_cli.envs.randomisation import Randomiser
+from noeira_cli.envs.robots.tree import main_body
 from noeira_cli.envs.scene import Scene
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import UsageError
@@ -69,6 +71,26 @@ class MujocoTask(Task):
     def reset(self, mask: Tensor) -> None:
         self.physics.set_state(mask, *self.start_state())
 
+    def randomise_model(self, ranges: Mapping[str, float | Sequence[float]]) -> None:
+        """From now on, draw each episode's model from these ranges of `env.randomize`."""
+        root = getattr(self, "root", None)
+        randomiser = Randomiser(self.model, root if isinstance(root, int) else main_body(self.model), ranges)
+        everywhere = torch.ones_like(self.physics.diverged)
+        self.reset(everywhere)  # to learn which arrays the task sets itself
+        for field in randomiser.fields.keys() & self.physics.model_fields.keys():
+            key = f"env.randomize.{randomiser.fields[field][0]}"
+            raise UsageError(f"{key} would change {field}, which {type(self).__name__} sets itself. Set {key}=null.")
+        self._randomiser = randomiser
+        self.before_reset(everywhere)
+
+    def before_reset(self, mask: Tensor) -> None:
+        if "_randomiser" in self._modules:
+            self._randomiser.draw(self.physics, mask)
+
+    def setup_warnings(self) -> list[str]:
+        idle = self._randomiser.without_effect if "_randomiser" in self._modules else []
+        return [f"env.randomize.{name} has no effect: it scales the model's values, which are 0." for name in idle]
+
     def diverged(self) -> Tensor:
         return self.physics.diverged
 
@@ -76,7 +98,8 @@ class MujocoTask(Task):
         return self.physics.traced_tensors()
 
     def hardware(self) -> dict[str, Any]:
-        return {"control_period": self.dt} | part_names(self.model)
+        limits = [[low, high] if low < high else None for low, high in self.model.actuator_ctrlrange.tolist()]
+        return {"control_period": self.dt, "control_limits": limits} | part_names(self.model)
 
     def scene(self) -> Scene:
         return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)
@@ -120,7 +143,7 @@ class MujocoTask(Task):
 
 def _control_space(model: mujoco.MjModel) -> Box:
     if model.nu == 0:
-        raise UsageError("The model has no actuators, so there is nothing to control. Add an <actuator> section.")
+        raise UsageError(NO_ACTUATORS)
     low, high = model.actuator_ctrlrange.T.astype(np.float32)
     names = part_names(model)["actuators"]
     unbounded = [names[index] for index in np.flatnonzero(low >= high)]

@@ -89,6 +89,14 @@ class Task(nn.Module):
         """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
         return {}
 
+    def automatic_choices(self) -> list[str]:
+        """Optional: lines that say what it chose by itself, which `train` and `check-env` print."""
+        return []
+
+    def setup_warnings(self) -> list[str]:
+        """Optional: what looks wrong in its settings, though it can be trained."""
+        return []
+
     def scene(self) -> "Scene | None":
         """Optional: a MuJoCo model that shows the task, and the first copy's pose in it."""
         return None
@@ -98,6 +106,9 @@ class Task(nn.Module):
         return None
 
     # The rest is for tasks that wrap a simulator.
+
+    def before_reset(self, mask: Tensor) -> None:
+        """Prepare the simulations that `reset` is about to start."""
 
     def place_on(self, device: torch.device, backend: Backend) -> None:
         """Move to `device` and, if the task has physics, to that back end."""

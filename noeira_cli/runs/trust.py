@@ -30,6 +30,7 @@ _KNOWN_TEXT = {
     r"env\.kwargs\..+": r"[\w +-]*",  # words, which cannot be a path, an address or module:name
     r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint": _ANY,  # files that are read as data
     r"policies\.[\w-]+(\.agents)?|env\.info_keys": _ANY,
+    r"env\.(body|keyframe|forward|feet|preset)": _ANY,  # names within a model
     r"logger\.[\w-]+\.(project|group|mode|experiment)": _ANY,  # places within the user's own account
 }
 _CODE_OR_SERVER = re.compile(r"env\.(task|id|entry_point|kwargs\.env_id)|[\w.-]+\.(_target_|tracking_uri|entity)")

@@ -2,13 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.metrics import SUCCESSES
 from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Countdown
 from noeira_cli.training.gpu_evaluation import GpuPlanner
@@ -40,7 +42,8 @@ def run_episodes(
     reset_memory()
     obs, device = env.reset(derive_seed(seed, "evaluation")), getattr(policy, "device", None)
     countdown = Countdown("evaluating", episodes, "episodes", report)
-    with stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
+    counting = torch.tensor(quota, device=env.device) > 0
+    with _counting_only(env, counting), stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
         while remaining:
             if watch is not None and not finished[0]:
                 watch()
@@ -59,11 +62,14 @@ def run_episodes(
                     ending = bool(step.diverged[index]), float(env.metric_sums.success[index])
                     finished[index].append((returns[index].tolist(), int(lengths[index]), *ending))
                     remaining -= 1
+                    counting[index] = len(finished[index]) < quota[index]
                 returns[index], lengths[index] = 0, 0
     reset_memory()
     results = [finished[episode % env.num_envs][episode // env.num_envs] for episode in range(episodes)]
     by_agent, steps, diverged, successes = zip(*results, strict=True)
-    counts = {"lengths": list(steps), "diverged": sum(diverged)}
+    sums = env.metric_sums.take()
+    means = {name: total / count for name, (total, count) in sums.items() if count and name != SUCCESSES}
+    counts = {"lengths": list(steps), "diverged": sum(diverged), "metrics": means}
     if any(map(math.isfinite, successes)):  # an episode that did not say, or that diverged, has failed
         won = [value for value, broke in zip(successes, diverged, strict=True) if math.isfinite(value) and not broke]
         counts["success_rate"] = sum(won) / episodes
@@ -72,6 +78,15 @@ def run_episodes(
     lineup = policy.lineup
     each = {tag: _statistics([lineup.mean(row, tag) for row in by_agent], diverged) for tag in lineup.tags}
     return _statistics([lineup.mean(row) for row in by_agent], diverged) | counts | {"policies": each}
+
+
+@contextmanager
+def _counting_only(env: Env, mask: torch.Tensor) -> Iterator[None]:
+    env.metric_sums.only = mask
+    try:
+        yield
+    finally:
+        env.metric_sums.only = None
 
 
 def _statistics(returns: list[float], diverged: Sequence[bool]) -> dict[str, Any]:

@@ -207,6 +207,7 @@ class Loop:
             self._save_if_best(score, diverged, success)
             row |= {} if success is None else {"eval_success_rate": success}
             each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
+            each |= {f"eval_task/{name}": mean for name, mean in result["metrics"].items()}
             row = {"eval_return": score, "eval_std": result["std_return"]} | each | row
         self._eval_seconds = time.monotonic() - began
         return row

@@ -52,3 +52,21 @@ fast_gpu_untuned:  # the published settings for a GPU simulator. They have not r
   replay.capacity: 10_000_000
   replay.n_step: 3
   replay.horizon: ${noeira.times:2000,${env.num_envs}}
+joystick:
+  total_steps: 2_000_000
+  env.num_envs: 64
+  trainer.updates_per_step: 3
+  trainer.learning_starts: 10_000
+  trainer.log_every: 25_000
+  trainer.eval_every: 200_000
+  trainer.eval_episodes: 64
+  agent.gamma: 0.97
+  agent.final_lr_ratio: 0.1
+  agent.tau: 0.05
+  agent.max_noise_hold: 1
+  agent.batch_size: 128
+  agent.lr: 1e-3
+  replay.n_step: 3
+  network.hidden: [128, 128]
+  network.actor_hidden: [128, 128]
+  network.widening: null

@@ -30,3 +30,19 @@ tag:
   agent.learning_rate: 1e-3
   agent.update_epochs: 4
   agent.ent_coef: 0.003
+joystick:
+  total_steps: 6_000_000
+  env.num_envs: 256
+  trainer.log_every: 100_000
+  trainer.eval_every: 500_000
+  trainer.eval_episodes: 64
+  agent.bptt_horizon: 24
+  agent.update_epochs: 5
+  agent.learning_rate: 1e-3
+  agent.min_lr_ratio: 0.1
+  agent.gamma: 0.97
+  agent.ent_coef: 0.003
+  agent.initial_log_std: -1.1
+  agent.max_grad_norm: 1.0
+  network.hidden: [128, 128]
+  network.activation: elu

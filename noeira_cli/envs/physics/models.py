@@ -1,6 +1,8 @@
 """Loads MJCF models, with MuJoCo's warnings silenced."""
 
 import importlib.util
+import re
+import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +12,10 @@ from xml.etree import ElementTree
 import mujoco
 import numpy as np
 
-from noeira_cli.errors import UsageError
-from noeira_cli.paths import user_path
+from noeira_cli.errors import UsageError, first_line
+from noeira_cli.paths import MENAGERIE, user_path
+
+NO_ACTUATORS = "The model has no actuators, so there is nothing to control. Add an <actuator> section."
 
 
 @contextmanager
@@ -45,18 +49,78 @@ def gymnasium_model(name: str) -> mujoco.MjModel:
 
 
 def load_model(path: str | Path) -> mujoco.MjModel:
-    """Load a user's model. Its includes and meshes are found relative to the file."""
-    path = user_path(path)
-    if not path.is_file():
-        raise UsageError(f"There is no model file at {path}. Give the path of an MJCF (.xml) file.")
-    if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        raise UsageError(f"{path} is saved as UTF-16, which MuJoCo cannot read. Save it as UTF-8.")
+    """Load a user's model, or `menagerie:NAME`. Its includes and meshes are found relative to the file."""
+    file = _model_file(path)
+    with _loading(file):
+        model = mujoco.MjModel.from_xml_path(str(file.absolute()))
+    if not model.nactuator:
+        _refuse_urdf(file)
+    return model
+
+
+def load_spec(path: str | Path) -> mujoco.MjSpec:
+    """As `load_model`, but in the form that can be edited. It is known to compile, and to have actuators."""
+    file = _model_file(path)
+    with _loading(file):
+        spec = mujoco.MjSpec.from_file(str(file.absolute()))
+        spec.compile()
+    if not spec.actuators:
+        _refuse_urdf(file)
+        raise UsageError(NO_ACTUATORS)
+    return spec
+
+
+def compile_spec(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    """Compile an edited model."""
+    with _loading("the model as this task edits it"):
+        return spec.compile()
+
+
+def _model_file(path: str | Path) -> Path:
+    file = _from_menagerie(str(path).removeprefix(MENAGERIE)) if str(path).startswith(MENAGERIE) else user_path(path)
+    if not file.is_file():
+        raise UsageError(f"There is no model file at {file}. Give the path of an MJCF (.xml) file.")
+    if file.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        raise UsageError(f"{file} is saved as UTF-16, which MuJoCo cannot read. Save it as UTF-8.")
+    return file
+
+
+def _from_menagerie(name: str) -> Path:
+    """The scene of `ROBOT`, or another of its files as `ROBOT/ENTRY`. The package downloads it on first use."""
+    try:
+        import mujoco_menagerie
+    except ImportError:
+        raise UsageError(f"{MENAGERIE}{name} needs the `menagerie` extra. Run: pip install mujoco-menagerie") from None
+    robot, _, entry = name.partition("/")
+    try:
+        return mujoco_menagerie.get(robot).xml(entry.removesuffix(".xml") or None)
+    except mujoco_menagerie.DownloadError as error:
+        fix = "With no network, set MENAGERIE_ROOT to a checkout of Menagerie."
+        raise UsageError(f"{MENAGERIE}{name} could not be downloaded ({first_line(error)}). {fix}") from None
+    except mujoco_menagerie.MenagerieError as error:
+        raise UsageError(f"{MENAGERIE}{name}: {error}") from None
+
+
+@contextmanager
+def _loading(what: str | Path) -> Iterator[None]:
     try:
         with quiet(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*deprecated")
-            return mujoco.MjModel.from_xml_path(str(path.absolute()))
+            yield
     except ValueError as error:
-        raise UsageError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from None
+        if isinstance(what, Path):
+            _refuse_urdf(what)
+        raise UsageError(f"MuJoCo cannot load {what}: {' '.join(str(error).split())}") from None
+
+
+def _refuse_urdf(file: Path) -> None:
+    if re.search(rb"<robot[\s>]", file.read_bytes()):
+        script = "import mujoco, sys; print(mujoco.MjSpec.from_file(sys.argv[1]).to_xml())"
+        raise UsageError(
+            f"{file} is URDF, which gives MuJoCo no actuators, floor or free base. Convert it to MJCF with: "
+            f"python -c '{script}' {shlex.quote(str(file))} > robot.xml. Then put its links in a body with a "
+            "<freejoint/>, and add a plane and an <actuator> section."
+        )
 
 
 def control_owners(model: mujoco.MjModel) -> np.ndarray:

@@ -1,7 +1,8 @@
-"""Any robot, learning to move along +x."""
+"""Any robot, learning to move forward."""
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import mujoco
 import numpy as np
@@ -11,22 +12,37 @@ from torch import Tensor
 
 from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.physics.models import control_inputs, control_owners
+from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
+from noeira_cli.envs.robots.robot import Direction, Robot
+from noeira_cli.envs.robots.tree import BALL, FREE, HINGE
+from noeira_cli.envs.scene import Scene
+from noeira_cli.envs.tasks import locomotion_v1
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError
 from noeira_cli.ranges import Count, Interval, NonNegative, Positive
 
 CONTROL_PERIOD = 0.02
 SERVO_SCALE = 0.5
+_QPOS_WIDTHS = {FREE: 7, BALL: 4}
 
 
 class Locomotion(MujocoTask):
-    """The robot is the tree with the most joints. Its home is the keyframe `home`, or the first."""
+    """`Robot` chooses its main body, home pose and forward direction.
+
+    `version` 1, which a config without that key gets, keeps the choices that older runs were trained with.
+    """
 
     centre: Tensor
+    """The home action, which costs nothing."""
     radius: Tensor
-    observed: Tensor
     up: Tensor
+    heading: Tensor
+    footprint: Tensor
+    observed: Tensor
+    observed_dofs: Tensor
+    wheels: Tensor
+    lifted: Tensor
 
     def __init__(
         self,
@@ -41,6 +57,10 @@ class Locomotion(MujocoTask):
         healthy_tilt: Positive,
         terminate_when_unhealthy: bool,
         reset_noise_scale: NonNegative,
+        body: str | None = None,
+        keyframe: str | None = None,
+        forward: Direction | None = None,
+        version: Literal[1, 2] = 1,
     ) -> None:
         super().__init__(num_envs, model, 1, ("xpos", "xmat"), reset_noise_scale)
         self.frame_skip = frame_skip or max(1, round(CONTROL_PERIOD / self.dt))
@@ -48,91 +68,143 @@ class Locomotion(MujocoTask):
         self.healthy_reward, self.terminate_when_unhealthy = healthy_reward, terminate_when_unhealthy
         self.min_uprightness = math.cos(healthy_tilt) if healthy_tilt < math.pi else -math.inf
         self._reward_terms = StepValues(["reward_forward", "reward_ctrl", "reward_survive"], num_envs)
+        if isinstance(action_scale, Sequence) and len(action_scale) != self.model.nu:
+            raise UsageError(
+                f"env.action_scale has {len(action_scale)} entries, but the model has {self.model.nu} controls."
+            )
+        if version == 1 and (body, keyframe, forward) != (None, None, None):
+            raise UsageError("env.body, env.keyframe and env.forward need env.version=2, in a new run.")
 
-        self.root, floor_coordinates = _root(self.model)
-        home = _home(self.model)
-        self.init_qpos.copy_(torch.tensor(home.qpos))
-        height = float(home.xpos[self.root, 2])
+        self.robot = Robot(self.model, body, keyframe, forward) if version == 2 else None
+        if self.robot is None:
+            self.root, start, constants = locomotion_v1.choose(self.model, action_scale, SERVO_SCALE)
+            height = start_height = float(start.xpos[self.root, 2])
+            low, high = constants["centre"] - constants["radius"], constants["centre"] + constants["radius"]
+        else:
+            self.root, start, height = self.robot.body, self.robot.home.start, self.robot.height
+            start_height = height_of(start, self.robot.tree, self.robot.ground)
+            low, high = _action_bounds(self.model, self.robot, action_scale)
+            centre = self.robot.home.controls.home
+            constants = {"centre": centre, "radius": np.maximum(high - centre, centre - low)}
+            constants |= {"heading": self.robot.heading} | _observed(self.model, self.robot)
+            constants["footprint"] = _footprint(self.model, self.robot)
+        self.action_space = Box(low.astype(np.float32), high.astype(np.float32))
+        self.init_qpos.copy_(torch.tensor(start.qpos))
+        constants["up"] = start.xmat[self.root, 6:]  # the world's z axis, as the robot at home sees it
+        for name, value in constants.items():
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+
         automatic = (0.3 * height, 2.0 * height) if height > 0.01 else (-math.inf, math.inf)
         self.healthy_z_range = healthy_z_range or automatic
-        if not self.healthy_z_range[0] < height < self.healthy_z_range[1] and terminate_when_unhealthy:
+        if not self.healthy_z_range[0] < start_height < self.healthy_z_range[1] and terminate_when_unhealthy:
             raise UsageError(
-                f"The robot starts at height {height:.3g}, outside env.healthy_z_range={list(self.healthy_z_range)}, "
-                "so every episode would end at once. Widen the range."
+                f"The robot starts at height {start_height:.3g}, outside "
+                f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen the range."
             )
 
-        centre, radius = _action_range(self.model, home, action_scale)
-        self.action_space = Box((centre - radius).astype(np.float32), (centre + radius).astype(np.float32))
-        constants = {
-            "centre": torch.tensor(centre),
-            "radius": torch.tensor(radius),
-            "observed": torch.tensor([index for index in range(self.model.nq) if index not in floor_coordinates]),
-            "up": torch.tensor(home.xmat[self.root, 6:]),  # the world's z axis, as the robot at home sees it
-        }
-        for name, value in constants.items():
-            self.register_buffer(name, value, persistent=False)
+    def reset(self, mask: Tensor) -> None:
+        super().reset(mask)
+        if self.robot is not None:
+            self.robot.start_actuators(self.physics, mask)
 
     def observe(self) -> Tensor:
         physics = self.physics
-        return torch.cat([physics.qpos.index_select(1, self.observed), physics.qvel, physics.act], dim=1)
+        qpos = physics.qpos.index_select(1, self.observed)
+        if self.robot is None:
+            return torch.cat([qpos, physics.qvel, physics.act], dim=1)
+        qpos = qpos - self.lifted * self.robot.ground(physics.xpos[:, self.root])[:, None]
+        angles = physics.qpos.index_select(1, self.wheels) if len(self.wheels) else qpos[:, :0]
+        qvel = physics.qvel.index_select(1, self.observed_dofs)
+        return torch.cat([qpos, angles.sin(), angles.cos(), qvel, physics.act], dim=1)
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        before = self.physics.xpos[:, self.root, 0].clone()
+        before = self.physics.xpos[:, self.root].clone()
         self.simulate(action)
-        x, _, height = self.physics.xpos[:, self.root].unbind(1)
-        uprightness = (self.physics.xmat[:, self.root, 6:] * self.up).sum(1)
-        healthy = between(height, self.healthy_z_range) & (uprightness > self.min_uprightness)
+        position = self.physics.xpos[:, self.root]
+        healthy = self._is_healthy(position, self.physics.xmat[:, self.root])
+        advance = (position - before)[:, 0] if self.robot is None else ((position - before) * self.heading).sum(1)
         effort = ((action - self.centre) / self.radius).square().mean(1)
-        forward, control = self.forward_reward_weight * (x - before) / self.dt, -self.ctrl_cost_weight * effort
+        forward, control = self.forward_reward_weight * advance / self.dt, -self.ctrl_cost_weight * effort
         bonus = self.healthy_reward * healthy
         self._reward_terms.write({"reward_forward": forward, "reward_ctrl": control, "reward_survive": bonus})
         return forward + control + bonus, ~healthy & self.terminate_when_unhealthy
+
+    def _is_healthy(self, position: Tensor, orientation: Tensor) -> Tensor:
+        upright = (orientation[:, 6:] * self.up).sum(1) > self.min_uprightness
+        if self.robot is None:
+            return upright & between(position[:, 2], self.healthy_z_range)
+        # At the edge of a step, the robot may be standing on any of the ground that it covers.
+        heights = position[:, 2:] - self.robot.ground(position[:, None] + self.footprint)
+        return upright & between(heights, self.healthy_z_range).any(1)
 
     def metrics(self) -> dict[str, Tensor]:
         """The terms of the reward."""
         return self._reward_terms.read()
 
+    def scene(self) -> Scene:
+        return super().scene()._replace(follow=self.root)
 
-def _root(model: mujoco.MjModel) -> tuple[int, list[int]]:
-    """Find the robot's main body, and the entries of qpos that only give its horizontal position."""
-    trees = model.body_rootid[model.jnt_bodyid]
-    body = int(model.jnt_bodyid[trees == np.bincount(trees).argmax()][0]) if model.njnt else 0
-    coordinates: list[int] = []
-    for joint in np.flatnonzero(model.jnt_bodyid == body):
-        address = int(model.jnt_qposadr[joint])
-        if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
-            coordinates += [address, address + 1]
-            if model.opt.gravity.any() and not (model.body_weldid[model.geom_bodyid] == 0).any():
-                raise UsageError("The model has no floor. Add a plane to its worldbody, or give its scene.xml.")
-        elif model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE and abs(model.jnt_axis[joint, 2]) < 0.5:
-            coordinates.append(address)
-    if not coordinates:
-        name = model.body(body).name or f"number {body}"
-        raise UsageError(f"The robot cannot travel: give its main body ({name}) a <freejoint/> or a slide joint.")
-    return body, coordinates
+    def automatic_choices(self) -> list[str]:
+        if self.robot is None:
+            return ["robot: judged as in older runs (env.version=1). For a new run, use env.version=2"]
+        servos, (low, high) = int(self.robot.home.controls.is_servo.sum()), self.healthy_z_range
+        return [
+            *self.robot.choices(),
+            f"healthy: {low:.3g} to {high:.3g} m above the ground (env.healthy_z_range)",
+            f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0 (env.action_scale)",
+        ]
+
+    def setup_warnings(self) -> list[str]:
+        return super().setup_warnings() + self._try_home_action()
+
+    def _try_home_action(self) -> list[str]:
+        if self.robot is None or not self.terminate_when_unhealthy:
+            return []
+        data = mujoco.MjData(self.model)
+        mujoco.mj_copyData(data, self.model, self.robot.home.start)
+        for count in range(1, round(SETTLE_SECONDS / self.dt) + 1):
+            with quiet():
+                mujoco.mj_step(self.model, data, self.frame_skip)
+            if not self._is_healthy(*(self.up.new_tensor(part[None, self.root]) for part in (data.xpos, data.xmat))):
+                return [
+                    f"The home action ends an episode after {count} steps, so this robot must learn to stay up. If it "
+                    "should stand by itself, check env.keyframe, env.healthy_z_range and its actuators' gains."
+                ]
+        return []
 
 
-def _home(model: mujoco.MjModel) -> mujoco.MjData:
-    data = mujoco.MjData(model)
-    if model.nkey:
-        mujoco.mj_resetDataKeyframe(model, data, max(mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, "home"), 0))
-    mujoco.mj_fwdPosition(model, data)
-    return data
-
-
-def _action_range(
-    model: mujoco.MjModel, home: mujoco.MjData, scale: float | Sequence[float] | None
+def _action_bounds(
+    model: mujoco.MjModel, robot: Robot, scale: float | Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the actions' centres and radii. Motors centre on mid-range, and position servos on the home pose."""
-    low, high = model.actuator_ctrlrange.T
-    gain, stiffness = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 1]
-    servo = (model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (stiffness > 0) & np.isclose(gain, stiffness)
-    servo &= model.actuator_dyntype != mujoco.mjtDyn.mjDYN_INTEGRATOR
-    owners, is_pid = control_owners(model), model.actuator_gaintype == mujoco.mjtGain.mjGAIN_PID
-    inputs = np.array(control_inputs(model))
-    servo = np.where(inputs == "", servo[owners], is_pid[owners] & (inputs == "pos"))
-    holding = home.ctrl if home.ctrl.any() else home.actuator_length[model.actuator_outadr[owners]]
-    if isinstance(scale, Sequence) and len(scale) != model.nu:
-        raise UsageError(f"env.action_scale has {len(scale)} entries, but the model has {model.nu} controls.")
-    scales = np.where(servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
-    return np.where(servo, holding.clip(low, high), (low + high) / 2), scales * (high - low) / 2
+    """A servo reaches equally far each way from home, and any other control keeps its range's shape about 0."""
+    (low, high), (is_servo, home, _) = model.actuator_ctrlrange.T, robot.home.controls
+    scales = np.where(is_servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
+    down, up = (scales * np.where(is_servo, (high - low) / 2, reach) for reach in (home - low, high - home))
+    return np.maximum(home - down, low), np.minimum(home + up, high)
+
+
+def _observed(model: mujoco.MjModel, robot: Robot) -> dict[str, np.ndarray]:
+    """The robot's own entries of qpos and qvel. Hinges that can turn for ever are listed apart, as `wheels`."""
+    tree, plain, wheels = robot.tree, [], []
+    for joint in tree.joints:
+        kind, address = int(model.jnt_type[joint]), int(model.jnt_qposadr[joint])
+        if kind == HINGE and not model.jnt_limited[joint]:
+            wheels.append(address)
+        else:
+            plain += [at for at in range(address, address + _QPOS_WIDTHS.get(kind, 1)) if at not in tree.floor_qpos]
+    return {
+        "observed": np.array(plain, dtype=np.int64),
+        "wheels": np.array(wheels, dtype=np.int64),
+        "observed_dofs": np.flatnonzero(np.isin(model.dof_jntid, tree.joints)),
+        "lifted": np.array([(address == tree.height_qpos) / tree.height_sign for address in plain]),
+    }
+
+
+def _footprint(model: mujoco.MjModel, robot: Robot) -> np.ndarray:
+    """The offsets from the main body at which to look for ground: under it, and as far as it reaches on four sides."""
+    if not robot.ground.mapped:
+        return np.zeros((1, 3))
+    start, own = robot.home.start, np.isin(model.geom_bodyid, robot.tree.bodies)
+    distances = np.linalg.norm((start.geom_xpos[own] - start.xpos[robot.body])[:, :2], axis=1) + model.geom_rbound[own]
+    reach = distances.max(initial=0) + robot.ground.cell
+    return reach * np.array([[0.0, 0, 0], [1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])

@@ -1,0 +1,111 @@
+"""`env.randomize`: each episode of a MuJoCo task gets its own masses, friction, gains and gravity."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.envs.physics.base import Physics
+from noeira_cli.errors import UsageError
+from noeira_cli.ranges import ASCENDING, NonNegative, NonNegativeSpan, Positive, Span
+
+_Scale = Positive | Annotated[tuple[Positive, Positive], ASCENDING] | None
+_ScaleOrZero = NonNegative | NonNegativeSpan | None
+_GAIN = mujoco.mjtGain
+
+
+class Ranges(NamedTuple):
+    """The keys of `env.randomize`. Each is a range, or one number to fix it. All but `com` scale the model's value."""
+
+    mass: _Scale = None
+    trunk_mass: _Scale = None
+    com: float | Span | None = None
+    friction: _Scale = None
+    damping: _ScaleOrZero = None
+    armature: _ScaleOrZero = None
+    gains: _ScaleOrZero = None
+    gravity: _ScaleOrZero = None
+
+
+class _Effect(NamedTuple):
+    """What one key does to the model."""
+
+    draws: int
+    """How many numbers an episode draws: one for each row of the arrays, or one for them all."""
+    entries: dict[str, Any]
+    """For each MjModel array, a mask of the entries that change."""
+
+
+def _effects(model: mujoco.MjModel, trunk: int) -> dict[str, _Effect]:
+    is_trunk, kinds = np.arange(model.nbody) == trunk, model.actuator_gaintype[:, None]
+    column = np.arange(mujoco.mjNGAIN)
+    linear = np.isin(kinds, (_GAIN.mjGAIN_FIXED, _GAIN.mjGAIN_AFFINE, _GAIN.mjGAIN_PID)) & (column < 3)
+    force = linear | ((kinds == _GAIN.mjGAIN_MUSCLE) & np.isin(column, (2, 3)))
+    return {
+        "mass": _Effect(model.nbody, {"body_mass": True, "body_inertia": True}),
+        "trunk_mass": _Effect(1, {"body_mass": is_trunk, "body_inertia": is_trunk[:, None]}),
+        "com": _Effect(3, {"body_ipos": is_trunk[:, None]}),
+        # All geoms and pairs change together, so it does not matter which of them a contact takes its friction from.
+        "friction": _Effect(1, {"geom_friction": True, "pair_friction": True}),
+        "damping": _Effect(model.nv, {"dof_damping": True}),
+        "armature": _Effect(model.nv, {"dof_armature": True}),
+        # Gain and bias change together, so a servo keeps its target.
+        "gains": _Effect(model.nactuator, {"actuator_gainprm": force, "actuator_biasprm": force}),
+        "gravity": _Effect(1, {"opt.gravity": True}),
+    }
+
+
+class Randomiser(nn.Module):
+    """Draws from the model's nominal values, so draws never compound. The physics keeps and saves the results."""
+
+    def __init__(self, model: mujoco.MjModel, trunk: int, ranges: Mapping[str, float | Sequence[float]]) -> None:
+        super().__init__()
+        self.ranges = {name: tuple(np.broadcast_to(span, 2).tolist()) for name, span in ranges.items()}
+        self.fields: dict[str, list[str]] = {}
+        """For each MjModel array that changes, the keys that change it."""
+        self.without_effect: list[str] = []
+        """The keys that scale only zeros."""
+        effects = _effects(model, trunk)
+        if "gains" in ranges and not effects["gains"].entries["actuator_gainprm"].any(1).all():
+            raise UsageError("env.randomize.gains cannot scale this model's kind of actuator. Set it to null.")
+        if "com" in ranges and model.body_simple[trunk]:
+            raise UsageError(
+                "env.randomize.com cannot move the centre of mass of a body that MuJoCo compiled as simple. "
+                'Give that body simple="false".'
+            )
+        self._draws = {name: effects[name].draws for name in ranges}
+        for name in ranges:
+            for field, entries in effects[name].entries.items():
+                nominal = np.array(attrgetter(field)(model))
+                if name == "com" or (nominal * entries).any():
+                    self.fields.setdefault(field, []).append(name)
+                    chosen = torch.tensor(np.broadcast_to(entries, nominal.shape))
+                    self.register_buffer(_buffer(field), torch.tensor(nominal), persistent=False)
+                    self.register_buffer(_buffer(field, name), chosen, persistent=False)
+            if not any(name in names for names in self.fields.values()):
+                self.without_effect.append(name)
+
+    def draw(self, physics: Physics, mask: Tensor) -> None:
+        """Give the simulations where `mask` is true new values."""
+        count, drawn, values = len(mask), {}, {}
+        for name, (low, high) in self.ranges.items():
+            uniform = torch.rand(count, self._draws[name], dtype=torch.float64, device=mask.device)
+            drawn[name] = low + (high - low) * uniform
+        for field, names in self.fields.items():
+            value = nominal = self.get_buffer(_buffer(field))
+            for name in names:
+                entries = self.get_buffer(_buffer(field, name))
+                if name == "com":
+                    value = value + entries * drawn[name][:, None]
+                else:
+                    value = value * torch.where(entries, drawn[name].view(count, -1, *[1] * (nominal.dim() - 1)), 1)
+            values[field] = value
+        physics.set_model_fields(values, mask)
+
+
+def _buffer(field: str, key: str = "nominal") -> str:
+    return f"{key}_{field.replace('.', '_')}"

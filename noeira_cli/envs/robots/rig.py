@@ -1,0 +1,154 @@
+"""Edits a robot's model for `joystick`: a servo on each driven joint, cheaper physics, and rough ground."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+import torch
+from torch.nn.functional import interpolate
+
+from noeira_cli.envs.physics.models import part_names, quiet
+from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
+from noeira_cli.envs.robots.servos import measure_controls
+from noeira_cli.envs.robots.tree import HINGE, SLIDE
+from noeira_cli.errors import UsageError, suggest
+
+ByJoint = float | Mapping[str, float] | None
+ROUGH_WIDTH = 24.0
+_BUMP_WIDTH, _ROUGH_CELL = 0.4, 0.1
+_STIFFNESS_PER_TORQUE = 1.5
+"""A motor's servo reaches its limit 0.67 rad from its target, as Go1's does with the usual gain of 35."""
+_DAMPING_SECONDS = 0.02
+
+
+class Servos(NamedTuple):
+    """What a robot's own controller must be told, for each driven joint."""
+
+    joints: list[int]
+    kp: np.ndarray
+    kd: np.ndarray
+    limits: np.ndarray
+    """Of the targets, [joints, 2]."""
+    torque_limits: np.ndarray
+    replaced: list[str]
+    """The actuators that were not already position servos in their joint's own units."""
+
+
+def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJoint, damping: ByJoint) -> Servos:
+    """Make each actuator of `spec`, which compiled to `model`, a servo whose control is its joint's position."""
+    joints, joint_names = model.actuator_trnid[:, 0], part_names(model)["joints"]
+    for index, joint in enumerate(joints):
+        on_joint = model.actuator_trntype[index] == mujoco.mjtTrn.mjTRN_JOINT
+        if not on_joint or model.jnt_type[joint] not in (HINGE, SLIDE) or joint in joints[:index]:
+            name = model.actuator(index).name or f"number {index}"
+            raise UsageError(
+                f"env=joystick needs each actuator to drive a hinge or slide joint of its own, and {name} does not. "
+                "Remove that actuator, or use env=locomotion."
+            )
+    names, first = [joint_names[joint] for joint in joints], model.actuator_ctrladr
+    gear, bias = model.actuator_gear[model.actuator_outadr, 0], model.actuator_biasprm
+    with quiet():
+        controls = measure_controls(model, model.qpos0)
+    is_servo = controls.is_servo[first]
+    plain = is_servo & (model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED) & (gear == 1) & (bias[:, 0] == 0)
+    plain &= np.isclose(model.actuator_gainprm[:, 0], -bias[:, 1])
+
+    torque = _torque_limits(model, is_servo, gear)
+    own_kp = np.where(is_servo, controls.stiffness[first] * gear**2, _STIFFNESS_PER_TORQUE * torque).round(6)
+    stiffness = _by_joint("kp", kp, names, own_kp)
+    if (unknown := ~np.isfinite(stiffness)).any():
+        name = names[unknown.argmax()]
+        raise UsageError(f"The motor of {name} has no limit from which to choose a servo gain. Give env.kp=NUMBER.")
+    viscosity = _by_joint("kd", kd, names, np.where(is_servo, -bias[:, 2] * gear**2, _DAMPING_SECONDS * stiffness))
+    passive = _by_joint("joint_damping", damping, names, model.dof_damping[model.jnt_dofadr[joints]])
+    limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf])
+    narrower = (plain & model.actuator_ctrllimited[first].astype(bool))[:, None]
+    limits = np.where(narrower, model.actuator_ctrlrange[first].clip(limits[:, :1], limits[:, 1:]), limits)
+
+    for index, actuator in enumerate(spec.actuators):
+        if not plain[index]:
+            _make_plain(actuator, torque[index])
+        actuator.gainprm[0], actuator.biasprm[1:3] = stiffness[index], (-stiffness[index], -viscosity[index])
+        actuator.inheritrange, actuator.ctrllimited = 0, mujoco.mjtLimited.mjLIMITED_TRUE
+        actuator.ctrlrange = np.nan_to_num(limits[index], neginf=-1e6, posinf=1e6)
+        spec.joints[joints[index]].damping[0] = passive[index]
+    for key in spec.keys if not plain.all() else ():  # theirs are in the old actuators' units
+        key.ctrl, key.act = [], []
+    replaced = [name for name, kept in zip(names, plain, strict=True) if not kept]
+    return Servos(joints.tolist(), stiffness, viscosity + 0.0, limits, torque, replaced)
+
+
+def _torque_limits(model: mujoco.MjModel, is_servo: np.ndarray, gear: np.ndarray) -> np.ndarray:
+    def largest(ranges: np.ndarray, limited: np.ndarray) -> np.ndarray:
+        return np.where(limited, np.abs(ranges).max(1), np.inf)
+
+    joints, first, gain = model.actuator_trnid[:, 0], model.actuator_ctrladr, model.actuator_gainprm[:, :1]
+    is_motor = ~is_servo & (model.actuator_biastype == mujoco.mjtBias.mjBIAS_NONE)
+    by_control = largest(gain * model.actuator_ctrlrange[first], is_motor & model.actuator_ctrllimited[first])
+    force = np.minimum(by_control, largest(model.actuator_forcerange, model.actuator_forcelimited))
+    return np.minimum(force * np.abs(gear), largest(model.jnt_actfrcrange[joints], model.jnt_actfrclimited[joints]))
+
+
+def _make_plain(actuator: Any, torque: float) -> None:
+    actuator.gainprm[:] = actuator.biasprm[:] = actuator.dynprm[:] = 0
+    actuator.gaintype, actuator.biastype = mujoco.mjtGain.mjGAIN_FIXED, mujoco.mjtBias.mjBIAS_AFFINE
+    actuator.dyntype, actuator.actdim, actuator.ctrlspec = mujoco.mjtDyn.mjDYN_NONE, 0, 0
+    actuator.actlimited, actuator.actrange = mujoco.mjtLimited.mjLIMITED_FALSE, (0, 0)
+    actuator.armature *= actuator.gear[0] ** 2  # these two act through the gear
+    actuator.damping[0] *= actuator.gear[0] ** 2
+    actuator.gear[0], actuator.forcelimited = 1, mujoco.mjtLimited.mjLIMITED_AUTO
+    actuator.forcerange = (-torque, torque) if np.isfinite(torque) else (0, 0)
+
+
+def _by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -> np.ndarray:
+    """A setting for each joint. A mapping's keys are `default` or parts of joints' names, and the longest one wins."""
+    if not isinstance(given, Mapping):
+        return own if given is None else np.full(len(names), float(given))
+    values = np.full(len(names), float(given["default"])) if "default" in given else own.copy()
+    for part in sorted(given.keys() - {"default"}, key=lambda part: (len(part), part)):
+        if not any(matches := [part in name for name in names]):
+            raise UsageError(f"env.{key}.{part} is part of no driven joint's name. {suggest(part, names)}")
+        values[matches] = given[part]
+    return values
+
+
+def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int]) -> None:
+    """Keep only the contacts of the feet with the ground, and drop the costlier parts of the solver's work."""
+    spec.option.cone, spec.option.impratio = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1
+    spec.option.integrator, spec.option.noslip_iterations = mujoco.mjtIntegrator.mjINT_IMPLICITFAST, 0
+    geoms, floors, default = spec.geoms, ground_geoms(model).tolist(), mujoco.MjSpec().default.geom
+    for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
+        geoms[geom].contype, geoms[geom].conaffinity = int(geom in feet), 0
+    for geom in feet:
+        geoms[geom].condim, geoms[geom].margin, geoms[geom].solimp = 3, 0, default.solimp
+    for geom in floors:
+        geoms[geom].conaffinity |= 1
+    for pair in list(spec.pairs):
+        if {model.geom(pair.geomname1).id, model.geom(pair.geomname2).id} - {*feet, *floors}:
+            spec.delete(pair)
+    for joint in np.flatnonzero(np.isin(model.jnt_bodyid, bodies)):
+        spec.joints[joint].frictionloss = 0
+
+
+def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, height: float, feet: Sequence[int]) -> None:
+    """Lay a square of smooth bumps, up to `height`, on the model's floor. They are the same in every run."""
+    floors = [geom for geom in ground_geoms(model) if model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_PLANE]
+    if not floors or model.geom_bodyid[floors[0]] or abs(model.geom_quat[floors[0], 1:3]).max() > 1e-6:
+        raise UsageError("env.rough_height needs a level plane in the model's worldbody to lay its bumps on.")
+    floor, cells, bumps = spec.geoms[floors[0]], round(ROUGH_WIDTH / _ROUGH_CELL) + 1, round(ROUGH_WIDTH / _BUMP_WIDTH)
+    coarse = torch.rand(1, 1, bumps + 1, bumps + 1, generator=torch.Generator().manual_seed(0))
+    relief = interpolate(coarse, (cells, cells), mode="bilinear", align_corners=True).flatten().tolist()
+    size = (ROUGH_WIDTH / 2, ROUGH_WIDTH / 2, height, 0.1)
+    spec.add_hfield(name="noeira_rough", size=size, nrow=cells, ncol=cells, userdata=relief)
+    like_floor = ("friction", "condim", "priority", "solref", "solimp", "contype", "conaffinity")
+    rough = spec.worldbody.add_geom(
+        type=mujoco.mjtGeom.mjGEOM_HFIELD,
+        hfieldname="noeira_rough",
+        pos=(0, 0, floor.pos[2]),
+        rgba=(0.55, 0.5, 0.42, 1),
+        **{name: getattr(floor, name) for name in like_floor},
+    )
+    rough.conaffinity |= 1
+    for geom in spec.geoms:  # a foot that meets the floor only through a <pair> would pass through the bumps
+        geom.contype |= geom.id in feet

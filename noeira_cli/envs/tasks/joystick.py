@@ -1,0 +1,317 @@
+"""A legged robot that follows commands for its forward, sideways and turning speeds."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from noeira_cli.envs.metrics import SUCCESS, StepValues
+from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
+from noeira_cli.envs.robots import rig
+from noeira_cli.envs.robots.feet import find_feet, gait_phases
+from noeira_cli.envs.robots.robot import Direction, Robot
+from noeira_cli.envs.scene import Scene, command_arrows
+from noeira_cli.envs.spaces import ObservationGroups
+from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands, SensorNoise
+from noeira_cli.envs.tasks.joystick_rewards import JoystickRewards, Motion
+from noeira_cli.errors import UsageError, suggest
+from noeira_cli.observations import leading
+from noeira_cli.ranges import NonNegative, NonNegativeSpan, Positive, Span
+
+QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
+_FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "geom_xpos", "actuator_force")
+_TOUCHING = 0.004
+"""A sole this near the ground is in contact."""
+_FALLEN_HEIGHT = 0.4
+"""As a share of the trunk's height at home."""
+_LEADING = "reward_"
+
+
+class Joystick(JoystickRewards, MujocoTask):
+    """The actor sees what a real robot measures, with noise, and the critic also sees the truth.
+
+    An action is each servo's target. To add to the reward, define `reward_NAME(self, motion)` in a subclass, and
+    give it the weight `env.rewards.NAME`. conf/env/joystick.yaml explains the arguments.
+    """
+
+    axes: Tensor
+    joint_qpos: Tensor
+    joint_dofs: Tensor
+    home_pose: Tensor
+    soft_limits: Tensor
+    sole_geoms: Tensor
+    sole_shares: Tensor
+    sole_depths: Tensor
+    foot_phases: Tensor
+    phase: Tensor
+    soles_before: Tensor
+    foot_speeds: Tensor
+    contacts: Tensor
+
+    def __init__(
+        self,
+        num_envs: int,
+        rewards: Mapping[str, float | None],
+        model: str | None = None,
+        body: str | None = None,
+        keyframe: str | None = None,
+        forward: Direction | None = None,
+        feet: Sequence[str] | None = None,
+        control_period: Positive = 0.02,
+        timestep: Positive | None = None,
+        simplify: bool = True,
+        rough_height: NonNegative = 0.0,
+        kp: Positive | Mapping[str, Positive] | None = None,
+        kd: NonNegative | Mapping[str, NonNegative] | None = None,
+        joint_damping: NonNegative | Mapping[str, NonNegative] | None = None,
+        action_scale: Positive = 0.75,
+        action_delay: NonNegativeSpan = (0.0, 0.02),
+        noise: Mapping[str, NonNegative] | None = None,
+        forward_speed: Span = (-1.0, 1.0),
+        sideways_speed: Span = (-0.5, 0.5),
+        turning_rate: Span = (-1.0, 1.0),
+        command: tuple[float, float, float] | None = None,
+        command_seconds: Positive = 5.0,
+        push_speed: NonNegative = 0.5,
+        push_seconds: Positive = 5.0,
+        gait_frequency: Positive = 2.0,
+        step_height: Positive = 0.06,
+        max_tilt: Positive = 1.2,
+        reward_floor: float | None = 0.0,
+        reset_noise_scale: NonNegative = 0.1,
+    ) -> None:
+        spec = load_spec(QUADRUPED if model is None else model)
+        self._servos = rig.fit_servos(spec, compile_spec(spec), kp, kd, joint_damping)
+        frame_skip = max(1, round(control_period / (timestep or spec.option.timestep)))
+        spec.option.timestep = control_period / frame_skip
+        level = compile_spec(spec)
+        robot = Robot(level, body, keyframe, forward)
+        found = find_feet(level, robot, feet)
+        soles, self._foot_names = [geom for foot in found for geom in foot.geoms], [foot.name for foot in found]
+        sole_specs = [spec.geoms[geom] for geom in soles]
+        if simplify:
+            rig.simplify(spec, level, robot.tree.bodies, soles)
+        if rough_height:
+            rig.roughen(spec, level, rough_height, soles)
+        super().__init__(num_envs, compile_spec(spec), frame_skip, _FIELDS, reset_noise_scale)
+        self.robot, self.root = robot.on(self.model), robot.body
+        self.simplified, self.rough_height, self.step_height = simplify, rough_height, step_height
+        self.push_speed, self.push_chance = push_speed, min(1.0, self.dt / push_seconds)
+        self.gait_frequency, self.reward_floor = gait_frequency, reward_floor
+        self.min_uprightness = math.cos(min(max_tilt, math.pi))
+        self.weights = self._checked_weights(rewards)
+
+        joints, home = self._servos.joints, robot.home.controls.home
+        self.init_qpos.copy_(torch.tensor(robot.home.start.qpos))
+        low, high = self._servos.limits.T
+        bounds = np.maximum(home - action_scale, low), np.minimum(home + action_scale, high)
+        self.action_space = Box(*(bound.astype(np.float32) for bound in bounds))
+        margin = np.where(np.isfinite(high - low), 0.025 * (high - low), 0)
+        shares = [[(geom in foot.geoms) / len(foot.geoms) for geom in soles] for foot in found]
+        constants = {
+            "axes": robot.axes(),
+            "home_pose": home,
+            "soft_limits": [low + margin, high - margin],
+            "sole_shares": shares,
+            "sole_depths": [foot.sole_depth for foot in found],
+            "foot_phases": gait_phases(robot, found),
+        }
+        for name, value in constants.items():
+            self.register_buffer(name, torch.tensor(np.array(value), dtype=torch.float32), persistent=False)
+        indices = {"joint_qpos": self.model.jnt_qposadr[joints], "joint_dofs": self.model.jnt_dofadr[joints]}
+        for name, entries in (indices | {"sole_geoms": [geom.id for geom in sole_specs]}).items():
+            self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
+
+        ranges = [(value, value) for value in command] if command else [forward_speed, sideways_speed, turning_rate]
+        self.commands = Commands(num_envs, ranges, self.dt / command_seconds)
+        self.delay = ActionDelay(num_envs, len(joints), [seconds / self.dt for seconds in action_delay])
+        self.noise = SensorNoise(num_envs, len(joints), noise or {})
+        self.register_buffer("phase", torch.zeros(num_envs))
+        self.register_buffer("soles_before", torch.zeros(num_envs, len(found), 3))
+        self.register_buffer("foot_speeds", torch.zeros(num_envs, len(found)))
+        self.register_buffer("contacts", torch.zeros(num_envs, len(found), dtype=torch.bool))
+        names = ["speed_error", "yaw_error", SUCCESS, *(_LEADING + name for name in self.weights)]
+        self._metrics = StepValues(names, num_envs)
+        boxes = {name: Box(-np.inf, np.inf, tuple(part.shape[1:])) for name, part in self.observe().items()}
+        self.observation_space = ObservationGroups(boxes, critic_only=["truth"])
+
+    def _terms(self) -> list[str]:
+        methods = (name for name in dir(type(self)) if callable(getattr(type(self), name)))
+        return [name.removeprefix(_LEADING) for name in methods if name.startswith(_LEADING)]
+
+    def _checked_weights(self, rewards: Mapping[str, float | None]) -> dict[str, float]:
+        for name in rewards:
+            if name not in self._terms():
+                hint = suggest(name, self._terms(), "env.rewards.")
+                raise UsageError(f"env.rewards.{name}: {type(self).__name__} has no method reward_{name}. {hint}")
+        for name in self._terms():
+            if name not in rewards and not hasattr(JoystickRewards, _LEADING + name):
+                raise UsageError(f"{type(self).__name__}.reward_{name} has no weight. Add env.rewards.{name}=NUMBER.")
+        if not any(rewards.values()):
+            raise UsageError("Every weight in env.rewards is 0, so there is nothing to learn. Give one a value.")
+        return {name: weight for name, weight in rewards.items() if weight}
+
+    def start_state(self) -> tuple[Tensor, Tensor]:
+        tree, qpos = self.robot.tree, self.init_qpos.repeat(self.num_envs, 1)
+        qpos.index_add_(1, self.joint_qpos, self.uniform(len(self.joint_qpos)))
+        if self.rough_height and tree.height_qpos is not None:
+            for entry in tree.floor_qpos:
+                qpos[:, entry] = self.uniform(1, rig.ROUGH_WIDTH / 4)[:, 0]
+            qpos[:, tree.height_qpos] += self.rough_height / tree.height_sign
+        return qpos, self.init_qvel + self.uniform(self.model.nv)
+
+    def reset(self, mask: Tensor) -> None:
+        super().reset(mask)
+        self.robot.start_actuators(self.physics, mask)
+        for part in (self.commands, self.delay, self.noise):
+            part.reset(mask)
+        soles, heights = self._soles()
+        fresh = {"phase": torch.rand_like(self.phase), "soles_before": soles, "contacts": heights < _TOUCHING}
+        for name, value in (fresh | {"foot_speeds": torch.zeros_like(heights)}).items():
+            setattr(self, name, torch.where(leading(mask, value), value, getattr(self, name)))
+
+    def _trunk(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Its velocity, angular velocity and the direction of gravity, in its own frame, and its height."""
+        physics, body = self.physics, self.root
+        position, (spin, at_centre) = physics.xpos[:, body], physics.cvel[:, body].float().split(3, dim=1)
+        lever = (position - physics.subtree_com[:, int(self.model.body_rootid[body])]).float()
+        frame = (physics.xmat[:, body].float().reshape(-1, 3, 3, 1) * self.axes).sum(2)
+        velocity = at_centre + torch.linalg.cross(spin, lever)
+        height = (position[:, 2] - self.robot.ground(position)).float()
+        return (velocity[..., None] * frame).sum(1), (spin[..., None] * frame).sum(1), -frame[:, 2], height
+
+    def _joints(self) -> tuple[Tensor, Tensor]:
+        """Their positions and speeds."""
+        qpos, qvel = self.physics.qpos, self.physics.qvel
+        return qpos.index_select(1, self.joint_qpos).float(), qvel.index_select(1, self.joint_dofs).float()
+
+    def _soles(self) -> tuple[Tensor, Tensor]:
+        """Each foot's position, and its sole's height above the ground under it."""
+        centres = self.physics.geom_xpos.index_select(1, self.sole_geoms).float()
+        soles = (self.sole_shares[..., None] * centres[:, None]).sum(2)
+        return soles, soles[..., 2] - self.robot.ground(soles) - self.sole_depths
+
+    def observe(self) -> dict[str, Tensor]:  # type: ignore[override]
+        velocity, spin, gravity, height = self._trunk()
+        positions, speeds = self._joints()
+        true = {"angular_velocity": spin, "gravity": gravity}
+        true |= {"joint_offsets": positions - self.home_pose, "joint_speeds": speeds}
+        angle = 2 * math.pi * self.phase
+        known = {
+            "last_action": self.delay.latest(),
+            "command": self.commands.current,
+            "clock": torch.stack([angle.sin(), angle.cos()], dim=1) * self.commands.moving(),
+        }
+        hidden = [velocity, height[:, None], self._soles()[1], self.contacts.float()]
+        return self.noise(true) | known | {"truth": torch.cat([*true.values(), *hidden], dim=1)}
+
+    def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        self._push()
+        change = action - self.home_pose - self.delay.latest()
+        self.simulate(self.home_pose + self.delay(action - self.home_pose))
+        self.phase = (self.phase + self.gait_frequency * self.dt) % 1
+        motion = self._measure(change)
+        terms = {_LEADING + name: w * getattr(self, _LEADING + name)(motion) for name, w in self.weights.items()}
+        errors = {
+            "speed_error": (motion.velocity[:, :2] - motion.command[:, :2]).square().sum(1).sqrt(),
+            "yaw_error": (motion.angular_velocity[:, 2] - motion.command[:, 2]).abs(),
+        }
+        self._metrics.write(terms | errors | {SUCCESS: ~motion.fell})
+        self.commands.advance()
+        self.noise.advance()
+        reward = torch.stack(list(terms.values())).sum(0)
+        return reward if self.reward_floor is None else reward.clamp(min=self.reward_floor), motion.fell
+
+    def _push(self) -> None:
+        if self.push_speed:
+            pushed = torch.rand_like(self.phase) < self.push_chance
+            for dof in self.robot.tree.floor_dofs:
+                self.physics.qvel[:, dof] += pushed * self.push_speed * (2 * torch.rand_like(self.phase) - 1)
+
+    def _measure(self, action_change: Tensor) -> Motion:
+        """Describe the step just taken, and remember its feet for the next."""
+        velocity, spin, gravity, height = self._trunk()
+        (positions, speeds), (soles, foot_heights) = self._joints(), self._soles()
+        foot_velocities, contacts = (soles - self.soles_before) / self.dt, foot_heights < _TOUCHING
+        swing = torch.sin(2 * math.pi * (self.phase[:, None] + self.foot_phases))
+        motion = Motion(
+            command=self.commands.current,
+            velocity=velocity,
+            angular_velocity=spin,
+            gravity=gravity,
+            height=height - self.robot.height,
+            joint_offsets=positions - self.home_pose,
+            joint_speeds=speeds,
+            joint_excess=torch.maximum(self.soft_limits[0] - positions, positions - self.soft_limits[1]).clamp(min=0),
+            torques=self.physics.actuator_force.float(),
+            action_change=action_change,
+            foot_heights=foot_heights,
+            foot_velocities=foot_velocities,
+            contacts=contacts,
+            landing_speeds=(contacts & ~self.contacts) * self.foot_speeds,
+            swing=torch.where(self.commands.moving(), swing, -1),
+            fell=(-gravity[:, 2] < self.min_uprightness) | (height < _FALLEN_HEIGHT * self.robot.height),
+        )
+        self.soles_before, self.contacts, self.foot_speeds = soles, contacts, foot_velocities.square().sum(2).sqrt()
+        return motion
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The tracking errors, each weighted term of the reward, and `is_success` for a robot that has not fallen."""
+        return self._metrics.read()
+
+    def shared_state_names(self) -> Collection[str]:
+        return ()
+
+    def automatic_choices(self) -> list[str]:
+        servos, period = self._servos, self.model.opt.timestep
+
+        def span(values: np.ndarray) -> str:
+            return " to ".join(dict.fromkeys(f"{value:.3g}" for value in (values.min(), values.max())))
+
+        swings = self.foot_phases.tolist()
+        pairs = [" + ".join(n for n, own in zip(self._foot_names, swings, strict=True) if own == p) for p in (0, 0.5)]
+        replaced = f"; {len(servos.replaced)} replace actuators of another kind" if servos.replaced else ""
+        contacts = "only the feet collide, with the ground" if self.simplified else "the model's own contacts"
+        return [
+            *self.robot.choices(),
+            f"feet: {', then '.join(pairs)} (env.feet)",
+            f"servos: {len(servos.joints)}, with kp {span(servos.kp)} and kd {span(servos.kd)} (env.kp, env.kd){replaced}",
+            f"physics: {self.frame_skip} steps of {1e3 * period:.3g} ms (env.timestep); {contacts} (env.simplify)",
+        ]
+
+    def setup_warnings(self) -> list[str]:
+        if self.robot.home.stands:
+            return super().setup_warnings()
+        return [
+            *super().setup_warnings(),
+            "The home action ends an episode: the robot falls with its servos held at home, so it must learn to "
+            "balance. If it should stand by itself, check env.keyframe and env.kp."
+        ]
+
+    def hardware(self) -> dict[str, Any]:
+        servos, names = self._servos, part_names(self.model)["joints"]
+        per_joint = {
+            "home_pose": self.robot.home.controls.home,
+            "kp": servos.kp,
+            "kd": servos.kd,
+            "joint_damping": self.model.dof_damping[self.model.jnt_dofadr[servos.joints]],
+            "torque_limits": np.where(np.isfinite(servos.torque_limits), servos.torque_limits, None),  # type: ignore[call-overload]
+        }
+        robot = {"joints": [names[joint] for joint in servos.joints]} | {k: v.tolist() for k, v in per_joint.items()}
+        robot |= {"body": self.root, "body_name": self.robot.body_name, "axes": self.robot.axes().T.tolist()}
+        robot |= {"start_qpos": self.init_qpos.tolist(), "gait_frequency": self.gait_frequency}
+        return super().hardware() | {"robot": robot | {"command_limits": self.commands.limits.T.tolist()}}
+
+    def scene(self) -> Scene:
+        physics, (velocity, spin, *_) = self.physics, self._trunk()
+        above = physics.xpos[0, self.root].cpu().numpy() + np.array([0, 0, max(0.15, 0.9 * self.robot.height)])
+        ahead = physics.xmat[0, self.root].cpu().numpy().reshape(3, 3) @ self.robot.axes()[:, 0]
+        actual = [*velocity[0, :2].tolist(), float(spin[0, 2])]
+        arrows = command_arrows(above, math.atan2(ahead[1], ahead[0]), self.commands.current[0].tolist(), actual)
+        return super().scene()._replace(follow=self.root, arrows=arrows)
