@@ -8,11 +8,13 @@ from noeira_cli.build.env import evaluation_env, place
 from noeira_cli.build.learner import Role, build_agent, roles_of
 from noeira_cli.build.lineup import line_up
 from noeira_cli.config import overrides, policies, stored
-from noeira_cli.config.validate import Config, validate_section
+from noeira_cli.config.validate import Config, built_in_class, validate_section
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.multi_agent import Group, MultiAgentEnv
+from noeira_cli.envs.physics.models import load_model
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.networks.factory import Network
@@ -22,6 +24,7 @@ from noeira_cli.runs.trust import admit
 from noeira_cli.training.learners.base import Learner
 from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.training.policies import Acting, Policy, TeamPolicy
+from noeira_cli.yaml_files import unescaped
 
 _SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
 
@@ -35,7 +38,11 @@ class LoadedCheckpoint:
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         self.config = stored.apply(self.checkpoint["config"], arguments)
         self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
-        self._given = overrides.given(arguments)
+        self._arguments, self._given = arguments, overrides.given(arguments)
+
+    def overridden(self) -> dict[str, Any]:
+        """The settings that the user's arguments gave, by dotted key, as plain data."""
+        return unescaped({overrides.split(line)[0]: overrides.parse(line).value() for line in self._arguments})
 
     def _check_sections(self, *sections: str) -> None:
         admit(self.config, self._given | {"trust": str(self.trust)}, str(self.path), sections)
@@ -58,6 +65,20 @@ class LoadedCheckpoint:
             roles = roles_of(lineup, self._time_limit, masked)
             policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles])
         return policy.eval().requires_grad_(False)
+
+    def described_task(self, warn: Callable[[str], None]) -> dict[str, Any]:
+        """The saved spaces and hardware. An older `locomotion` run lacks its controls' limits, so its model is read."""
+        described, settings = self.checkpoint["spaces"], self.config["env"]
+        if "control_limits" in described or settings.get("task") != built_in_class("env", "locomotion"):
+            return described
+        try:
+            limits = load_model(settings["model"]).actuator_ctrlrange
+            if (len(limits),) != spaces.from_plain(described["action"]).shape:
+                raise UsageError(f"{settings['model']} no longer has the controls that it was trained with.")
+        except UsageError as error:
+            warn(f"This policy may command past its robot's limits, which are not known. {error}")
+            return described
+        return described | {"control_limits": limits.tolist()}
 
     def lineup(self) -> Lineup | None:
         """Return the assignment of agents to policies, or None for a single-agent task."""
@@ -93,8 +114,11 @@ class LoadedCheckpoint:
         env = evaluation_env(self.config, episodes)
         env.masked &= self.checkpoint["spaces"].get("masked", False)
         # Load the trained task's shared state, unless the user has changed the task's settings.
-        if {key for key in self._given if key.startswith("env.")} <= _SAME_TASK:
+        if {key for key in self._given if key.startswith("env.") and not key.startswith("env.randomize")} <= _SAME_TASK:
             env.adopt(self._state("env.task."))
+        if any(key.startswith("env.randomize") for key in self._given):
+            for line in MujocoTask.setup_warnings(env.task) if isinstance(env.task, MujocoTask) else ():
+                warn(line)
         return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._given else env
 
 

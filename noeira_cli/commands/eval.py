@@ -10,6 +10,8 @@ Scores a policy with no exploration, on native MuJoCo.
   json=true         print one JSON object, and nothing else
   trust=true        let the checkpoint import the task or network file that it names
   env.KEY=VALUE     change the task, or name it: env.task=my_task.py:MyTask
+  env.randomize=false          score it on the nominal model
+  env.randomize.NAME=NUMBER    fix one value, as in env.randomize.trunk_mass=1.3
 """
 
 import contextlib
@@ -44,7 +46,7 @@ class Options:
 def main(argv: list[str]) -> int:
     """Score the checkpoint. The scores are printed even if filming fails. With no score, the status is 1."""
     changes, rest = partition(argv, "env.", "network.", "agent.")
-    groups = ("env=custom", "env=gymnasium", "env=pettingzoo")
+    groups = ("env=custom", "env=gymnasium", "env=pettingzoo", "env=joystick")
     # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
     options = Options(**read_options([argument for argument in rest if argument not in groups], Options))
     if not options.checkpoint:
@@ -71,9 +73,12 @@ def main(argv: list[str]) -> int:
     steps = trained.checkpoint["progress"]["steps"]
     actions = "planned" if class_of("agent", trained.config).plans else "deterministic"
     if options.json:
-        print(json.dumps(result | {"checkpoint": str(trained.path), "steps": steps, "actions": actions}))
+        about = {"checkpoint": str(trained.path), "steps": steps, "actions": actions, "overrides": trained.overridden()}
+        print(json.dumps(result | about))
     else:
         print(f"{trained.config['agent']['name']} on {env_label(trained.config)}, step {steps:,} ({trained.path})")
+        if changes:
+            print("with", *changes)
         if result["mean_return"] is not None:
             _print_scores(result, options, actions)
     sys.stdout.flush()
@@ -99,6 +104,8 @@ def _print_scores(result: dict[str, Any], options: Options, actions: str) -> Non
     if "success_rate" in result:
         print(f"success rate {result['success_rate']:.0%}")
     print(f"with {actions} actions and seed {options.seed}")
+    if result["metrics"]:
+        print("means:", "  ".join(f"{name} {mean:.4g}" for name, mean in result["metrics"].items()))
     for tag, own in result.get("policies", {}).items():
         print(f"{tag}: mean return {own['mean_return']:.2f} ± {own['std_return']:.2f} for each of its agents")
     more = ["... (json=true prints them all)"] if options.episodes > LISTED_EPISODES else []

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
 
     from noeira_cli.build.policy import LoadedCheckpoint
     from noeira_cli.export.formats import export
-    from noeira_cli.export.portable import Portable, describe
+    from noeira_cli.export.portable import Portable, describe, keep_within
     from noeira_cli.training.policies import TeamPolicy
 
     trained = LoadedCheckpoint(options.checkpoint, named, options.trust, warn)
@@ -59,12 +59,15 @@ def main(argv: list[str]) -> int:
         policies = {options.policy: policies[options.policy]}
     origin = {"noeira": __version__, "trained_steps": trained.checkpoint["progress"]["steps"]}
     origin |= {section: trained.config[section]["name"] for section in ("env", "agent")}
+    task = trained.described_task(warn)
 
     for tag, policy in policies.items():
         target = writable("out", out.with_stem(f"{out.stem}-{tag}") if len(policies) > 1 else out)
         _check_overwrite(target, trained.path, kind)
+        if task.get("control_limits"):
+            keep_within(policy, task["control_limits"])
         portable = Portable(policy)
-        about = describe(portable, policy, trained.checkpoint["spaces"], origin | {"tag": tag or None})
+        about = describe(portable, policy, task, origin | {"tag": tag or None})
         files, difference = export(portable, about, kind, target)
         print(f"{' and '.join(map(str, files))}: {', '.join(portable.inputs)} -> {', '.join(portable.outputs)}")
         print(f"checked against the policy: the largest difference is {difference:.1g}")

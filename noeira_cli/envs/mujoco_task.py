@@ -98,8 +98,7 @@ class MujocoTask(Task):
         return self.physics.traced_tensors()
 
     def hardware(self) -> dict[str, Any]:
-        limits = [[low, high] if low < high else None for low, high in self.model.actuator_ctrlrange.tolist()]
-        return {"control_period": self.dt, "control_limits": limits} | part_names(self.model)
+        return {"control_period": self.dt} | part_names(self.model)
 
     def scene(self) -> Scene:
         return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)

@@ -138,6 +138,11 @@ def _rounded_towards(bound: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.where((nearest - bound) * (other - bound) < 0, np.nextafter(nearest, other.astype(np.float32)), nearest)
 
 
+def box_within(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    """A float32 Box that rounding has not taken past these bounds."""
+    return spaces.Box(_rounded_towards(low, high), _rounded_towards(high, low))
+
+
 def has_huge_bound(space: Space) -> bool:
     """Whether it is a Box with a finite bound that `BoxActions` takes for none."""
     sizes = np.abs(np.array([space.low, space.high], np.float64)) if isinstance(space, spaces.Box) else np.zeros(0)

@@ -1,14 +1,16 @@
 """A policy as a pure function of tensors, with what a program needs to know to use it."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from noeira_cli.agents.tdmpc2 import Planner
 from noeira_cli.envs.leaves import Leaf
-from noeira_cli.envs.spaces import to_plain
+from noeira_cli.envs.spaces import HUGE_BOUND, BoxActions, box_within, to_plain
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.training.policies import Policy
 
@@ -59,8 +61,17 @@ def describe(portable: Portable, policy: Policy, task: dict[str, Any], origin: d
         "observation_layout": [_describe_leaf(leaf) for leaf in policy.reader.leaves],
         "state_size": portable.state_size,
         "action_space": action,
-        **{key: task.get(key) for key in ("actuators", "joints", "control_period")},
+        **{key: task.get(key) for key in ("actuators", "joints", "control_period", "control_limits", "robot")},
     }
+
+
+def keep_within(policy: Policy, limits: Sequence[Sequence[float | None]]) -> None:
+    """Clamp the policy's actions to each control's limits, as the simulator did in training. None is no limit."""
+    assert isinstance(policy.actions, BoxActions)
+    low, high = np.array(limits, dtype=float).T
+    inside = box_within(np.nan_to_num(low, nan=-HUGE_BOUND), np.nan_to_num(high, nan=HUGE_BOUND))
+    for bound in (policy.actions.low, policy.actions.high):
+        bound.clamp_(torch.from_numpy(inside.low), torch.from_numpy(inside.high))
 
 
 def _describe_leaf(leaf: Leaf) -> dict[str, Any]:

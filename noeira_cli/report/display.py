@@ -83,8 +83,8 @@ def command_line(settings: Mapping[str, Any]) -> str:
 
 
 def agent_metrics(row: Row) -> Row:
-    """Return the agent's own metrics in a row, such as its losses."""
-    return {name: value for name, value in row.items() if name not in _NOT_AGENT_METRICS}
+    """Return the agent's own metrics in a row, such as its losses, and the task's in training."""
+    return {k: v for k, v in row.items() if k not in _NOT_AGENT_METRICS and not k.startswith("eval_task/")}
 
 
 class Countdown:

@@ -132,7 +132,9 @@ class Film:
         with tempfile.TemporaryDirectory() as scratch:
             mujoco.mj_saveModel(self.scenes[0].model, f"{scratch}/model.mjb")
             poses = np.stack([scene.qpos for scene in self.scenes])
-            np.savez(f"{scratch}/episode.npz", poses=poses, seconds=self.scenes[0].seconds_per_step)
+            arrows = np.stack([np.zeros((0, 10)) if scene.arrows is None else scene.arrows for scene in self.scenes])
+            seconds, follow = self.scenes[0].seconds_per_step, self.scenes[0].follow or 0
+            np.savez(f"{scratch}/episode.npz", poses=poses, seconds=seconds, arrows=arrows, follow=follow)
             result = _play([mode, scratch, *more], gl)
         if result.returncode:
             cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]

@@ -17,7 +17,7 @@ from noeira_cli.envs.robots import rig
 from noeira_cli.envs.robots.feet import find_feet, gait_phases
 from noeira_cli.envs.robots.robot import Direction, Robot
 from noeira_cli.envs.scene import Scene, command_arrows
-from noeira_cli.envs.spaces import ObservationGroups
+from noeira_cli.envs.spaces import ObservationGroups, box_within
 from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands, SensorNoise
 from noeira_cli.envs.tasks.joystick_rewards import JoystickRewards, Motion
 from noeira_cli.errors import UsageError, suggest
@@ -110,8 +110,7 @@ class Joystick(JoystickRewards, MujocoTask):
         joints, home = self._servos.joints, robot.home.controls.home
         self.init_qpos.copy_(torch.tensor(robot.home.start.qpos))
         low, high = self._servos.limits.T
-        bounds = np.maximum(home - action_scale, low), np.minimum(home + action_scale, high)
-        self.action_space = Box(*(bound.astype(np.float32) for bound in bounds))
+        self.action_space = box_within(np.maximum(home - action_scale, low), np.minimum(home + action_scale, high))
         margin = np.where(np.isfinite(high - low), 0.025 * (high - low), 0)
         shares = [[(geom in foot.geoms) / len(foot.geoms) for geom in soles] for foot in found]
         constants = {
@@ -301,12 +300,13 @@ class Joystick(JoystickRewards, MujocoTask):
             "kp": servos.kp,
             "kd": servos.kd,
             "joint_damping": self.model.dof_damping[self.model.jnt_dofadr[servos.joints]],
-            "torque_limits": np.where(np.isfinite(servos.torque_limits), servos.torque_limits, None),  # type: ignore[call-overload]
+            "torque_limits": _finite_or_none(servos.torque_limits),
         }
         robot = {"joints": [names[joint] for joint in servos.joints]} | {k: v.tolist() for k, v in per_joint.items()}
         robot |= {"body": self.root, "body_name": self.robot.body_name, "axes": self.robot.axes().T.tolist()}
         robot |= {"start_qpos": self.init_qpos.tolist(), "gait_frequency": self.gait_frequency}
-        return super().hardware() | {"robot": robot | {"command_limits": self.commands.limits.T.tolist()}}
+        robot["command_limits"] = self.commands.limits.T.tolist()
+        return super().hardware() | {"control_limits": _finite_or_none(servos.limits).tolist(), "robot": robot}
 
     def scene(self) -> Scene:
         physics, (velocity, spin, *_) = self.physics, self._trunk()
@@ -315,3 +315,8 @@ class Joystick(JoystickRewards, MujocoTask):
         actual = [*velocity[0, :2].tolist(), float(spin[0, 2])]
         arrows = command_arrows(above, math.atan2(ahead[1], ahead[0]), self.commands.current[0].tolist(), actual)
         return super().scene()._replace(follow=self.root, arrows=arrows)
+
+
+def _finite_or_none(values: np.ndarray) -> np.ndarray:
+    """JSON has no infinity."""
+    return np.where(np.isfinite(values), values, np.array(None))

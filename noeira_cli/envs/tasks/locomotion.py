@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import mujoco
 import numpy as np
@@ -17,6 +17,7 @@ from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
 from noeira_cli.envs.robots.robot import Direction, Robot
 from noeira_cli.envs.robots.tree import BALL, FREE, HINGE
 from noeira_cli.envs.scene import Scene
+from noeira_cli.envs.spaces import box_within
 from noeira_cli.envs.tasks import locomotion_v1
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError
@@ -79,16 +80,16 @@ class Locomotion(MujocoTask):
         if self.robot is None:
             self.root, start, constants = locomotion_v1.choose(self.model, action_scale, SERVO_SCALE)
             height = start_height = float(start.xpos[self.root, 2])
-            low, high = constants["centre"] - constants["radius"], constants["centre"] + constants["radius"]
+            centre, radius = constants["centre"], constants["radius"]
+            self.action_space = Box((centre - radius).astype(np.float32), (centre + radius).astype(np.float32))
         else:
             self.root, start, height = self.robot.body, self.robot.home.start, self.robot.height
             start_height = height_of(start, self.robot.tree, self.robot.ground)
             low, high = _action_bounds(self.model, self.robot, action_scale)
-            centre = self.robot.home.controls.home
+            self.action_space, centre = box_within(low, high), self.robot.home.controls.home
             constants = {"centre": centre, "radius": np.maximum(high - centre, centre - low)}
             constants |= {"heading": self.robot.heading} | _observed(self.model, self.robot)
             constants["footprint"] = _footprint(self.model, self.robot)
-        self.action_space = Box(low.astype(np.float32), high.astype(np.float32))
         self.init_qpos.copy_(torch.tensor(start.qpos))
         constants["up"] = start.xmat[self.root, 6:]  # the world's z axis, as the robot at home sees it
         for name, value in constants.items():
@@ -140,6 +141,9 @@ class Locomotion(MujocoTask):
     def metrics(self) -> dict[str, Tensor]:
         """The terms of the reward."""
         return self._reward_terms.read()
+
+    def hardware(self) -> dict[str, Any]:
+        return super().hardware() | {"control_limits": self.model.actuator_ctrlrange.tolist()}
 
     def scene(self) -> Scene:
         return super().scene()._replace(follow=self.root)
