@@ -7,7 +7,15 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from noeira_cli.build.env import announce, check_task, evaluation_env, place, reference_copy, reference_env, stepping_device
+from noeira_cli.build.env import (
+    announce,
+    check_task,
+    evaluation_env,
+    place,
+    reference_copy,
+    reference_env,
+    stepping_device,
+)
 from noeira_cli.build.images import choose_network
 from noeira_cli.build.learner import build_learner
 from noeira_cli.build.memory import refuse_if_too_large

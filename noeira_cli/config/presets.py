@@ -24,7 +24,9 @@ def choose(asked: Any, model: Any) -> dict[str, Any]:
     """
     presets, text = _read_all(), str(model)
     if asked == "auto":
-        robot = text.removeprefix(MENAGERIE).partition("/")[0] if text.startswith(MENAGERIE) else PurePath(text).parent.name
+        robot = (
+            text.removeprefix(MENAGERIE).partition("/")[0] if text.startswith(MENAGERIE) else PurePath(text).parent.name
+        )
         asked = robot if robot in presets else None
     if asked is None:
         return {"preset": None}

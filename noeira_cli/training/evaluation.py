@@ -43,7 +43,10 @@ def run_episodes(
     obs, device = env.reset(derive_seed(seed, "evaluation")), getattr(policy, "device", None)
     countdown = Countdown("evaluating", episodes, "episodes", report)
     counting = torch.tensor(quota, device=env.device) > 0
-    with _counting_only(env, counting), stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None):
+    with (
+        _counting_only(env, counting),
+        stream(seed, "evaluation policy", device=device if isinstance(device, torch.device) else None),
+    ):
         while remaining:
             if watch is not None and not finished[0]:
                 watch()

@@ -108,6 +108,7 @@ def test_compiled_follows_eager_and_resumes_exactly(name):
 MUJOCO_JOBS = {name: [f"env={name}"] for name in ("half_cheetah", "hopper", "ant", "humanoid", "swimmer", "reacher")}
 MUJOCO_JOBS |= {name: [f"env={name}"] for name in ("inverted_pendulum", "inverted_double_pendulum")}
 MUJOCO_JOBS["a user's model"] = [f"env.model={ROOT / 'examples/quadruped/scene.xml'}", "env=locomotion"]
+MUJOCO_JOBS["joystick"] = ["env=joystick", "env.rough_height=0.03", "env.push_seconds=0.1", "env.command_seconds=0.1"]
 
 
 @needs_compiler

@@ -58,16 +58,16 @@ def load_model(path: str | Path) -> mujoco.MjModel:
     return model
 
 
-def load_spec(path: str | Path) -> mujoco.MjSpec:
-    """As `load_model`, but in the form that can be edited. It is known to compile, and to have actuators."""
+def load_spec(path: str | Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
+    """Load a model that has actuators in the form that can be edited, and compile it."""
     file = _model_file(path)
     with _loading(file):
         spec = mujoco.MjSpec.from_file(str(file.absolute()))
-        spec.compile()
+        model = spec.compile()
     if not spec.actuators:
         _refuse_urdf(file)
         raise UsageError(NO_ACTUATORS)
-    return spec
+    return spec, model
 
 
 def compile_spec(spec: mujoco.MjSpec) -> mujoco.MjModel:

@@ -8,12 +8,11 @@ import numpy as np
 
 from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.robot import Robot
-from noeira_cli.envs.robots.tree import name_of, names_of
+from noeira_cli.envs.robots.tree import names_of
 from noeira_cli.errors import UsageError, suggest
 
 _NEAR_GROUND = 0.04
 """As a share of the robot's height."""
-_SAME_SOLE = 0.005
 
 
 class Foot(NamedTuple):
@@ -29,14 +28,21 @@ def find_feet(model: mujoco.MjModel, robot: Robot, given: Sequence[str] | None) 
     """The geoms or bodies that `given` names, or else the limbs that touch the ground at home."""
     data, floors = robot.home.settled, ground_geoms(model)
     own = np.flatnonzero(np.isin(model.geom_bodyid, robot.tree.bodies) & colliding_geoms(model)).tolist()
-    gaps = {geom: min(mujoco.mj_geomDistance(model, data, geom, floor, 10, None) for floor in floors) for geom in own}
+    gaps = {
+        geom: min(mujoco.mj_geomDistance(model, data, geom, floor, 10, None) for floor in floors)
+        for geom in own
+        if len(floors)
+    }
+    if not gaps:
+        raise UsageError("The robot has no geom that collides with a floor. Give it feet, and its scene a plane.")
+    near = _NEAR_GROUND * robot.height
     if given is None:
         limbs: dict[int, list[int]] = {}
-        for geom in (geom for geom in own if gaps[geom] < _NEAR_GROUND * robot.height):
+        for geom in (geom for geom in own if gaps[geom] < np.clip(min(gaps.values()), 0, robot.height) + near):
             body = int(model.body_weldid[model.geom_bodyid[geom]])
             limb = next((other for other in limbs if other in _ancestors(model, body)), body)  # a toe joins its foot
             limbs.setdefault(limb, []).append(geom)
-        groups = {name_of(model, "body", body): geoms for body, geoms in limbs.items()}
+        groups = {_label(model, geoms, min(geoms, key=gaps.__getitem__)): geoms for geoms in limbs.values()}
         if model.body_weldid[robot.body] in limbs or len(groups) < 2:
             raise UsageError(
                 f"At home the robot rests on {', '.join(groups) or 'nothing'}, and not on two or more feet. "
@@ -49,11 +55,15 @@ def find_feet(model: mujoco.MjModel, robot: Robot, given: Sequence[str] | None) 
     feet = []
     for name, geoms in groups.items():
         lowest = min(gaps[geom] for geom in geoms)
-        sole = [geom for geom in geoms if gaps[geom] < lowest + _SAME_SOLE]
+        sole = [geom for geom in geoms if gaps[geom] < max(lowest, 0) + near]
         depths = [data.geom_xpos[geom, 2] - _ground_under(robot, data.geom_xpos[geom]) for geom in sole]
-        label = model.geom(sole[0]).name if len(sole) == 1 and given is None else ""
-        feet.append(Foot(label or name, sole, float(np.mean(depths)) - lowest))
+        feet.append(Foot(name, sole, float(np.mean(depths)) - lowest))
     return feet
+
+
+def _label(model: mujoco.MjModel, geoms: list[int], lowest: int) -> str:
+    body = int(model.geom_bodyid[lowest])
+    return (model.geom(lowest).name if len(geoms) == 1 else "") or model.body(body).name or f"body {body}"
 
 
 def _ground_under(robot: Robot, point: np.ndarray) -> float:

@@ -48,7 +48,11 @@ class Ground(nn.Module):
         if not planes:  # beyond the map's edge, the robot is then falling below the lowest ground
             planes = [np.array([min(layers[np.isfinite(layers)], default=0.0), 0, 0])]
         self.rows, self.columns = layers.shape[:2]
-        constants = {"planes": np.array(planes), "layers": layers.reshape(self.rows * self.columns, -1), "corner": corner}
+        constants = {
+            "planes": np.array(planes),
+            "layers": layers.reshape(self.rows * self.columns, -1),
+            "corner": corner,
+        }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
@@ -74,7 +78,10 @@ def _map(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> tuple
     low, high = (centres - reaches).min(0), (centres + reaches).max(0)
     cell = max(float((high - low)[:2].max()) / _MOST_CELLS, _FINEST_CELL)
     corner = low[:2] - cell  # the outermost cells are empty, and stand for everything beyond
-    xs, ys = (start + cell * (np.arange(np.ceil(size / cell) + 2) + 0.5) for start, size in zip(corner, (high - low)[:2], strict=True))
+    xs, ys = (
+        start + cell * (np.arange(np.ceil(size / cell) + 2) + 0.5)
+        for start, size in zip(corner, (high - low)[:2], strict=True)
+    )
     origins = np.stack(np.meshgrid(xs, ys, [high[2] + 1], indexing="ij"), axis=-1).reshape(-1, 3)
 
     seen = copy.copy(model)  # rays go by group, and pass through what is invisible

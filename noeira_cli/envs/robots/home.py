@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
-from noeira_cli.envs.robots.servos import Controls, held, measure_controls
+from noeira_cli.envs.robots.servos import Controls, held, measure_controls, set_controls
 from noeira_cli.envs.robots.tree import FREE, HINGE, SLIDE, Tree, find_named, name_of, names_of
 from noeira_cli.errors import UsageError
 
@@ -54,12 +54,9 @@ def find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str |
         low, high = model.actuator_ctrlrange.T
         targets = np.where(low < high, start.ctrl.clip(low, high), start.ctrl)
         controls = controls._replace(home=np.where(controls.is_servo, targets, controls.home))
-    start.ctrl[:] = controls.home
+    set_controls(model, start, controls.home)
     if not start.act.any():
         start.act[:] = held(model, start.qpos, controls.home).act
-    for actuator in np.flatnonzero(model.actuator_history[:, 0]):  # a delay would otherwise begin by passing on zeros
-        own = controls.home[model.actuator_ctrladr[actuator] :][: model.actuator_ctrlnum[actuator]]
-        mujoco.mj_initCtrlHistory(model, start, actuator, None, np.tile(own, (model.actuator_history[actuator, 0], 1)))
     mujoco.mj_forward(model, start)
 
     settled = mujoco.MjData(model)

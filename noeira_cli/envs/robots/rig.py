@@ -120,8 +120,8 @@ def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, fee
     geoms, floors, default = spec.geoms, ground_geoms(model).tolist(), mujoco.MjSpec().default.geom
     for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
         geoms[geom].contype, geoms[geom].conaffinity = int(geom in feet), 0
-    for geom in feet:
-        geoms[geom].condim, geoms[geom].margin, geoms[geom].solimp = 3, 0, default.solimp
+    for foot in feet:
+        geoms[foot].condim, geoms[foot].margin, geoms[foot].solimp = 3, 0, default.solimp
     for geom in floors:
         geoms[geom].conaffinity |= 1
     for pair in list(spec.pairs):

@@ -10,7 +10,7 @@ from noeira_cli.envs.physics.models import control_inputs, control_owners
 from noeira_cli.envs.robots.tree import HINGE, SLIDE
 
 _HOLD_SECONDS = 1.0
-"""Long enough for filters and delays to pass a control on."""
+"""Long enough for an actuator's other states, such as a motor's current, to settle."""
 _MOST_STEPS = 2_000
 _NUDGE = 0.01
 
@@ -59,13 +59,23 @@ def held(model: mujoco.MjModel, qpos: np.ndarray, ctrl: np.ndarray) -> mujoco.Mj
     integrators = np.flatnonzero(model.actuator_dyntype == mujoco.mjtDyn.mjDYN_INTEGRATOR)
     integrators = integrators[model.actuator_biasprm[integrators, 1] < 0]  # these hold their target in `act`
     data.act[model.actuator_actadr[integrators]] = data.actuator_length[model.actuator_outadr[integrators]]
-    data.ctrl[:] = ctrl
-    has_memory = model.na or model.nhistory
+    filters = np.isin(model.actuator_dyntype, (mujoco.mjtDyn.mjDYN_FILTER, mujoco.mjtDyn.mjDYN_FILTEREXACT))
+    data.act[(model.actuator_actadr + model.actuator_actnum - 1)[filters]] = ctrl[model.actuator_ctrladr[filters]]
+    set_controls(model, data, ctrl)
+    has_memory = model.na > filters.sum() + len(integrators)
     for _ in range(min(round(_HOLD_SECONDS / model.opt.timestep), _MOST_STEPS) if has_memory else 0):
         mujoco.mj_step(model, data)
         data.qpos[:], data.qvel[:] = qpos, 0
     mujoco.mj_forward(model, data)
     return data
+
+
+def set_controls(model: mujoco.MjModel, data: mujoco.MjData, ctrl: np.ndarray) -> None:
+    """Set the controls as if they had always been so. A delay would otherwise begin by passing on zeros."""
+    data.ctrl[:] = ctrl
+    for actuator in np.flatnonzero(model.actuator_history[:, 0]):
+        own = ctrl[model.actuator_ctrladr[actuator] :][: model.actuator_ctrlnum[actuator]]
+        mujoco.mj_initCtrlHistory(model, data, actuator, None, np.tile(own, (model.actuator_history[actuator, 0], 1)))
 
 
 def _at_rest(model: mujoco.MjModel, qpos: np.ndarray) -> mujoco.MjData:

@@ -15,6 +15,7 @@ from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
 from noeira_cli.envs.robots import rig
 from noeira_cli.envs.robots.feet import find_feet, gait_phases
+from noeira_cli.envs.robots.ground import ground_geoms
 from noeira_cli.envs.robots.robot import Direction, Robot
 from noeira_cli.envs.scene import Scene, command_arrows
 from noeira_cli.envs.spaces import ObservationGroups, box_within
@@ -27,7 +28,7 @@ from noeira_cli.ranges import NonNegative, NonNegativeSpan, Positive, Span
 QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
 _FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "geom_xpos", "actuator_force")
 _TOUCHING = 0.004
-"""A sole this near the ground is in contact."""
+"""A sole this near the ground is in contact, beyond any margins that the model gives them."""
 _FALLEN_HEIGHT = 0.4
 """As a share of the trunk's height at home."""
 _LEADING = "reward_"
@@ -86,8 +87,8 @@ class Joystick(JoystickRewards, MujocoTask):
         reward_floor: float | None = 0.0,
         reset_noise_scale: NonNegative = 0.1,
     ) -> None:
-        spec = load_spec(QUADRUPED if model is None else model)
-        self._servos = rig.fit_servos(spec, compile_spec(spec), kp, kd, joint_damping)
+        spec, given = load_spec(QUADRUPED if model is None else model)
+        self._servos = rig.fit_servos(spec, given, kp, kd, joint_damping)
         frame_skip = max(1, round(control_period / (timestep or spec.option.timestep)))
         spec.option.timestep = control_period / frame_skip
         level = compile_spec(spec)
@@ -105,6 +106,10 @@ class Joystick(JoystickRewards, MujocoTask):
         self.push_speed, self.push_chance = push_speed, min(1.0, self.dt / push_seconds)
         self.gait_frequency, self.reward_floor = gait_frequency, reward_floor
         self.min_uprightness = math.cos(min(max_tilt, math.pi))
+        margins = self.model.geom_margin
+        self.touching = _TOUCHING + float(
+            margins[[geom.id for geom in sole_specs]].max() + margins[ground_geoms(self.model)].max()
+        )
         self.weights = self._checked_weights(rewards)
 
         joints, home = self._servos.joints, robot.home.controls.home
@@ -135,7 +140,7 @@ class Joystick(JoystickRewards, MujocoTask):
         self.register_buffer("soles_before", torch.zeros(num_envs, len(found), 3))
         self.register_buffer("foot_speeds", torch.zeros(num_envs, len(found)))
         self.register_buffer("contacts", torch.zeros(num_envs, len(found), dtype=torch.bool))
-        names = ["speed_error", "yaw_error", SUCCESS, *(_LEADING + name for name in self.weights)]
+        names = ["speed_error", "yaw_error", "foot_lift", SUCCESS, *(_LEADING + name for name in self.weights)]
         self._metrics = StepValues(names, num_envs)
         boxes = {name: Box(-np.inf, np.inf, tuple(part.shape[1:])) for name, part in self.observe().items()}
         self.observation_space = ObservationGroups(boxes, critic_only=["truth"])
@@ -171,7 +176,7 @@ class Joystick(JoystickRewards, MujocoTask):
         for part in (self.commands, self.delay, self.noise):
             part.reset(mask)
         soles, heights = self._soles()
-        fresh = {"phase": torch.rand_like(self.phase), "soles_before": soles, "contacts": heights < _TOUCHING}
+        fresh = {"phase": torch.rand_like(self.phase), "soles_before": soles, "contacts": heights < self.touching}
         for name, value in (fresh | {"foot_speeds": torch.zeros_like(heights)}).items():
             setattr(self, name, torch.where(leading(mask, value), value, getattr(self, name)))
 
@@ -221,7 +226,9 @@ class Joystick(JoystickRewards, MujocoTask):
             "speed_error": (motion.velocity[:, :2] - motion.command[:, :2]).square().sum(1).sqrt(),
             "yaw_error": (motion.angular_velocity[:, 2] - motion.command[:, 2]).abs(),
         }
-        self._metrics.write(terms | errors | {SUCCESS: ~motion.fell})
+        at_top = motion.swing > 0.8  # with no such foot, the mean is NaN and so does not count
+        lift = (at_top * motion.foot_heights).sum(1) / at_top.sum(1)
+        self._metrics.write(terms | errors | {"foot_lift": lift, SUCCESS: ~motion.fell})
         self.commands.advance()
         self.noise.advance()
         reward = torch.stack(list(terms.values())).sum(0)
@@ -237,7 +244,7 @@ class Joystick(JoystickRewards, MujocoTask):
         """Describe the step just taken, and remember its feet for the next."""
         velocity, spin, gravity, height = self._trunk()
         (positions, speeds), (soles, foot_heights) = self._joints(), self._soles()
-        foot_velocities, contacts = (soles - self.soles_before) / self.dt, foot_heights < _TOUCHING
+        foot_velocities, contacts = (soles - self.soles_before) / self.dt, foot_heights < self.touching
         swing = torch.sin(2 * math.pi * (self.phase[:, None] + self.foot_phases))
         motion = Motion(
             command=self.commands.current,
@@ -261,7 +268,7 @@ class Joystick(JoystickRewards, MujocoTask):
         return motion
 
     def metrics(self) -> dict[str, Tensor]:
-        """The tracking errors, each weighted term of the reward, and `is_success` for a robot that has not fallen."""
+        """The tracking errors, a swinging foot's height, each weighted term, and `is_success` if it has not fallen."""
         return self._metrics.read()
 
     def shared_state_names(self) -> Collection[str]:
@@ -276,11 +283,12 @@ class Joystick(JoystickRewards, MujocoTask):
         swings = self.foot_phases.tolist()
         pairs = [" + ".join(n for n, own in zip(self._foot_names, swings, strict=True) if own == p) for p in (0, 0.5)]
         replaced = f"; {len(servos.replaced)} replace actuators of another kind" if servos.replaced else ""
+        gains = f"kp {span(servos.kp)} and kd {span(servos.kd)}"
         contacts = "only the feet collide, with the ground" if self.simplified else "the model's own contacts"
         return [
             *self.robot.choices(),
             f"feet: {', then '.join(pairs)} (env.feet)",
-            f"servos: {len(servos.joints)}, with kp {span(servos.kp)} and kd {span(servos.kd)} (env.kp, env.kd){replaced}",
+            f"servos: {len(servos.joints)}, with {gains} (env.kp, env.kd){replaced}",
             f"physics: {self.frame_skip} steps of {1e3 * period:.3g} ms (env.timestep); {contacts} (env.simplify)",
         ]
 
@@ -290,7 +298,7 @@ class Joystick(JoystickRewards, MujocoTask):
         return [
             *super().setup_warnings(),
             "The home action ends an episode: the robot falls with its servos held at home, so it must learn to "
-            "balance. If it should stand by itself, check env.keyframe and env.kp."
+            "balance. If it should stand by itself, check env.keyframe and env.kp.",
         ]
 
     def hardware(self) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class Locomotion(MujocoTask):
         if not self.healthy_z_range[0] < start_height < self.healthy_z_range[1] and terminate_when_unhealthy:
             raise UsageError(
                 f"The robot starts at height {start_height:.3g}, outside "
-                f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen the range."
+                f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen it."
             )
 
     def reset(self, mask: Tensor) -> None:
@@ -155,7 +155,7 @@ class Locomotion(MujocoTask):
         return [
             *self.robot.choices(),
             f"healthy: {low:.3g} to {high:.3g} m above the ground (env.healthy_z_range)",
-            f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0 (env.action_scale)",
+            f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0",
         ]
 
     def setup_warnings(self) -> list[str]:
