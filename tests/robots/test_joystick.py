@@ -124,7 +124,7 @@ def test_the_clock_runs_only_under_a_command():
     for _ in range(30):
         step = standing.step(home(standing))
     assert step.obs["clock"].abs().max() == 0
-    assert standing.task.metrics()["reward_gait"].item() == pytest.approx(1.5, abs=0.05)
+    assert standing.task.metrics()["reward_gait"].item() == pytest.approx(2.5, abs=0.08)
 
 
 @pytest.mark.parametrize("pose", [[0, 0, 0.6, 0.7, 0.7, 0, 0], [0, 0, 0.05, 1, 0, 0, 0]])

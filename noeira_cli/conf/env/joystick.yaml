@@ -45,7 +45,7 @@ reset_noise_scale: 0.1
 rewards:  # the weight of each term
   speed: 2.0
   turning: 1.0
-  gait: 1.5
+  gait: 2.5
   pose: 0.3
   tilt: -5.0
   height: -20.0

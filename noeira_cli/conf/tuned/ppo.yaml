@@ -32,16 +32,16 @@ tag:
   agent.ent_coef: 0.003
 joystick:
   total_steps: 6_000_000
-  env.num_envs: 256
+  env.num_envs: 512
   trainer.log_every: 100_000
   trainer.eval_every: 500_000
   trainer.eval_episodes: 64
   agent.bptt_horizon: 24
   agent.update_epochs: 5
   agent.learning_rate: 1e-3
-  agent.min_lr_ratio: 0.1
-  agent.gamma: 0.97
-  agent.ent_coef: 0.003
+  agent.min_lr_ratio: 0.03
+  agent.gamma: 0.98
+  agent.ent_coef: 0.005
   agent.initial_log_std: -1.1
   agent.max_grad_norm: 1.0
   network.hidden: [128, 128]
