@@ -12,20 +12,28 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
+    "SAC",
+    "Adam",
+    "Batch",
     "Group",
     "Joystick",
     "MujocoTask",
     "MultiAgentTask",
     "ObservationGroups",
+    "OffPolicyAgent",
     "RunError",
     "Task",
     "UsageError",
     "compute_advantage",
+    "ensemble",
     "evaluate",
+    "frozen_copy",
     "load_config",
     "load_policy",
     "make_env",
+    "polyak",
     "train",
+    "trainable",
 ]
 
 

@@ -10,7 +10,9 @@ import gymnasium
 import torch
 from omegaconf import DictConfig
 
+from noeira_cli.agents.base import OffPolicyAgent as OffPolicyAgent
 from noeira_cli.agents.ppo import compute_advantage as compute_advantage
+from noeira_cli.agents.sac import SAC as SAC
 from noeira_cli.build.env import place, ready_made, reference_env
 from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
 from noeira_cli.config import presets
@@ -29,7 +31,13 @@ from noeira_cli.envs.tasks.joystick import Joystick as Joystick
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware import devices
 from noeira_cli.networks.factory import Network
+from noeira_cli.networks.mlp import ensemble as ensemble
+from noeira_cli.networks.optim import Adam as Adam
+from noeira_cli.networks.optim import frozen_copy as frozen_copy
+from noeira_cli.networks.optim import polyak as polyak
+from noeira_cli.networks.optim import trainable as trainable
 from noeira_cli.ranges import Count, Device, Seed
+from noeira_cli.replay.uniform import Batch as Batch
 from noeira_cli.train import train as train
 from noeira_cli.training.evaluation import run_episodes
 from noeira_cli.training.policies import Acting

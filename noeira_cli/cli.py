@@ -14,13 +14,16 @@ COMMANDS = {
     "eval": "score a checkpoint, and film or watch it",
     "list": "show the environments, agents and experiments",
     "check-env": "check that a task is sound and stays on the GPU",
+    "check-agent": "check that your own agent compiles and resumes",
     "doctor": "find out why a GPU is not used",
-    "compare": "tabulate and plot runs, grouped by their settings",
+    "runs": "list runs, with their date, status and score",
+    "compare": "make the figure and the table that compare runs",
     "sync": "send a run's missing metrics to the remote server",
     "sweep": "search for the settings that learn best",
     "autotune": "find the sizes that fit, and the fastest settings",
     "profile": "show where an iteration's time goes",
     "export": "write a policy as ONNX, torch.export or flat weights",
+    "completion": "print the script for tab completion in bash or zsh",
 }
 
 HELP = """noeira: fast deep reinforcement learning from the command line
@@ -52,8 +55,10 @@ def _dispatch(arguments: list[str]) -> int:
     name, rest = (arguments or ["--help"])[0], arguments[1:]
     if name == "help" and rest:
         name, rest = rest[0], ["--help"]
+    if len(arguments) in (2, 3) and arguments[-2] in ("-sc", "--shell-completion"):  # as Hydra spells it
+        name, rest = "completion", [arguments[-1].removeprefix("install=")]
     if name in ("-h", "--help", "help"):
-        print(HELP.format(commands="\n".join(f"  {command:<11}{text}" for command, text in COMMANDS.items())))
+        print(HELP.format(commands="\n".join(f"  {command:<13}{text}" for command, text in COMMANDS.items())))
         return 0
     if name in ("-V", "--version"):
         print(f"noeira {__version__}")

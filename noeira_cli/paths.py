@@ -19,6 +19,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def is_auto(resume: object) -> bool:
+    """Whether this value of `resume=` means to start or continue, rather than naming a run whose folder is `auto`."""
+    return resume == "auto" and not Path("auto", "checkpoints").is_dir()
+
+
 def writable(key: str, path: Path) -> Path:
     """Create the parent folder of `path`, which the setting `key` names. Raises if the file cannot be written."""
     try:

@@ -86,8 +86,8 @@ class Agent(nn.Module, ABC):
     """Whether it puts `networks.cnn` before its other networks."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """The settings that shape its state, which a resumed run cannot change."""
-    metrics: tuple[str, ...]
-    """The names of the scalars that its updates return."""
+    metrics: tuple[str, ...] = ()
+    """The scalars, among those that its updates return, that end the run if they are not finite. All are logged."""
 
     def __init__(self, problem: Problem, networks: Networks) -> None:
         super().__init__()

@@ -84,7 +84,8 @@ class SAC(SoftActorCritic):
         polyak(self.targets, self.critics, self.tau)
         return logged | {"alpha": alpha}
 
-    def _update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+    def update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        """Take one step on the critics. Returns scalars to log, and each transition's `td_error`."""
         with torch.no_grad():
             next_action, next_log_prob = self.actor.sample(batch.next_obs)
             members = random_members(self.critic_count, self.target_critics, step.device)
@@ -94,7 +95,16 @@ class SAC(SoftActorCritic):
         self.critic_adam.minimise(loss, self._trained_as_critics(), self.critic_lr(step))
         return logged
 
-    def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+    def update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        """Take one step on the actor and the temperature. Returns scalars to log."""
         action, log_prob = self.actor.sample(obs)
         q = q_values(self.critics, obs, action)
         return self.step_actor(q.amin(0) if self.actor_q == "min" else q.mean(0), log_prob, alpha, step)
+
+    # Subclasses that were written for earlier releases override these two.
+
+    def _update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        return self.update_critics(batch, alpha, step)
+
+    def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        return self.update_actor(obs, alpha, step)

@@ -22,12 +22,14 @@ from noeira_cli.build.memory import refuse_if_too_large
 from noeira_cli.config.validate import Config, class_of
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.multi_agent import MultiAgentEnv
 from noeira_cli.envs.physics import backends
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, suggest
 from noeira_cli.hardware import crowding, devices, memory, threads
 from noeira_cli.networks.factory import Network
 from noeira_cli.randomness import stream
 from noeira_cli.report.display import Display
+from noeira_cli.training.best import row_key
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.learners.base import Learner
@@ -95,7 +97,10 @@ class EngineBuilder:
         learner = build_learner(config, env, self.network, self.device)
         self._warn_of_unused_settings(learner, env)
         self._describe_choices(learner)
-        return Engine(Collector(env, learner), self.settings, config["seed"], rank), eval_env
+        engine = Engine(Collector(env, learner), self.settings, config["seed"], rank)
+        if config.get("init_from"):
+            engine.random_until = 0
+        return engine, eval_env
 
     def _uses_masks(self, saved_spaces: dict[str, Any] | None) -> bool:
         """Decide whether to use a task's action masks, and say so."""
@@ -154,3 +159,17 @@ class EngineBuilder:
         agent_groups = learner.agents()[0].problem.groups
         if dropped := [group.name for group in env.observation_groups if group not in agent_groups]:
             warn(f"agent={agent} has no critic apart from its actor, so it is not given {' and '.join(dropped)}.")
+
+
+def refuse_unknown_best_by(config: Config, engine: Engine, has_callbacks: bool) -> None:
+    """Raise for a `trainer.best_by` that no row can hold. Callbacks and a user's agent may add any name."""
+    env, agents = engine.collector.env, engine.learner.agents()
+    names = ["eval_return", "eval_success_rate", "eval_std", "episode_return", "episode_length", "mean_reward"]
+    names += [*agents[0].metrics, *(f"eval_task/{name}" for name in env.metric_sums.names)]
+    best_by, is_open = (
+        engine.settings.best_by,
+        has_callbacks or not config["agent"]["_target_"].startswith("noeira_cli."),
+    )
+    if not (is_open or isinstance(env, MultiAgentEnv) or row_key(best_by, names)):
+        hint = suggest(best_by.lstrip("-"), [name.removeprefix("eval_task/") for name in names])
+        raise UsageError(f"trainer.best_by={best_by} is not a metric of this run. {hint}")

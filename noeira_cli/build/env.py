@@ -124,6 +124,7 @@ def _factory(env: Any) -> Any:
             raise UsageError(f"It cannot be copied ({cause}). Pass a function that builds it.") from None
 
     build.__name__ = name
+    build.original = env  # type: ignore[attr-defined]
     return build
 
 

@@ -16,6 +16,7 @@ from noeira_cli.build.env import reference_env
 from noeira_cli.build.goals import find_goals
 from noeira_cli.build.lineup import line_up
 from noeira_cli.config import policies
+from noeira_cli.config.arguments import explain_unknown_argument
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, built_in_class, class_arguments, class_of, validate_section
 from noeira_cli.envs import spaces
@@ -105,7 +106,11 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
             groups=spaces.groups_in(observations),
             inputs=inputs,
         )
-        agent = agent_class(problem, networks, **class_arguments("agent", config)).eval()
+        try:
+            agent = agent_class(problem, networks, **class_arguments("agent", config)).eval()
+        except TypeError as error:
+            explain_unknown_argument("agent", agent_class, error)
+            raise
         if problem.actor_observation_size < problem.observation_size and torch.get_default_device().type != "meta":
             _refuse_an_actor_that_sees_everything(agent, role)
     return agent

@@ -7,8 +7,8 @@ from typing import Any
 from noeira_cli.build.env import evaluation_env, place
 from noeira_cli.build.learner import Role, build_agent, roles_of
 from noeira_cli.build.lineup import line_up
-from noeira_cli.config import overrides, policies, stored
-from noeira_cli.config.validate import Config, built_in_class, validate_section
+from noeira_cli.config import overrides, stored
+from noeira_cli.config.validate import built_in_class, validate_section
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.lineup import Lineup
@@ -21,9 +21,7 @@ from noeira_cli.networks.factory import Network
 from noeira_cli.paths import user_path
 from noeira_cli.runs import store
 from noeira_cli.runs.trust import admit
-from noeira_cli.training.learners.base import Learner
-from noeira_cli.training.learners.team import TeamLearner
-from noeira_cli.training.policies import Acting, Policy, TeamPolicy
+from noeira_cli.training.policies import Acting, Policy, SampledPolicy, TeamPolicy
 from noeira_cli.yaml_files import unescaped
 
 _SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
@@ -37,6 +35,7 @@ class LoadedCheckpoint:
         opened.report_fallback(warn)
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         self.config = stored.apply(self.checkpoint["config"], arguments)
+        self.steps = opened.steps
         self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
         self._arguments, self._given = arguments, overrides.given(arguments)
 
@@ -53,17 +52,19 @@ class LoadedCheckpoint:
         state = self.checkpoint["state"]
         return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
-    def policy(self, network: Network | None = None) -> Acting:
-        """Rebuild the policy on the CPU. No task is needed, because the checkpoint holds the spaces."""
+    def policy(self, network: Network | None = None, sample: bool = False) -> Acting:
+        """Rebuild the policy on the CPU, from the checkpoint's spaces. With `sample`, it explores as in training."""
         self._check_sections("agent", *(["network"] if network is None else []))
         described = self.checkpoint["spaces"]
         masked, own = described.get("masked", False), described.get("own_observation")
         if (lineup := self.lineup()) is None:
             pair, own_space = spaces.pair_from_plain(described), own and spaces.from_plain(own)
-            policy: Acting = self._rebuild(Role(pair, self._time_limit, masked=masked, own_space=own_space), network)
+            policy: Acting = self._rebuild(
+                Role(pair, self._time_limit, masked=masked, own_space=own_space), network, sample
+            )
         else:
             roles = roles_of(lineup, self._time_limit, masked)
-            policy = TeamPolicy(lineup, [self._rebuild(role, network) for role in roles])
+            policy = TeamPolicy(lineup, [self._rebuild(role, network, sample) for role in roles])
         return policy.eval().requires_grad_(False)
 
     def described_task(self, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -93,11 +94,13 @@ class LoadedCheckpoint:
         lineup = self.lineup()
         if lineup is None:
             return self._state("learner.agent.")
+        if tag is None:
+            raise UsageError(f"{self.path} is from a task with many agents, and this task has one.")
         if tag not in lineup.tags:
             raise UsageError(f"{self.path} has no policy named {tag}. Its policies are {', '.join(lineup.tags)}.")
         return self._state(f"learner.policies.{lineup.tags.index(tag)}.agent.")
 
-    def _rebuild(self, role: Role, network: Network | None) -> Policy:
+    def _rebuild(self, role: Role, network: Network | None, sample: bool) -> Policy:
         # Use the saved `env` section: the agent's batch sizes were derived from the number of envs in training.
         agent = build_agent(self.config | {"env": self.checkpoint["config"]["env"]}, role, network)
         try:
@@ -106,6 +109,8 @@ class LoadedCheckpoint:
             raise UsageError(
                 f"The weights in {self.path} do not fit this network. Use the one it was trained with."
             ) from None
+        if sample:
+            return SampledPolicy(agent, *role.spaces, role.own_space, self.checkpoint["progress"]["steps"])
         return Policy(agent, *role.spaces, role.own_space)
 
     def env(self, episodes: int, warn: Callable[[str], None]) -> Env:
@@ -120,25 +125,6 @@ class LoadedCheckpoint:
             for line in MujocoTask.setup_warnings(env.task) if isinstance(env.task, MujocoTask) else ():
                 warn(line)
         return place(env, self.config["env"]["physics"], CPU, warn) if "env.physics" in self._given else env
-
-
-def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str], None]) -> None:
-    """Initialise each policy that has a `checkpoint` setting from the policy with the same tag in that checkpoint."""
-    for tag, entry in policies.entries(config["policies"]).items():
-        if entry.get("checkpoint"):
-            assert isinstance(learner, TeamLearner)
-            source, agent = LoadedCheckpoint(entry["checkpoint"], (), False, warn), learner.member(tag).agent
-            own, theirs = agent.learned_state(), source.agent_state(tag)
-            optimisers = tuple({name.partition(".")[0] + "." for name in agent.state_dict().keys() - own.keys()})
-            theirs = {name: tensor for name, tensor in theirs.items() if name in own or not name.startswith(optimisers)}
-            now, then = (policies.own_config(one, tag)["network"].get("activation") for one in (config, source.config))
-            differing = [k for k in own | theirs if k not in own or k not in theirs or own[k].shape != theirs[k].shape]
-            if differing or now != then:
-                raise UsageError(
-                    f"policies.{tag}.checkpoint: the policy in {source.path} does not fit this one, at "
-                    f"{differing[0] if differing else 'network.activation'}. Use the settings that it was trained with."
-                )
-            agent.load_state_dict(theirs, strict=False)
 
 
 def refuse_misfit(policy: Acting, env: Env) -> None:

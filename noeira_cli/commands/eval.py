@@ -7,6 +7,9 @@ Scores a policy with no exploration, on native MuJoCo.
   seed=0
   video=gait.mp4    film the first episode, as .mp4 or .gif; it needs no display
   render=true       play the first episode in MuJoCo's viewer
+  record=FILE.npz   write the episodes' transitions, which replay.preload reads
+  sample=true       explore as in training, rather than take the most likely action
+  kept=true         score each of the run's trainer.keep_every checkpoints; a glob such as step-*.pt does too
   json=true         print one JSON object, and nothing else
   trust=true        let the checkpoint import the task or network file that it names
   env.KEY=VALUE     change the task, or name it: env.task=my_task.py:MyTask
@@ -16,14 +19,17 @@ Scores a policy with no exploration, on native MuJoCo.
 
 import contextlib
 import functools
+import glob
 import json
+import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from noeira_cli.commands.flags import partition, read_options
 from noeira_cli.errors import RunError, UsageError, warn
-from noeira_cli.paths import user_path
+from noeira_cli.paths import user_path, writable
 from noeira_cli.ranges import Count, Device, Seed
 
 LISTED_EPISODES = 1_000
@@ -37,6 +43,9 @@ class Options:
     episodes: Count = 10
     seed: Seed = 0
     video: str | None = None
+    record: str | None = None
+    sample: bool = False
+    kept: bool = False
     render: bool = False
     json: bool = False
     trust: bool = False
@@ -51,30 +60,96 @@ def main(argv: list[str]) -> int:
     options = Options(**read_options([argument for argument in rest if argument not in groups], Options))
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
+    if several := _several(options):
+        return _score_all(several, changes, options)
+    _score_one(options.checkpoint, changes, options)
+    return 0
 
+
+def _several(options: Options) -> list[Path]:
+    """The checkpoints that `kept=true` or a glob stands for, oldest first. Empty for one checkpoint."""
+    from noeira_cli.runs.folder import find_runs, kept_checkpoints
+
+    path = user_path(options.checkpoint)
+    if options.kept:
+        found = [file for run in find_runs(path) for file in kept_checkpoints(run)]
+        if not found:
+            raise UsageError(f"{path} has no kept checkpoints. Train with trainer.keep_every=STEPS.")
+    else:
+        matches = [] if path.exists() else glob.glob(str(path))
+        found = sorted(map(Path, matches), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+    if found and (options.video or options.record or options.render):
+        raise UsageError("video=, record= and render= take one checkpoint. Name its file.")
+    return found
+
+
+def _score_all(files: list[Path], changes: list[str], options: Options) -> int:
+    from noeira_cli.report.display import score_text
+    from noeira_cli.report.tables import print_table
+
+    results = [_score_one(file, changes, options, quiet=True) for file in files]
+    if options.json:
+        print(json.dumps({"checkpoints": results}))
+    else:
+        rated = any("success_rate" in result for result in results)
+        rows = [
+            [
+                *(
+                    f"{one['steps']:,}",
+                    score_text(one["mean_return"], one["diverged"]),
+                    score_text(one["std_return"], 0),
+                ),
+                *[f"{one.get('success_rate', 0):.0%}"] * rated,
+                one["checkpoint"],
+            ]
+            for one in results
+        ]
+        print_table(["step", "mean return", "deviation", *["success"] * rated, "checkpoint"], rows)
+        print(
+            f"{options.episodes} episodes each, with {results[0]['actions']} actions and seed {options.seed}", *changes
+        )
+    if unscored := [result["checkpoint"] for result in results if result["mean_return"] is None]:
+        raise RunError(f"Every episode diverged for {', '.join(unscored)}, so there is no score.")
+    return 0
+
+
+def _score_one(checkpoint: str | Path, changes: list[str], options: Options, quiet: bool = False) -> dict[str, Any]:
+    """Play the episodes and, unless `quiet`, print the scores and write the files that were asked for."""
     from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
     from noeira_cli.config.validate import class_of
+    from noeira_cli.envs.multi_agent import MultiAgentEnv
     from noeira_cli.hardware import devices
+    from noeira_cli.replay import demonstrations
     from noeira_cli.report import video
     from noeira_cli.report.display import env_label, write_line
     from noeira_cli.training.evaluation import describe_divergence, run_episodes
+    from noeira_cli.training.recording import Recorder
 
     target = None if options.video is None else video.check_target(user_path(options.video))
+    if options.record is not None and not options.record.lower().endswith(".npz"):
+        raise UsageError(f"record={options.record} must end in .npz.")
+    record = options.record and writable("record", user_path(options.record))
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # a user's task may print
-        trained = LoadedCheckpoint(options.checkpoint, changes, options.trust, warn)
-        policy = trained.policy().to(devices.choose(options.device)[0])
+        trained = LoadedCheckpoint(checkpoint, changes, options.trust, warn)
+        policy = trained.policy(sample=options.sample).to(devices.choose(options.device)[0])
         env = stack.enter_context(contextlib.closing(trained.env(options.episodes, warn)))
         refuse_misfit(policy, env)
+        if record and isinstance(env, MultiAgentEnv):
+            raise UsageError("record= is for tasks with one agent. Drop it.")
+        recorder = Recorder(env) if record else None
         film = video.Film(env.task, target.suffix if target else None) if target or options.render else None
         watch = film.capture if film and (target or env.task.scene()) else None
         report = functools.partial(write_line, sys.stderr)
-        result = run_episodes(policy, env, options.episodes, options.seed, watch, report=report)
+        result = run_episodes(policy, env, options.episodes, options.seed, watch, report=report, recorder=recorder)
 
     steps = trained.checkpoint["progress"]["steps"]
     actions = "planned" if class_of("agent", trained.config).plans else "deterministic"
+    actions = "sampled" if options.sample else actions
+    result |= {"checkpoint": str(trained.path), "steps": steps, "actions": actions, "overrides": trained.overridden()}
+    if quiet:
+        return result
     if options.json:
-        about = {"checkpoint": str(trained.path), "steps": steps, "actions": actions, "overrides": trained.overridden()}
-        print(json.dumps(result | about))
+        print(json.dumps(result))
     else:
         print(f"{trained.config['agent']['name']} on {env_label(trained.config)}, step {steps:,} ({trained.path})")
         if changes:
@@ -82,6 +157,12 @@ def main(argv: list[str]) -> int:
         if result["mean_return"] is not None:
             _print_scores(result, options, actions)
     sys.stdout.flush()
+    if record and recorder:
+        try:
+            demonstrations.write(record, arrays := recorder.arrays())
+        except OSError as error:
+            raise RunError(f"{record} could not be written ({error.strerror}).") from None
+        print(f"{len(arrays['reward']):,} transitions: {record}", file=sys.stderr if options.json else sys.stdout)
     try:
         if film and target:
             print(f"filming {result['lengths'][0]:,} steps ...", file=sys.stderr, flush=True)
@@ -95,7 +176,7 @@ def main(argv: list[str]) -> int:
         raise RunError(describe_divergence(result["diverged"], options.episodes))
     if result["diverged"]:
         warn(describe_divergence(result["diverged"], options.episodes))
-    return 0
+    return result
 
 
 def _print_scores(result: dict[str, Any], options: Options, actions: str) -> None:

@@ -1,6 +1,7 @@
 """Parsing that the commands share."""
 
 import argparse
+import re
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Parser(argparse.ArgumentParser):
             )
         from noeira_cli.config.sources import Sources
 
+        if "resume=auto" in flags.arguments and any(re.match(r"[\w.+]*dir=.*\$\{now:", one) for one in flags.arguments):
+            raise UsageError("resume=auto needs a folder that every attempt finds, so its name cannot hold ${now:...}.")
         flags.arguments = [_as_run_dir(argument) for argument in flags.arguments]
         folder, name = flags.config_dir and user_path(flags.config_dir), flags.config_name
         if folder is not None and folder.is_file():
@@ -51,13 +54,15 @@ class Parser(argparse.ArgumentParser):
 
 
 def _as_run_dir(argument: str) -> str:
-    """Rewrite `hydra.run.dir=` or `hydra.sweep.dir=` as `run_dir=`, and return any other argument unchanged."""
+    """Rewrite `hydra.run.dir=` or `hydra.sweep.dir=` as `run_dir=`, and fix the time in its name."""
+    from noeira_cli.config.habits import at_this_moment
+
     key, _, value = argument.lstrip("+").partition("=")
-    if key not in ("hydra.run.dir", "hydra.sweep.dir"):
+    if key not in ("run_dir", "hydra.run.dir", "hydra.sweep.dir"):
         return argument
-    if "${" in value:
-        raise UsageError(f"{key} is taken as run_dir, which is plain text. Give a folder with no ${{...}} in it.")
-    return f"run_dir={value}"
+    if key != "run_dir" and (other := re.search(r"\$\{(?!now:|hydra:runtime\.cwd\})[\w.]+:[^}]*\}", value)):
+        raise UsageError(f"{key} takes ${{SETTING}}, ${{now:FORMAT}} and ${{hydra:runtime.cwd}}, and not {other[0]}.")
+    return f"run_dir={at_this_moment(value)}"
 
 
 def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = "") -> dict[str, Any]:
@@ -76,6 +81,11 @@ def read_options(argv: Sequence[str], spec: Callable[..., Any], prefix: str = ""
             parsed = overrides.parse(argument)
             given[key] = value if parsed.is_sweep_override() else parsed.value()
     return check_arguments(prefix.rstrip("."), given, spec)
+
+
+def as_list(value: Any) -> list[str]:
+    """A setting that is a list of words, one word or null, as a list of text."""
+    return [str(one) for one in value] if isinstance(value, list | tuple) else [] if value is None else [str(value)]
 
 
 def partition(argv: Sequence[str], *prefixes: str) -> tuple[list[str], list[str]]:

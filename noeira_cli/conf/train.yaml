@@ -16,5 +16,9 @@ total_steps: 600_000  # like every count of steps, summed over all environments
 tuned: auto  # the entry to take from that table: auto for the env's, a task's name, or null for only its `default`
 policies: null  # with many agents: each policy's tag and its agents; null: one for each of the task's groups
 run_dir: null  # a new folder under outputs/
-resume: null  # a run folder or a checkpoint file
+resume: null  # a run folder or a checkpoint file; auto: start or continue the run in run_dir
+init_from: null  # a run or a checkpoint whose weights and normalisers a new run starts from
+name: null  # these three are for noeira runs, noeira compare and the trackers
+tags: []
+note: null
 trust: false  # whether a resumed checkpoint may import the code that it names

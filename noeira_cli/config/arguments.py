@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -49,12 +50,32 @@ def check_arguments(
     for name, parameter in named.items():
         if given.get(name, MISSING if parameter.default is parameter.empty else None) == MISSING:
             raise MissingError(f"{prefix}{name} has no value. Add {prefix}{name}=... to the command.")
-    constructs = inspect.isclass(target) and not issubclass(target, tuple)  # a NamedTuple annotates its class
-    try:
-        kinds = typing.get_type_hints(target.__init__ if constructs else target, include_extras=True)
-    except (NameError, TypeError):  # a user's annotations need not resolve
-        kinds = {}
+    kinds = _annotations(target)
     return {key: check_value(f"{prefix}{key}", value, kinds.get(key, Any)) for key, value in given.items()}
+
+
+def _annotations(target: Callable[..., Any]) -> dict[str, Any]:
+    """The types of its arguments. A constructor that takes **kwargs is taken to pass them on to its parent's."""
+    constructs = inspect.isclass(target) and not issubclass(target, tuple)  # a NamedTuple annotates its class
+    chain = [vars(one)["__init__"] for one in target.__mro__ if "__init__" in vars(one)] if constructs else [target]  # type: ignore[attr-defined]
+    kinds: dict[str, Any] = {}
+    for function in chain:
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+        except (NameError, TypeError):  # a user's annotations need not resolve
+            hints = {}
+        parameters = inspect.signature(function).parameters
+        kinds = {name: hints.get(name, Any) for name in parameters} | kinds
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+            break
+    return kinds
+
+
+def explain_unknown_argument(section: str, target: type, error: TypeError) -> None:
+    """Raise UsageError if a constructor failed because its **kwargs passed on a key that no parent takes."""
+    if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+        hint = suggest(unknown[1], _annotations(target), f"{section}.")
+        raise UsageError(f"There is no setting {section}.{unknown[1]}: {error}. {hint}") from None
 
 
 def check_value(key: str, value: Any, kind: Any) -> Any:

@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import hydra_block, overrides
+from noeira_cli.config.habits import fill_in_hydras_values, folder_name, referred_to
 from noeira_cli.config.hydra_block import HydraBlock
 from noeira_cli.config.sources import (
     GROUPS,
@@ -33,6 +34,7 @@ from noeira_cli.config.sources import (
     with_group_choices,
 )
 from noeira_cli.config.tuned import Layer, tune
+from noeira_cli.config.validate import TOP_LEVEL_KEYS
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import read_text
 from noeira_cli.paths import CONF, user_path
@@ -76,7 +78,22 @@ def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
         arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
     if sources.primary() == PRIMARY and not keys & {"network", "experiment"}:
         arguments = [*[f"network={name}" for key, name in _IMPLIED_NETWORKS.items() if key in keys][:1], *arguments]
-    return overrides.for_hydra(arguments, {*GROUPS, *make_hydra(sources).config_loader.list_groups("")})
+    loader = make_hydra(sources).config_loader
+    own_groups = set(loader.list_groups("")) - {*GROUPS, "hydra", "tuned", "preset", "search"}
+    lines = overrides.for_hydra(arguments, {*GROUPS, *loader.list_groups("")} - {"preset"})
+    return [
+        "+" * (line.partition("=")[0] in own_groups and not _is_listed(line, loader, sources)) + line for line in lines
+    ]
+
+
+def _is_listed(choice: str, loader: Any, sources: Sources) -> bool:
+    """Whether the main file's defaults list has the group of `GROUP=OPTION`. If not, Hydra needs a + before it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            loader.compute_defaults_list(sources.primary(), [choice], RunMode.MULTIRUN)
+    except HydraException as error:
+        return "No match in the defaults list" not in str(error)
+    return True
 
 
 def _register_experiment_file(argument: str) -> str:
@@ -138,6 +155,7 @@ def _compose(arguments: Sequence[str], sources: Sources, mode: RunMode) -> tuple
     entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode)
     with plain_errors(sources):
         config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, mode)
+        fill_in_hydras_values(config)
     return entry, HydraBlock(config, hydra_settings)
 
 
@@ -153,10 +171,28 @@ def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     with open_dict(config), plain_errors(sources):
         if "agent" in config.hydra.runtime.choices or entry:  # a run's own config.yaml keeps the entry that it names
             config.tuned = entry
-        if folder := "run_dir" not in overrides.given(arguments) and block.folder("run"):
+        given = overrides.given(arguments)
+        if "${" in given.get("run_dir", ""):
+            config.run_dir = literal(folder_name(given["run_dir"], config))
+        elif folder := "run_dir" not in given and block.folder("run"):
             config.run_dir = literal(folder)
+        in_folder = referred_to([given.get("run_dir"), *block.settings.values()])
         del config["hydra"]
+        _drop_idle_helpers(config, in_folder, given, arguments, sources)
     return config
+
+
+def _drop_idle_helpers(
+    config: DictConfig, in_folder: set[str], given: dict[str, str], arguments: Sequence[str], sources: Sources
+) -> None:
+    """Remove the helper keys that only name the folder, or whose every use an argument has replaced."""
+    idle = set(map(str, config)) - TOP_LEVEL_KEYS - referred_to([OmegaConf.to_container(config)])
+    if idle:
+        lines = hydra_overrides([one for one in arguments if overrides.split(one)[0] != "tuned"], sources)
+        layers = _read_layers(lines, given, sources, RunMode.RUN)[0]
+        replaced = referred_to(layer.settings for layer in layers) - {key.partition(".")[0] for key in given}
+        for key in idle & (in_folder | replaced):
+            del config[key]
 
 
 @contextmanager

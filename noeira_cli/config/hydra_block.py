@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.nesting import refuse_runaway_interpolations
+from noeira_cli.paths import is_auto
 
 _HONOURED = re.compile(
     r"hydra/(launcher|sweeper)|hydra\.(run\.dir|sweep\.dir|mode|searchpath|sweeper\.params(\..+)?|launcher\..+)"
@@ -68,5 +69,7 @@ class HydraBlock:
         """The resolved `run.dir` or `sweep.dir`, as `kind` is run or sweep. None unless the user set it."""
         if f"hydra.{kind}.dir" not in self.settings:
             return None
+        if is_auto(self.config.get("resume")) and "${now:" in str(self.settings[f"hydra.{kind}.dir"]):
+            raise UsageError(f"resume=auto needs a folder that every attempt finds, but hydra.{kind}.dir has the time.")
         refuse_runaway_interpolations(OmegaConf.to_container(self.config))
         return str(self.config.hydra[kind].dir or "") or None

@@ -16,12 +16,11 @@ def assemble(arguments: Sequence[str], sources: Sources) -> DictConfig:
     """Build the config for the arguments: composed from the YAML groups, or with `resume=` taken from a saved run."""
     if isinstance(arguments, str):
         raise UsageError('Give the settings as a list, like ["env=hopper", "seed=1"].')
-    source = dict(overrides.split(argument) for argument in arguments).get("resume", "null")
-    if source == "":
-        raise UsageError("resume= needs a run folder or a checkpoint file.")
-    if source == "null":
+    if (source := overrides.resumed_run(arguments)) is None:
         return compose(arguments, sources)
-    return stored.for_resume(user_path(overrides.unquote(source)), arguments, sources)
+    if not source:
+        raise UsageError("resume= needs a run folder or a checkpoint file.")
+    return stored.for_resume(user_path(source), arguments, sources)
 
 
 def resolve(arguments: Sequence[str], sources: Sources) -> Config:

@@ -3,19 +3,21 @@
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from noeira_cli.errors import UsageError
 from noeira_cli.nesting import MAX_DEPTH, refuse_oversized
+from noeira_cli.paths import is_auto
 from noeira_cli.yaml_files import literal
 
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
+    | {"init_from", "replay.preload", "agent._target_", "note"}
 )
 """Keys whose value is taken literally, so that a path needs only the shell's quoting."""
 
@@ -44,6 +46,12 @@ def given(arguments: Sequence[str]) -> dict[str, str]:
     return {key: unquote(value) for key, value in map(split, arguments)}
 
 
+def resumed_run(arguments: Sequence[str]) -> str | None:
+    """The saved run whose settings these arguments change, if they name one with `resume=`."""
+    source = given(arguments).get("resume", "null")
+    return None if source == "null" or is_auto(source) else source
+
+
 def unquote(value: str) -> str:
     """Strip one pair of quotes, which a user may have added for Hydra."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
@@ -52,7 +60,8 @@ def unquote(value: str) -> str:
 def parse(argument: str) -> Override:
     """Parse one argument with Hydra's grammar, first quoting the value of a key that takes literal text."""
     key, value = split(argument)
-    if _is_text(key) and value not in ("null", ""):
+    is_name = key == "name" and "${" not in value and not re.fullmatch(r"[\w.-]+(,[\w.-]+)+", value)  # else it may vary
+    if (_is_text(key) or is_name) and value not in ("null", ""):
         quoted = QuotedString(literal(unquote(value)), Quote.single).with_quotes()
         argument = f"{argument.partition('=')[0]}={quoted}"
     try:
@@ -96,9 +105,12 @@ def _several_values_message(argument: str) -> str:
     return f"{argument} names several values. {one}For a sweep with one run for each value, add -m."
 
 
-def choices(arguments: Sequence[str]) -> list[list[str]]:
-    """For each of a multirun's arguments, list the arguments that it stands for. Each combination is a job."""
-    each = [_choices(argument) for argument in arguments]
+def choices(arguments: Sequence[str], options: Callable[[str], Iterable[str]] = lambda group: ()) -> list[list[str]]:
+    """For each of a multirun's arguments, list the arguments that it stands for. Each combination is a job.
+
+    `options` lists a group's choices, for `glob()`.
+    """
+    each = [_choices(argument, options) for argument in arguments]
     _refuse_too_many(math.prod(map(len, each)), "These values")
     return each
 
@@ -111,15 +123,25 @@ def _refuse_too_many(jobs: float, what: str) -> None:
         )
 
 
-def _choices(argument: str) -> list[str]:
+def _choices(argument: str, options: Callable[[str], Iterable[str]]) -> list[str]:
     key, value = split(argument)
     if _is_text(key) or names_a_file(key, value):
         # A comma sweeps a path only where every part exists and the whole does not.
         parts = value.split(",")
-        paths = [part.rpartition(":")[0] for part in parts] if key in ("env.task", "network._target_") else parts
-        swept = key == "env.id" or (key != "run_dir" and all(map(os.path.exists, paths)) and not os.path.exists(value))
+        paths = [part.rpartition(":")[0] for part in parts] if key.endswith((".task", "._target_")) else parts
+        swept = key == "env.id" or (
+            key == "agent._target_" and len(parts) > 1 and not os.path.exists(value.rpartition(":")[0])
+        )
+        swept = swept or (
+            key not in ("run_dir", "note") and all(map(os.path.exists, paths)) and not os.path.exists(value)
+        )
         return [f"{key}={part}" for part in parts] if swept else [argument]
     override = parse(argument)
+    if isinstance(pattern := override.value(), Glob):
+        if not (matches := pattern.filter(known := list(options(key)))):
+            among = f"Its choices are {', '.join(known)}." if known else f"glob() is for groups, and {key} is not one."
+            raise UsageError(f"{argument} matches nothing. {among}")
+        return [f"{argument.partition('=')[0]}={name}" for name in matches]
     try:
         if isinstance(sweep := override.value(), RangeSweep):  # counted first, since listing it may take hours
             _refuse_too_many((sweep.stop - sweep.start) / sweep.step, argument)  # type: ignore[operator]

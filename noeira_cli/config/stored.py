@@ -13,7 +13,8 @@ from noeira_cli import yaml_files
 from noeira_cli.config import overrides
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import GROUPS, Sources
-from noeira_cli.config.validate import Config, class_of, to_plain
+from noeira_cli.config.tuned import CNN_FOR_IMAGES
+from noeira_cli.config.validate import Config, built_in_class, class_of, to_plain
 from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.report.display import typed
 from noeira_cli.runs import store, trust
@@ -22,9 +23,9 @@ from noeira_cli.training.settings import Settings
 from noeira_cli.yaml_files import flatten, leaves
 
 _MAY_CHANGE = re.compile(
-    r"total_steps|device|run_dir|resume|trust|logger\..*|trainer\.(?!learning_starts|processes|action_masks).*"
+    r"total_steps|device|run_dir|resume|trust|name|tags|note|logger\..*|trainer\.(?!learning_starts|processes|action_masks).*"
     r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
-    r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
+    r"|replay\.(reward|preload)|policies\.[\w-]+\.(frozen|agent\..*)"
 )
 
 
@@ -67,6 +68,15 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
         config["logger"] = to_plain(composed).get("logger")
     config = apply(config, [argument for argument in arguments if overrides.split(argument)[0].startswith("logger.")])
     return OmegaConf.create(yaml_files.literal(config))
+
+
+def with_first_choices(config: Config, saved: Config) -> Config:
+    """For `resume=auto`: add to the command's config what the run chose by itself when it began."""
+    if saved["network"]["name"] == "cnn" and config["network"]["_target_"] == built_in_class("network", "mlp"):
+        return config | {"network": saved["network"]} if config["network"].get(CNN_FOR_IMAGES, True) else config
+    if CNN_FOR_IMAGES not in saved["network"]:
+        return config | {"network": {key: value for key, value in config["network"].items() if key != CNN_FOR_IMAGES}}
+    return config
 
 
 def _with_later_changes(saved: Config, folder: Path) -> Config:

@@ -15,6 +15,7 @@ from noeira_cli.agents.base import Agent
 from noeira_cli.agents.flashsac import FlashNetwork, FlashSAC
 from noeira_cli.config import policies
 from noeira_cli.config.arguments import MISSING, check_arguments, check_value
+from noeira_cli.config.habits import referred_to
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
 from noeira_cli.envs.hosted.task import HostedTask
@@ -27,7 +28,7 @@ from noeira_cli.errors import MissingError, UsageError, suggest
 from noeira_cli.nesting import refuse_runaway_interpolations
 from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.world_model import WorldModel
-from noeira_cli.paths import user_path
+from noeira_cli.paths import is_auto, user_path
 from noeira_cli.ranges import Count, Device, Range, Seed
 from noeira_cli.replay.base import Replay
 from noeira_cli.replay.hindsight import HindsightReplay
@@ -69,6 +70,13 @@ class _TopLevel:
     resume: str | None = None
     trust: bool = False
     tuned: str | None = None
+    init_from: str | None = None
+    name: str | int | float | None = None
+    tags: Sequence[str | int | float] | str | None = None
+    note: str | int | float | None = None
+
+
+TOP_LEVEL_KEYS = frozenset(_TopLevel.__annotations__)
 
 
 _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
@@ -87,6 +95,8 @@ def class_arguments(section: str, config: Config) -> dict[str, Any]:
     own = {"name", CNN_FOR_IMAGES, PARTS[section][0], *_OWN_KEYS.get(section, {})}
     if section == "env":
         own |= _robot_keys(config)
+    if section == "replay" and reads_preload(config):
+        own.add("preload")
     return {key: value for key, value in config[section].items() if key not in own}
 
 
@@ -97,6 +107,11 @@ def _robot_keys(config: Config) -> set[str]:
     task = class_of("env", config)
     offered = {key for key, base in (("randomize", MujocoTask), ("preset", Joystick)) if issubclass(task, base)}
     return given & offered - inspect.signature(task).parameters.keys()
+
+
+def reads_preload(config: Config) -> bool:
+    """Whether `replay.preload` is given, and is noeira's to read rather than an argument of a user's replay."""
+    return "preload" in config["replay"] and "preload" not in inspect.signature(class_of("replay", config)).parameters
 
 
 def randomised_ranges(config: Config) -> dict[str, Any]:
@@ -121,11 +136,13 @@ def class_of(section: str, config: Config) -> Any:
 
 
 def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
-    """Copy a config into plain dicts and lists, resolving its interpolations."""
+    """Copy a config into plain dicts and lists, resolving its interpolations and then dropping their helper keys."""
     try:
         tree = OmegaConf.create(config)  # type: ignore[arg-type]
-        refuse_runaway_interpolations(OmegaConf.to_container(tree))
-        return OmegaConf.to_container(tree, resolve=True)  # type: ignore[return-value]
+        refuse_runaway_interpolations(raw := OmegaConf.to_container(tree))
+        plain: Any = OmegaConf.to_container(tree, resolve=True)
+        helpers = referred_to([raw]) - TOP_LEVEL_KEYS
+        return {key: value for key, value in plain.items() if key not in helpers}
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
@@ -142,9 +159,28 @@ def validate(given: Config) -> Config:
     config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
     config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config["logger"] or {}).items()}
     config["policies"] = policies.entries(config["policies"]) or None
+    _settle_labels(config)
     _refuse_mismatched_parts(config)
     _refuse_contradictions(config)
     return config
+
+
+def _settle_labels(config: Config) -> None:
+    """Make the run's labels text and `init_from` absolute. A new run of a user's agent takes its class's name."""
+    config |= {key: str(config[key]) for key in ("name", "note") if config[key] is not None}
+    tags = config["tags"] or []
+    config["tags"] = list(dict.fromkeys(map(str, [tags] if isinstance(tags, str) else tags)))
+    if config["init_from"] is not None:
+        if not config["init_from"]:
+            raise UsageError("init_from= needs a run folder or a checkpoint file.")
+        config["init_from"] = str(user_path(config["init_from"]).absolute())
+    agent, is_new = config["agent"], not config["resume"] or is_auto(config["resume"])
+    if (
+        is_new
+        and not agent["_target_"].startswith("noeira_cli.")
+        and agent["name"] in ("agent", *Sources().files("agent"))
+    ):
+        agent["name"] = imports.split(agent["_target_"])[1].lower()
 
 
 def validate_section(section: str, config: Config) -> dict[str, Any]:
@@ -163,7 +199,13 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
         return checked
     if section == "env":
         randomised_ranges(config)
-    also = [*own, "randomize"] if issubclass(class_of(section, config), MujocoTask) else own
+    if section == "replay" and reads_preload(config) and check_value("replay.preload", checked["preload"], str | None):
+        checked["preload"] = str(user_path(checked["preload"]).absolute())
+    also = [
+        *own,
+        *["randomize"] * issubclass(class_of(section, config), MujocoTask),
+        *["preload"] * (section == "replay"),
+    ]
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
     _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = imports.absolute(checked[key])
@@ -209,7 +251,8 @@ def _refuse_stray_keys(config: Config) -> None:
             nested = flatten({name: config[name] for name in known if isinstance(config.get(name), dict)})
             inner = [path for path in nested if re.search(rf"[._]{re.escape(str(key))}$", path)]
             hint = f"Did you mean {' or '.join(inner)}?" if inner else suggest(str(key), [*known, "experiment"])
-            raise UsageError(f"There is no setting or group named {key}. {hint}")
+            helper = f"A key of your own must be used, as ${{{key}}}."
+            raise UsageError(f"There is no setting or group named {key}. {hint} {helper}")
 
 
 def _refuse_mismatched_parts(config: Config) -> None:

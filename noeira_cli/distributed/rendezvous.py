@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from noeira_cli import processes
 from noeira_cli.distributed.ranks import Ranks, under_torchrun
-from noeira_cli.distributed.watchdog import START_TIMEOUT, Watchdog
+from noeira_cli.distributed.watchdog import START_TIMEOUT, Watchdog, attempt_prefix
 from noeira_cli.errors import UsageError
 
 # Followers wait this long for the leader to evaluate or save. The watchdog, not this limit, finds a lost rank.
@@ -50,7 +50,7 @@ def joined(size: int, follower_module: str = "", threads: int = 1) -> Iterator[R
                 stack.callback(processes.end, children[-1], grace_seconds=5)
         watchdog = Watchdog(rank, size, address, port, children)
         stack.callback(watchdog.close)
-        group_store = dist.PrefixStore("group", store)
+        group_store = dist.PrefixStore(f"{attempt_prefix()}/group", store)
         dist.init_process_group("gloo", store=group_store, rank=rank, world_size=size, timeout=PATIENCE)
         stack.callback(dist.destroy_process_group)
         ranks = Ranks(rank, size, watchdog)

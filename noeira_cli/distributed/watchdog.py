@@ -23,6 +23,11 @@ FROZEN_SECONDS = SILENT_SECONDS + 2 * GRACE_SECONDS
 START_TIMEOUT = datetime.timedelta(minutes=5)
 
 
+def attempt_prefix() -> str:
+    """This attempt's part of the ranks' store. torchrun keeps that across restarts, with dead ranks' keys in it."""
+    return f"noeira/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+
+
 class Watchdog:
     """Sends a heartbeat through the ranks' key-value store, and listens for the others' heartbeats and errors.
 
@@ -38,9 +43,8 @@ class Watchdog:
         self.cause: str | None = None
         self.on_failure: Callable[[str], object] = lambda cause: None
         self._explained: BaseException = RunError()
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         client = dist.TCPStore(address, port, timeout=datetime.timedelta(seconds=SILENT_SECONDS))
-        self._store = dist.PrefixStore(f"noeira/{attempt}", client)
+        self._store = dist.PrefixStore(attempt_prefix(), client)
         self._ended, self._found = threading.Event(), threading.Event()
         # A call to the store blocks while its host is silent, so the deadline is kept by another thread.
         self._heartbeats = dict.fromkeys(range(size), (0, time.monotonic()))

@@ -1,7 +1,7 @@
 """`Task`, the base class that defines an environment's dynamics, rewards and observations."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.errors import UsageError
+from noeira_cli.fingerprints import Fingerprint
 
 if TYPE_CHECKING:
     from noeira_cli.envs.scene import Scene
@@ -49,6 +50,15 @@ class Task(nn.Module):
     """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
     own_observation_space: Space | None = None
     """For a task that flattens another library's observations: their space."""
+    constructed_with: dict[str, str]
+    """A description of its constructor's arguments, by which runs that were given tasks in Python are told apart."""
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        task, given = super().__new__(cls), Fingerprint()
+        for name, value in (*enumerate(arguments), *named.items()):
+            given.add(f"env.{name}", value)
+        vars(task)["constructed_with"] = given.values
+        return task
 
     def reset(self, mask: Tensor) -> None:
         """Draw new start states where `mask` is true, and leave the others alone."""

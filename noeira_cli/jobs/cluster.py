@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from noeira_cli import yaml_files
 from noeira_cli.config.compose import plain_errors
@@ -59,9 +59,12 @@ class Launcher:
         if block.launcher not in _CLUSTERS:
             raise UsageError(f"The launcher {block.launcher} is not supported. Use submitit_slurm, or jobs=N here.")
         self.cluster, self.hydra = _CLUSTERS[block.launcher], block.config.hydra
-        if self.cluster == "slurm" and "hydra.launcher.max_num_timeout" not in block.settings:
-            self.hydra.launcher.max_num_timeout = self.hydra.launcher.max_num_timeout or TIMEOUTS
-        if self.hydra.launcher.nodes * self.hydra.launcher.tasks_per_node > 1:
+        launcher = self.hydra.launcher
+        with open_dict(launcher):  # a saved launcher file need not extend the plugin's own
+            launcher.setdefault("submitit_folder", "${hydra.sweep.dir}/.submitit/%j")
+            if self.cluster == "slurm" and "hydra.launcher.max_num_timeout" not in block.settings:
+                launcher.max_num_timeout = launcher.get("max_num_timeout") or TIMEOUTS
+        if launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1) > 1:
             raise UsageError(
                 "A job is one task on one node. For several GPUs there, add trainer.processes=N to "
                 "hydra.launcher.gpus_per_node=N. Across nodes, use torchrun."

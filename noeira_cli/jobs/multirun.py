@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import os
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from noeira_cli.errors import RunError, UsageError
 from noeira_cli.hardware import devices
 from noeira_cli.jobs.pool import Pool
 from noeira_cli.jobs.request import Request
-from noeira_cli.paths import user_path
+from noeira_cli.paths import is_auto, user_path
 from noeira_cli.report.display import write_line
 from noeira_cli.runs.folder import is_run, new_folder, refuse_if_used, run_of, safe_name
 
@@ -54,7 +55,7 @@ class Planned:
     def origin(self) -> Path | None:
         """The folder of the run that it resumes, if it resumes one."""
         source = self.checked["resume"] if self.checked else overrides.given(self.arguments).get("resume")
-        return run_of(user_path(source)) if source else None
+        return run_of(user_path(source)) if source and not is_auto(source) else None
 
 
 def plan(request: Request, here: bool) -> list[Planned]:
@@ -96,7 +97,11 @@ def _checking_order(sizes: list[int]) -> Iterator[int]:
 def assign_folders(jobs: list[Planned], sweep_dir: str | None) -> Path:
     """Give each job its folder, and return their parent. A resumed run keeps its own."""
     assert jobs[0].checked is not None
-    asked = jobs[0].checked["run_dir"] or sweep_dir
+    asked, continues = jobs[0].checked["run_dir"] or sweep_dir, is_auto(jobs[0].checked["resume"])
+    if continues and not asked:
+        raise UsageError("resume=auto needs run_dir=FOLDER, so that every attempt finds the same runs.")
+    if len({job.checked["run_dir"] for job in jobs if job.checked}) > 1:
+        return _assign_named_folders(jobs, continues)
     origins = [None if asked else job.origin() for job in jobs]
     if len({origin.resolve() for origin in origins if origin}) < len(jobs):  # else two would share a folder
         origins = [None] * len(jobs)
@@ -104,9 +109,20 @@ def assign_folders(jobs: list[Planned], sweep_dir: str | None) -> Path:
     present = set(root.iterdir()) if root.is_dir() else ()
     for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
         job.folder, job.label = origin or root / safe_name(f"{index}-{job.label}"), job.label or "the only job"
-        if job.folder in present:
+        if job.folder in present and not continues:
             refuse_if_used(job.folder)
     return root
+
+
+def _assign_named_folders(jobs: list[Planned], continues: bool) -> Path:
+    """For a `run_dir` whose name holds a swept setting. Jobs that it does not tell apart each get a folder in it."""
+    folders = [user_path((job.checked or job.resolve())["run_dir"]) for job in jobs]
+    counts = Counter(folders)
+    for index, (job, folder) in enumerate(zip(jobs, folders, strict=True)):
+        job.folder = folder if counts[folder] == 1 else folder / safe_name(f"{index}-{job.label}")
+        if not continues:
+            refuse_if_used(job.folder)
+    return Path(os.path.commonpath([folder.absolute() for folder in folders]))
 
 
 def _listed(labels: Sequence[str]) -> str:

@@ -25,11 +25,11 @@ class Request:
     def of(cls, arguments: Sequence[str], sources: Sources) -> "Request":
         """Read the `hydra:` block that these arguments lead to."""
         (own, rest), given = _hydra_and_rest(arguments), overrides.given(arguments)
-        if given.get("resume", "null") != "null":  # a saved run takes nothing from the YAML groups
+        if overrides.resumed_run(arguments) is not None:  # a saved run takes nothing from the YAML groups
             return cls(arguments, sources, read_hydra_block(own, Sources(sources.groups_folder)) if own else None)
         if not (own or sources.folder or overrides.names_a_file("experiment", given.get("experiment", ""))):
             return cls(arguments, sources, None)
-        choices = overrides.choices(rest)
+        choices = overrides.choices(rest, sources.files)
         first = [values[0] for values in choices]
         block = read_hydra_block([*first, *own], sources)
         for index, values in enumerate(choices):
@@ -45,8 +45,8 @@ class Request:
         given = overrides.given(self.arguments)
         own, rest = _hydra_and_rest(self.arguments)
         params = [one for one in (self.block.params if self.block else ()) if overrides.split(one)[0] not in given]
-        swept = overrides.choices([*params, *rest])
-        composed = self.block is not None and given.get("resume", "null") == "null"
+        swept = overrides.choices([*params, *rest], self.sources.files)
+        composed = self.block is not None and overrides.resumed_run(self.arguments) is None
         return swept + [[argument] for argument in ((*own, *AS_ONE_JOB) if composed else ())]
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 from noeira_cli import processes, yaml_files
 from noeira_cli.errors import exit_status
+from noeira_cli.paths import is_auto
 from noeira_cli.runs.folder import is_run
 
 
@@ -13,8 +14,8 @@ def start_or_continue(config: dict[str, Any]) -> dict[str, Any]:
     """Train, resuming if the job's folder already holds a run: that can only be this job's own, interrupted earlier."""
     from noeira_cli.train import train
 
-    if config["run_dir"] and is_run(Path(config["run_dir"])):
-        config = config | {"resume": config["run_dir"]}
+    if config["run_dir"] and is_run(Path(config["run_dir"])) and not is_auto(config["resume"]):
+        config = config | {"resume": config["run_dir"] if config["resume"] else "auto"}
     return train(yaml_files.literal(config))
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
+import math
 import sys
-import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -16,15 +16,19 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from noeira_cli.report.curve import chart
+from noeira_cli.report.curve import chart, step_axis, trend
 from noeira_cli.report.display import Display, Plan, agent_metrics, duration, number, score_text
 from noeira_cli.report.logger import Row, is_evaluation, score_of
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
 _POLICY_RETURN = "/episode_return"
-_POLICY_STYLES = ("red", "cyan", "yellow", "green", "magenta", "blue")
+# These colours are legible on light and dark themes alike, unlike blue and yellow.
+_POLICY_STYLES = ("red", "cyan", "green", "magenta")
+_POLICY_MARKS = ("", "●", "+", "×", "◆", "○", "#")
 _RATE_SECONDS = 10
-_FIXED_LINES = 13
+_FIXED_LINES = 8
+"""The borders, progress, speed, legend and step axis, and two lines to spare."""
+_LEAST_CHART, _TREND_WIDTH = 5, 8
 
 
 def choose_display() -> Display:
@@ -46,6 +50,7 @@ class Dashboard(Display):
         self._rates: tuple[float, float] | None = None
         self._latest: Row = {}
         self._curves: dict[str, list[tuple[float, float]]] = {name: [] for name in _CURVES}
+        self._histories: dict[str, list[float]] = {}
         self._chart: tuple[object, Text] = (None, Text())
         self._phases: dict[str, float] = {}
         self._kernels = "preparing"
@@ -86,7 +91,9 @@ class Dashboard(Display):
         self._side_job = text
 
     def prepared(self, execution_modes: dict[str, str]) -> None:
-        self._kernels = ", ".join(f"{name} {mode}" for name, mode in execution_modes.items())
+        modes = dict.fromkeys(execution_modes.values())
+        named = (f"{'/'.join(name for name, own in execution_modes.items() if own == mode)} {mode}" for mode in modes)
+        self._kernels = ", ".join(named if len(modes) > 1 else modes)
 
     def advance(self, steps: int, updates: int) -> None:
         self._steps, self._side_job, now, marks = steps, None, time.monotonic(), self._marks
@@ -108,46 +115,57 @@ class Dashboard(Display):
         for name in row:
             if name in _CURVES or name.endswith(_POLICY_RETURN):
                 self._curves.setdefault(name, []).append((row["step"], row[name]))
+        for name, value in agent_metrics(row).items():
+            if not name.endswith(_POLICY_RETURN):
+                self._histories.setdefault(name, []).append(value)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        plan, width = self.plan, options.max_width - 4
+        facts = [_line("").append(f"{label} ", "dim").append(text) for label, text in self._facts() if text]
+        spare = console.height - _FIXED_LINES - len(facts)
+        metrics = self._metric_lines(width, max(1, spare - _LEAST_CHART))
+        returns = self._returns(width, max(2, spare - len(metrics)))
+        body = Group(self._progress(), self._speed(), *returns, *metrics, *facts)
+        # The title and the folder are in the terminal's own colour, which suits any background.
+        title, folder = Text(f"noeira · {plan.title}", "bold default not dim"), Text(plan.folder, "default not dim")
+        yield Panel(body, title=title, subtitle=folder, border_style="dim")
+
+    def _facts(self) -> list[tuple[str, str | None]]:
+        """The lines under the metrics. What never changes in a run shares one."""
         plan, total = self.plan, sum(self._phases.values()) or 1
-        facts = Table.grid(padding=(0, 1), expand=True)
-        facts.add_column(style="dim", width=7)
-        facts.add_column(ratio=1)
-        metrics = self._metric_lines(options.max_width - 12)
-        for label, text in (
-            *metrics,
+        places = set(plan.devices.values())
+        where = plan.placement if len({place.rpartition(" ")[2] for place in places}) > 1 else max(places, key=len)
+        return [
             ("success", self._success()),
-            ("time", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
-            ("where", plan.placement),
-            ("ratio", plan.ratio),
-            ("kernels", self._kernels),
-            *((label, gauge()) for label, gauge in plan.gauges.items()),
-        ):
-            if text is not None:
-                facts.add_row(_line(label), _line(text))
-        height = max(2, min(12, console.height - _FIXED_LINES - len(metrics) - bool(self._success())))
-        body = Group(self._progress(), self._speed(), *self._returns(options.max_width - 4, height), facts)
-        yield Panel(body, title=Text(f"noeira · {plan.title}"), subtitle=Text(plan.folder), border_style="blue")
+            ("time   ", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
+            *((f"{label:<7}", gauge()) for label, gauge in plan.gauges.items()),
+            ("setup  ", " · ".join([where, self._kernels, plan.ratio])),
+        ]
 
     def _success(self) -> str | None:
         names = {"success_rate": "in training", "eval_success_rate": "in evaluation"}
         rates = [f"{self._latest[name]:.0%} {where}" for name, where in names.items() if name in self._latest]
         return "  ".join(rates) or None
 
-    def _metric_lines(self, width: int) -> list[tuple[str, str]]:
-        """Return (label, line) pairs that show the agent's metrics, or each policy's."""
-        words: dict[str, list[str]] = {}
-        for key, value in agent_metrics(self._latest).items():
-            tag, _, name = key.rpartition("/")
-            if not key.endswith(_POLICY_RETURN):
-                words.setdefault(tag or "learner", []).append(f"{name}\xa0{number(value)}")
-        lines = [
-            ("" if index else label, line)
-            for label, own in words.items()
-            for index, line in enumerate(textwrap.wrap("  ".join(own), max(width, 20)))
+    def _metric_lines(self, width: int, most: int) -> list[Text]:
+        """Lay out each metric's value and trend in columns, on at most `most` lines."""
+        histories = dict(self._histories)
+        if not histories:
+            return [_line(f"the first update comes at step {self.plan.first_update:,}")]
+        shown = [f"{name} {number(values[-1])}" for name, values in histories.items()]
+        cell = min(max(map(len, shown)) + _TREND_WIDTH + 3, width + 2)
+        across = (width + 2) // cell
+        cell, room = (width + 2) // across, across * most
+        cells = [
+            Text.assemble(
+                f"{text:<{cell - _TREND_WIDTH - 2}}", (f"{trend(values, _TREND_WIDTH):<{_TREND_WIDTH}}", "cyan")
+            )
+            for text, values in zip(shown, histories.values(), strict=True)
         ]
-        return lines or [("learner", f"the first update comes at step {self.plan.first_update:,}")]
+        if len(cells) > room:
+            cells[room - 1 :] = [Text(f"+{len(cells) - room + 1} more in a larger window", "dim")]
+        lines = math.ceil(len(cells) / across)
+        return [_line("  ").join(cells[line::lines]) for line in range(lines)]
 
     def _progress(self) -> Table:
         total = self.plan.total_steps
@@ -172,24 +190,27 @@ class Dashboard(Display):
             text += f"  {rates[0]:,.0f} steps/s  {rates[1]:,.0f} updates/s"
         return _line(text)
 
-    def _returns(self, width: int, height: int) -> tuple[Text, Text]:
-        """Build the legend and the chart: episode returns, or the reward per step until an episode has ended."""
+    def _returns(self, width: int, height: int) -> tuple[Text, Text, Text]:
+        """Build the legend, chart and axis: episode returns, or the reward per step until an episode has ended."""
         styles = {"episode_return": "cyan", "eval_return": "green"}
         drawn = styles if self._curves["episode_return"] else {"mean_reward": "magenta"}
         labels = dict(zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True))
         if policies := [name for name in list(self._curves) if name.endswith(_POLICY_RETURN)]:
             drawn = dict(zip(policies, itertools.cycle(_POLICY_STYLES), strict=False))
             labels = {name: name.replace(_POLICY_RETURN, " return") for name in policies}
+        marks = dict(zip(drawn, itertools.cycle(_POLICY_MARKS), strict=False))
         legend = _line("")
         for name, label in labels.items():
             value = number(self._latest[name]) if name in self._latest else "-"
             value = self._evaluation if name == "eval_return" else value
-            legend.append(f"{'━ ' if name in drawn else ''}{label} {value}   ", drawn.get(name))
+            legend.append(f"{(marks[name] or '━') + ' ' if name in drawn else ''}{label} {value}   ", drawn.get(name))
+        series = [(list(self._curves[name]), style) for name, style in drawn.items()]
         key = (width, height, self._latest.get("step"))
         if self._chart[0] != key:
-            self._chart = key, chart([(list(self._curves[n]), style) for n, style in drawn.items()], width, height)
-        return legend, self._chart[1]
+            self._chart = key, chart(series, width, height, list(marks.values()))
+        end = max((points[-1][0] for points, _ in series if points), default=0)
+        return legend, self._chart[1], step_axis(end, width) if end else Text()
 
 
-def _line(text: str) -> Text:
-    return Text(text, no_wrap=True, overflow="ellipsis")
+def _line(text: str, style: str = "") -> Text:
+    return Text(text, style, no_wrap=True, overflow="ellipsis")

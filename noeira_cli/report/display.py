@@ -160,6 +160,13 @@ class Display:
         self.note("  ".join(parts))
 
 
+class Quiet(Display):
+    """A display that prints only warnings."""
+
+    def note(self, text: str) -> None:
+        pass
+
+
 class Silent(Display):
     """A display that prints nothing, for a process whose progress another one reports."""
 

@@ -63,6 +63,9 @@ class Logger:
     def log(self, row: Row) -> None:
         """Record one row. The training loop waits for this, so it must be quick."""
 
+    def video(self, path: Path, step: int) -> None:
+        """Called, from another thread, with each .mp4 that `trainer.video_every` has finished."""
+
     def flush(self) -> None:
         """Called just before a checkpoint is saved."""
 
@@ -86,6 +89,9 @@ class Loggers(Logger):
 
     def log(self, row: Row) -> None:
         self._each("log", dict(row))
+
+    def video(self, path: Path, step: int) -> None:
+        self._each("video", path, step)
 
     def flush(self) -> None:
         self._each("flush")

@@ -2,10 +2,15 @@
 
 import importlib
 import importlib.util
+import itertools
 import json
 import os
+import re
+import shutil
+import tempfile
 import threading
 from collections import deque
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
@@ -30,6 +35,7 @@ class Tracker(Logger):
             name = self.package
             raise UsageError(f"logger={name} needs the `{name}` extra. Run: pip install {name}")
         self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)
+        self._videos: deque[tuple[Path, int]] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name=f"noeira-{self.package}", daemon=True)
 
@@ -40,6 +46,9 @@ class Tracker(Logger):
     def write(self, rows: list[Row]) -> None:
         """Send a batch of rows to the tracker."""
         raise NotImplementedError
+
+    def write_video(self, path: Path, step: int) -> None:
+        """Send an .mp4 to the tracker."""
 
     def finish(self, status: str) -> None:
         """End the tracker's run."""
@@ -52,6 +61,9 @@ class Tracker(Logger):
 
     def log(self, row: Row) -> None:
         self._queue.append(row)
+
+    def video(self, path: Path, step: int) -> None:
+        self._videos.append((path, step))
 
     def close(self, status: str, outcome: str) -> None:
         self._status = status
@@ -79,6 +91,8 @@ class Tracker(Logger):
                 while rows := rows or [self._queue.popleft() for _ in range(min(len(self._queue), BATCH_ROWS))]:
                     self.write(rows)
                     rows = []
+                while self._videos:
+                    self.write_video(*self._videos.popleft())
             except Exception as error:
                 warn_once(error)
                 pause = RETRY_SECONDS
@@ -110,6 +124,25 @@ class TensorBoard(Tracker):
                 self._writer.add_scalar(name, value, row["step"], self.run.identity.unix_time(row))
         self._writer.flush()
 
+    def write_video(self, path: Path, step: int) -> None:
+        """TensorBoard plays only GIFs, among its images."""
+        import imageio.v2 as imageio
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        from noeira_cli.report.player import Encoder
+
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = shutil.copyfile(path, Path(scratch, "video.mp4"))  # ffmpeg would interpret special characters
+            with imageio.get_reader(plain) as reader:
+                encoder = Encoder(Path(scratch, "video.gif"), 1 / reader.get_meta_data()["fps"])
+                for frame in itertools.islice(reader.iter_data(), 0, None, encoder.stride):
+                    encoder.add(small := frame[::2, ::2])
+                encoder.close()
+            content = encoder.path.read_bytes()
+        image = Summary.Image(height=small.shape[0], width=small.shape[1], colorspace=3, encoded_image_string=content)
+        self._writer.file_writer.add_summary(Summary(value=[Summary.Value(tag="video", image=image)]), step)
+        self._writer.flush()
+
     def finish(self, status: str) -> None:
         self._writer.close()
 
@@ -129,6 +162,7 @@ class WeightsAndBiases(Tracker):
         super().__init__()
         project = project or os.environ.get("WANDB_PROJECT", "noeira")
         self._names = {"project": project, "entity": entity, "group": group}
+        self._waiting_video: dict[str, Any] = {}
         self._mode = mode or os.environ.get("WANDB_MODE", "online")
 
     def open(self) -> None:
@@ -143,6 +177,8 @@ class WeightsAndBiases(Tracker):
             **self._names,
             id=run.identity.id,
             name=run.identity.name,
+            tags=run.config.get("tags") or None,
+            notes=run.config.get("note"),
             dir=run.folder.absolute(),
             config=unflatten(run.config),
             allow_val_change=True,
@@ -164,9 +200,18 @@ class WeightsAndBiases(Tracker):
 
     def write(self, rows: list[Row]) -> None:
         for row in rows:
-            self._run.log(measurements(row), step=row["step"], commit=True)
+            self._run.log(measurements(row) | self._waiting_video, step=row["step"], commit=True)
+            self._waiting_video = {}
+
+    def write_video(self, path: Path, step: int) -> None:
+        """W&B takes nothing for a step that has passed, so a video goes with the next row, or with the end."""
+        if self._waiting_video:
+            self._run.log(self._waiting_video)
+        self._waiting_video = {"video": self.library.Video(str(path), caption=f"step {step:,}", format="mp4")}
 
     def finish(self, status: str) -> None:
+        if self._waiting_video:
+            self._run.log(self._waiting_video)
         self._run.finish(exit_code={"done": 0, "failed": 1, "stopped": 255}[status])  # 255 is what it gives Ctrl-C
 
 
@@ -203,7 +248,13 @@ class MLflow(Tracker):
         stored = run.data.params
         params = [entities.Param(key, value) for key, value in config.items() if key not in stored]
         changed = [entities.RunTag(key, value) for key, value in config.items() if stored.get(key, value) != value]
+        labels = {f"tag.{_mlflow_key(tag)}": tag for tag in self.run.config.get("tags") or ()}
+        labels |= {"mlflow.runName": identity.name, "mlflow.note.content": self.run.config.get("note")}
+        changed += [entities.RunTag(key, value) for key, value in labels.items() if value]
         client.log_batch(self._id, params=params, tags=changed)
+
+    def write_video(self, path: Path, step: int) -> None:
+        self._client.log_artifact(self._id, str(path), "videos")
 
     def write(self, rows: list[Row]) -> None:
         metrics = [
@@ -216,3 +267,8 @@ class MLflow(Tracker):
 
     def finish(self, status: str) -> None:
         self._client.set_terminated(self._id, {"done": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
+
+
+def _mlflow_key(text: str) -> str:
+    """MLflow allows few characters in a key."""
+    return re.sub(r"[^\w-]", "_", text)[:200]

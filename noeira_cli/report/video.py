@@ -31,9 +31,14 @@ def check_target(path: Path) -> Path:
     """Refuse a video that could not be written, before any episode is played."""
     if path.suffix.lower() not in _NEEDS:
         raise UsageError(f"video={path} must end in .mp4 or .gif.")
-    if not all(importlib.util.find_spec(module) for module in _NEEDS[path.suffix.lower()]):
-        raise UsageError("Videos need the `video` extra. Run: pip install imageio imageio-ffmpeg")
+    require_encoder(path.suffix.lower())
     return writable("video", path)
+
+
+def require_encoder(suffix: str) -> None:
+    """Raise unless the packages that write this kind of video are installed."""
+    if not all(importlib.util.find_spec(module) for module in _NEEDS[suffix]):
+        raise UsageError("Videos need the `video` extra. Run: pip install imageio imageio-ffmpeg")
 
 
 def find_opengl() -> str | None:

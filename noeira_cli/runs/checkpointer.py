@@ -30,7 +30,7 @@ class Checkpointer(Checkpoints):
             checkpoint, path = self.resumed.checkpoint, self.resumed.path
             replay = (self.resumed.replay, checkpoint["replay"]["bytes"]) if self.resumed.replay else None
             best = self.run.store.best_score(self.run.config)
-            progress.best_return, progress.best_diverged, progress.best_success_rate = best
+            progress.best_return, progress.best_diverged, progress.best_success_rate, progress.best_merit = best
         snapshots.restore_states(collector, checkpoint, self.ranks)
         self.display.note(f"Resumed from {path} at step {progress.steps}.")
         if self.ranks.share(replay is not None):
@@ -76,6 +76,13 @@ class Checkpointer(Checkpoints):
             self.display.warn(f"best.pt could not be saved ({error.strerror}).")
             return False
         return True
+
+    def keep(self, progress: Progress) -> None:
+        try:
+            if self.run is not None:
+                self.run.store.keep(self._snapshot(self.run, progress))
+        except OSError as error:
+            self.display.warn(f"The checkpoint of step {progress.steps:,} could not be kept ({error.strerror}).")
 
     def _snapshot(self, run: Run, progress: Progress) -> Checkpoint:
         collector = self.engine.collector

@@ -1,6 +1,7 @@
 """Run folders: what is in one, and how they are found, named, locked and read. It needs no torch."""
 
 import errno
+import fcntl
 import itertools
 import json
 import re
@@ -18,7 +19,7 @@ from noeira_cli.errors import UsageError, suggest, warn
 OUTPUTS = Path("outputs")
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
-SET_ASIDE = "set-aside"
+SET_ASIDE, _LOCK = "set-aside", ".lock"
 
 
 def is_run(path: Path) -> bool:
@@ -42,6 +43,27 @@ def metrics_of(checkpoint: Path) -> Path | None:
     folder = checkpoint.absolute().parent
     owner = folder if folder.parent.name == SET_ASIDE else run_of(folder)
     return owner / METRICS if owner else None
+
+
+def owner_of(checkpoint: Path) -> Path | None:
+    """Return the folder of the run that wrote this checkpoint, if it still lies there."""
+    return next((parent for parent in checkpoint.absolute().parents[:3] if is_run(parent)), None)
+
+
+def kept_checkpoints(folder: Path) -> list[Path]:
+    """The files that `trainer.keep_every` left in a run's folder, oldest first."""
+    steps = {int(f.stem[5:]): f for f in (folder / CHECKPOINTS).glob("step-*.pt") if f.stem[5:].isdecimal()}
+    return [steps[step] for step in sorted(steps)]
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a process holds the run's lock."""
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -109,7 +131,7 @@ def refuse_if_used(path: Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Make the folder, and keep other processes out of it. The system drops the lock if this one dies."""
     # A soft lock is a marker file, which a killed run would leave in the way of its own resume.
-    lock = filelock.FileLock(path / ".lock", blocking=False, fallback_to_soft=False)
+    lock = filelock.FileLock(path / _LOCK, timeout=0.1, fallback_to_soft=False)  # `is_live` holds it for an instant
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a run resumes from, and checks that it fits what has been built."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from noeira_cli.runs.folder import read_summary, run_of
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.settings import Settings
 
-_OPTIONAL = "env.metric_sums."
+_OPTIONAL = re.compile(r"env\.metric_sums\.|learner\.(policies\.\d+\.)?meter\.unlisted\.")
 
 
 def open_for_resume(source: Path, config: dict[str, Any], warn: Callable[[str], None]) -> store.Opened | None:
@@ -37,7 +38,7 @@ def refuse_other_shapes(collector: Collector, resumed: store.Opened) -> None:
     """Raise if a task file, model or network has been edited so that the checkpoint's tensors no longer fit."""
 
     def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-        required = [(name, value) for name, value in state.items() if not name.startswith(_OPTIONAL)]
+        required = [(name, value) for name, value in state.items() if not _OPTIONAL.match(name)]
         return {name: list(value.shape) if isinstance(value, Tensor) else None for name, value in required}
 
     now, saved = shapes(collector.state_dict()), shapes(resumed.checkpoint["state"])

@@ -1,6 +1,7 @@
 """The folder of the run that this process is training, from locking it to writing its first files."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +11,7 @@ from noeira_cli.paths import user_path
 from noeira_cli.report.display import env_label
 from noeira_cli.report.identity import Identity
 from noeira_cli.report.metrics_file import MetricsFile, read_rows
-from noeira_cli.runs import folder
+from noeira_cli.runs import folder, provenance
 from noeira_cli.runs.resume import open_for_resume
 from noeira_cli.runs.set_aside import keep_newer_work
 from noeira_cli.runs.store import Store
@@ -32,16 +33,25 @@ class Run:
         self.resumed = open_for_resume(source, config, warn) if source else None
         self.first_step = self.resumed.steps if self.resumed else 0
 
-    def begin(self) -> None:
-        """Make the folder if it is new, and write the config, the identity and the metrics up to the first step."""
+    def begin(self, start: dict[str, Any], sources: Mapping[str, bytes]) -> None:
+        """Make the folder if it is new, and write the config, identity, provenance and metrics up to the first step.
+
+        `start` and `sources` are what `provenance.describe` gives.
+        """
         config, resumed = self.config, self.resumed
         if not self._in_place:
-            self.path = self._run_dir or folder.new_folder(f"{env_label(config)}-{config['agent']['name']}")
+            label = config.get("name") or f"{env_label(config)}-{config['agent']['name']}"
+            self.path = self._run_dir or folder.new_folder(label)
             self._locks.enter_context(folder.locked(self.path))
             folder.refuse_if_used(self.path)
         source = self.path / folder.METRICS if self._in_place else resumed and folder.metrics_of(resumed.path)
         history = list(read_rows(source)) if source else []
         self.identity = Identity.of(self.path)
+        self.identity.name = config.get("name") or self.identity.name
+        origin = self.path if self._in_place else resumed and folder.owner_of(resumed.path)
+        earlier = provenance.read(origin) if origin and resumed else {}
+        if earlier:
+            provenance.warn_of_changes(start, earlier, self._warn)
         self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         try:
             if self._in_place:
@@ -49,6 +59,9 @@ class Run:
             (self.path / folder.CHECKPOINTS).mkdir(exist_ok=True)
             self.identity.save(self.path)  # first, so that the folder is a run as soon as it has a config
             write_text(self.path / folder.CONFIG, yaml_files.dump(config))
+            if earlier and origin and not self._in_place and (origin / provenance.SOURCE).is_dir():
+                shutil.copytree(origin / provenance.SOURCE, self.path / provenance.SOURCE, True, dirs_exist_ok=True)
+            provenance.save(self.path, start, sources, earlier, self.first_step)
             (self.path / folder.SUMMARY).unlink(missing_ok=True)  # a live run has none
             self.store = Store(self.path / folder.CHECKPOINTS, resumed)
             self.metrics = MetricsFile(self.path / folder.METRICS, [r for r in history if r["step"] <= self.first_step])

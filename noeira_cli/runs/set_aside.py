@@ -8,7 +8,7 @@ from typing import Any
 from noeira_cli.files import copy_file
 from noeira_cli.report.logger import Row
 from noeira_cli.runs import checkpoint, trust
-from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, METRICS, PREVIOUS, SET_ASIDE
+from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, METRICS, PREVIOUS, SET_ASIDE, kept_checkpoints
 from noeira_cli.runs.store import Opened
 
 
@@ -19,6 +19,7 @@ def keep_newer_work(
     step, names = resumed.steps if resumed else 0, (LAST, PREVIOUS, BEST)
     newer = names[: names.index(resumed.path.name)] if resumed else names
     files = [file for name in newer if (file := run / CHECKPOINTS / name).is_file()]
+    files += [file for file in kept_checkpoints(run) if int(file.stem[5:]) > step][::-1]
     last_row = max((int(row["step"]) for row in rows), default=0)
     if not files and last_row <= step:
         return

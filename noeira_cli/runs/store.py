@@ -11,6 +11,7 @@ from noeira_cli.files import copy_file
 from noeira_cli.runs import checkpoint as fmt
 from noeira_cli.runs.checkpoint import Checkpoint, DamagedError
 from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, PREVIOUS, run_of
+from noeira_cli.training.best import merit
 
 
 @dataclass
@@ -110,19 +111,35 @@ class Store:
         """Write best.pt, which has no replay."""
         fmt.write(self.folder / BEST, checkpoint | {"replay": None})
 
-    def best_score(self, config: dict[str, Any]) -> tuple[float | None, int, float | None]:
-        """Return best.pt's return, diverged episodes and success rate. It may be newer than the run's checkpoint.
+    def keep(self, checkpoint: Checkpoint) -> None:
+        """Write step-STEP.pt, which has no replay and is never replaced by a later one."""
+        fmt.write(self.folder / f"step-{checkpoint['progress']['steps']}.pt", checkpoint | {"replay": None})
+
+    def best_score(self, config: dict[str, Any]) -> tuple[float | None, int, float | None, float | None]:
+        """Return best.pt's return, diverged episodes, success rate and merit. It may be newer than last.pt.
 
         A score covers the policies that learn, so there is none if the set of frozen policies has changed.
         """
         try:
             best = fmt.read(self.folder / BEST)
         except UsageError:
-            return None, 0, None
+            return None, 0, None, None
         if _frozen_tags(best["config"]) != _frozen_tags(config):
-            return None, 0, None
+            return None, 0, None, None
         progress = best["progress"]
-        return progress["best_return"], progress.get("best_diverged", 0), progress.get("best_success_rate")
+        score, success, best_by = (
+            progress["best_return"],
+            progress.get("best_success_rate"),
+            config["trainer"]["best_by"],
+        )
+        known = {"eval_return": score} | ({} if success is None else {"eval_success_rate": success})
+        same_rule = best["config"]["trainer"].get("best_by") == best_by and "best_merit" in progress
+        return (
+            score,
+            progress.get("best_diverged", 0),
+            success,
+            progress["best_merit"] if same_rule else merit(best_by, known),
+        )
 
 
 def _frozen_tags(config: dict[str, Any]) -> set[str]:

@@ -21,14 +21,15 @@ _SECTIONS = ("env", "agent", "network", "replay")
 _WORD, _ANY = r"[\w-]+", r"(?s).*"
 _KNOWN_TEXT = {
     r"(env|agent|network|replay)\.name|tuned|run_dir|resume": _ANY,  # labels, and paths that the reader clears
+    r"name|tags|note|trainer\.best_by": _ANY,
     r"device": r"auto|cpu|cuda(:\d+)?",
-    r"trainer\.(best_by|checkpoint_every|compile|compile_mode|cuda_graph|overlap|precision)": _WORD,
+    r"trainer\.(checkpoint_every|compile|compile_mode|cuda_graph|overlap|precision)": _WORD,
     r"env\.physics|network\.(activation|channels|convolutions|features)|replay\.strategy": _WORD,
     r"agent\.(actor_q|optimizer|batch_size|bptt_horizon|minibatch_size)": _WORD,
     r"(agent|replay)\.\w+": "auto|cosine",  # in place of a number, and in a schedule
     r"env\.id": r"[\w./-]+",  # Gymnasium imports the module that precedes a colon
     r"env\.kwargs\..+": r"[\w +-]*",  # words, which cannot be a path, an address or module:name
-    r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint": _ANY,  # files that are read as data
+    r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint|init_from|replay\.preload": _ANY,  # read as data
     r"policies\.[\w-]+(\.agents)?|env\.info_keys": _ANY,
     r"env\.(body|keyframe|forward|feet|preset)": _ANY,  # names within a model
     r"logger\.[\w-]+\.(project|group|mode|experiment)": _ANY,  # places within the user's own account

@@ -28,6 +28,8 @@ class Engine:
         self.seed = derive_seed(seed, f"rank {rank}") if rank else seed
         self.stride = collector.env.num_envs * settings.processes
         """The environment steps in one iteration, over all ranks."""
+        self.random_until = self.learner.learning_starts
+        """Actions are random before this step. A run that starts from trained weights sets it to 0."""
         self.device = collector.command.device
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
@@ -140,7 +142,7 @@ class Engine:
 
     def collect(self, iteration: int, meanwhile: Call | None = None) -> None:
         """Step every env once. `meanwhile` queues work for the device to do while the physics runs."""
-        collector, randomly = self.collector, iteration * self.stride < self.learner.learning_starts
+        collector, randomly = self.collector, iteration * self.stride < self.random_until
         if collector.fused or collector.simulates_on_gpu:
             with (
                 stream(self.seed, "collect", iteration, self.device),

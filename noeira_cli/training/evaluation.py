@@ -15,6 +15,7 @@ from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Countdown
 from noeira_cli.training.gpu_evaluation import GpuPlanner
 from noeira_cli.training.policies import Acting, TeamPolicy
+from noeira_cli.training.recording import Recorder
 
 MAX_EVAL_ENVS = 64
 
@@ -28,6 +29,7 @@ def run_episodes(
     watch: Callable[[], None] | None = None,
     check: Callable[[], None] | None = None,
     report: Callable[[str], None] | None = None,
+    recorder: Recorder | None = None,
 ) -> dict[str, Any]:
     """Score the policy. `watch` is called at every step of the first episode, and `check` at every step.
 
@@ -53,9 +55,12 @@ def run_episodes(
             if check is not None:
                 check()
             countdown.update(episodes - remaining)
-            step = env.step(
-                policy(obs, env.action_masks()) if env.masked and isinstance(policy, Acting) else policy(obs)
-            )
+            mask = env.action_masks()
+            mask = mask if mask is None or recorder is None else mask.clone()
+            action = policy(obs, mask) if env.masked and isinstance(policy, Acting) else policy(obs)
+            step = env.step(action)
+            if recorder is not None:
+                recorder.add(obs, mask, action, step, counting)
             obs = step.obs
             reset_memory(step.endings()[1])
             returns += step.reward.cpu().view_as(returns)

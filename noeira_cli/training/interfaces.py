@@ -23,6 +23,8 @@ class Progress:
     eval_success_rate: float | None = None
     best_success_rate: float | None = None
     """That of the best evaluation, which `trainer.best_by` picks."""
+    best_merit: float | None = None
+    """Its value of that metric, signed so that higher is better."""
     seconds: float = 0.0
     learning_steps: int = 0
     learning_seconds: float = 0.0
@@ -43,6 +45,9 @@ class Checkpoints(Protocol):
 
     def save_best(self, progress: Progress) -> bool:
         """Save the best policy so far, and return whether that worked."""
+
+    def keep(self, progress: Progress) -> None:
+        """Save the policy in a file of this step's own."""
 
 
 class RankGroup(Protocol):

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row, is_evaluation
+from noeira_cli.training.best import merit
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
 from noeira_cli.training.evaluation import describe_divergence, run_episodes
+from noeira_cli.training.filming import Filming
 from noeira_cli.training.gpu_evaluation import GpuPlanner, on_host
 from noeira_cli.training.interfaces import Checkpoints, Progress, RankGroup
 from noeira_cli.training.policies import Policy, TeamPolicy
@@ -21,6 +26,8 @@ from noeira_cli.training.signals import Interrupted, Signals
 # After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
 EVALUATION_GRACE_SECONDS = 5
 _DONE = "done", "reached total_steps"
+Callback = Callable[[Any, Row], Mapping[str, Any] | None]
+"""Takes the agent and a row that is about to be logged, and may return more entries for it."""
 
 
 @dataclass(kw_only=True)
@@ -40,6 +47,11 @@ class Loop:
     display: Display
     logger: Logger = field(default_factory=Logger)
     should_stop: Callable[[Row], bool] | None = None
+    callbacks: Sequence[Callback] = ()
+    preload: Callable[[], None] | None = None
+    """Fills the replay of a run that starts from step 0."""
+    filming: Filming | None = None
+    folder: Path = Path()
 
     def __post_init__(self) -> None:
         self.settings, self.env, self.learner = self.engine.settings, self.engine.collector.env, self.engine.learner
@@ -65,7 +77,7 @@ class Loop:
                 self._start()
             outcome = None
             if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
-                self._evaluate()
+                self._save_if_best(self._evaluate())
                 outcome = self._unless_signalled(_DONE)
             while outcome is None and self.progress.steps < self.total_steps:
                 outcome = self._pretrain() or self._iterate()
@@ -75,6 +87,8 @@ class Loop:
             self._timed_progress()
         if (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
             self._save(final=True)
+        if self.filming is not None:
+            self.filming.finish(wait=self.signals.number is None)
         return outcome or _DONE
 
     def _start(self) -> None:
@@ -85,6 +99,8 @@ class Loop:
         self.engine.reset()
         if self.saved_at is not None:
             self.checkpoints.restore(self.progress)
+        elif self.preload is not None:
+            self.preload()
         self.display.prepared(self.engine.execution_modes)
         self._interval_start = time.monotonic(), self.progress.steps
 
@@ -107,7 +123,7 @@ class Loop:
             while progress.updates < learner.pretraining:
                 progress.updates += self.engine.learn(0, progress.updates)
                 if outcome := self._limit_reached():
-                    self._evaluate()
+                    self._save_if_best(self._evaluate())
                 if outcome := self._unless_signalled(outcome):
                     return outcome
         self._interval_start = time.monotonic(), progress.steps
@@ -125,6 +141,11 @@ class Loop:
         outcome = self._limit_reached()
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
             outcome = self.ranks.share(self._report(outcome))
+        if self._due(self.settings.keep_every):
+            self.learner.check_finite()
+            self.checkpoints.keep(self._timed_progress())
+        if self.filming is not None and self._due(self.settings.video_every):
+            self._film(self.filming)
         outcome = self._unless_signalled(outcome)
         due = outcome is None and self._due(self.settings.save_interval)
         if due and self.ranks.share(time.monotonic() >= self._no_save_before):
@@ -158,6 +179,8 @@ class Loop:
         row = self._measure()
         if outcome or self._due(self.settings.eval_every):
             row |= self._evaluate()
+        self._call_back(row)
+        self._save_if_best(row)
         target = self.settings.stop_at_return
         if outcome is None and target is not None and row.get("eval_return", -float("inf")) >= target:
             outcome = "done", "reached trainer.stop_at_return"
@@ -165,10 +188,46 @@ class Loop:
             outcome = "stopped", "should_stop returned true"
             if not is_evaluation(row):
                 row |= self._evaluate()
+                self._save_if_best(row)
         self.logger.log(row)
         self.display.log(row, self.engine.timer.seconds())
         self._interval_start = time.monotonic(), self.progress.steps
         return outcome
+
+    def _call_back(self, row: Row) -> None:
+        """Let each callback add to the row. If one raises, the run is saved before it fails."""
+        agents = self.learner.agents()
+        agent = (
+            dict(zip(self.policy.lineup.tags, agents, strict=True))
+            if isinstance(self.policy, TeamPolicy)
+            else agents[0]
+        )
+        try:
+            for callback in self.callbacks:
+                edited = dict(row)
+                returned = callback(agent, edited)
+                added = edited | (dict(returned) if isinstance(returned, Mapping) else {})
+                row |= {str(name): float(value) for name, value in added.items() if name not in row}
+        except Exception:
+            if self.ranks.size == 1:
+                self._save()
+            raise
+
+    def _play(self, episodes: int, watch: Callable[[], None] | None = None) -> dict[str, Any]:
+        """Run episodes on the evaluation env. Raises `Interrupted` soon after a signal."""
+        planner, check = self._planner, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
+        with self.engine.timer.phase("evaluate"), contextlib.nullcontext() if planner else on_host(self.policy):
+            self.eval_env.adopt(self.env.task.state_dict())
+            policy, report = planner or self.policy, self.display.progress
+            return run_episodes(policy, self.eval_env, episodes, self.engine.seed, watch, check, report)
+
+    def _film(self, filming: Filming) -> None:
+        began = time.monotonic()
+        with contextlib.suppress(Interrupted):
+            if not filming.failed:
+                self._play(1, filming.capture)
+                filming.save(self.folder, self.progress.steps, self.logger)
+        self._eval_seconds += time.monotonic() - began
 
     def _measure(self) -> Row:
         progress = self.progress
@@ -188,13 +247,9 @@ class Loop:
     def _evaluate(self) -> Row:
         if not self.ranks.leads:
             return {}
-        progress, planner, began = self.progress, self._planner, time.monotonic()
-        episodes, check = self.settings.eval_episodes, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
+        progress, episodes, began = self.progress, self.settings.eval_episodes, time.monotonic()
         try:
-            with self.engine.timer.phase("evaluate"), contextlib.nullcontext() if planner else on_host(self.policy):
-                self.eval_env.adopt(self.env.task.state_dict())
-                policy, seed, report = planner or self.policy, self.engine.seed, self.display.progress
-                result = run_episodes(policy, self.eval_env, episodes, seed, check=check, report=report)
+            result = self._play(episodes)
         except Interrupted:
             self._eval_seconds, self._eval_abandoned = time.monotonic() - began, True
             return {}
@@ -204,7 +259,6 @@ class Loop:
             self.display.warn(f"At step {progress.steps:,}, {describe_divergence(diverged, episodes)}")
         row: Row = {"eval_diverged": diverged} if diverged else {}
         if score is not None:
-            self._save_if_best(score, diverged, success)
             row |= {} if success is None else {"eval_success_rate": success}
             each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
             each |= {f"eval_task/{name}": mean for name, mean in result["metrics"].items()}
@@ -212,16 +266,23 @@ class Loop:
         self._eval_seconds = time.monotonic() - began
         return row
 
-    def _save_if_best(self, score: float, diverged: int, success: float | None) -> None:
-        progress, by_success = self.progress, self.settings.best_by != "eval_return"
-        if by_success and success is None and progress.best_return is None:
-            self.display.warn("No evaluation episode gave is_success. Until one does, the return picks best.pt.")
-        before = progress.best_return, progress.best_diverged, progress.best_success_rate
-        rate, best_rate = ((value or 0) * by_success for value in (success, progress.best_success_rate))
-        if progress.best_return is None or (rate, score) > (best_rate, progress.best_return):
-            progress.best_return, progress.best_diverged, progress.best_success_rate = score, diverged, success
+    def _save_if_best(self, row: Row) -> None:
+        """Rank an evaluation by `trainer.best_by`, and then by its return. One without that metric ranks lowest."""
+        if "eval_return" not in row:
+            return
+        progress, score, value = self.progress, row["eval_return"], merit(self.settings.best_by, row)
+        if value is None and progress.best_return is None:
+            name = self.settings.best_by.replace("eval_success_rate", "is_success").replace(
+                "success_rate", "is_success"
+            )
+            self.display.warn(f"No evaluation episode gave {name}. Until one does, the return picks best.pt.")
+        ours, best = (-math.inf if one is None or math.isnan(one) else one for one in (value, progress.best_merit))
+        if progress.best_return is None or (ours, score) > (best, progress.best_return):
+            before = replace(progress)
+            progress.best_return, progress.best_diverged = score, int(row.get("eval_diverged", 0))
+            progress.best_success_rate, progress.best_merit = row.get("eval_success_rate"), value
             if not self.checkpoints.save_best(self._timed_progress()):
-                progress.best_return, progress.best_diverged, progress.best_success_rate = before
+                vars(progress).update(vars(before))
 
     def _timed_progress(self) -> Progress:
         self.progress.seconds = time.monotonic() - self._time_origin

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from noeira_cli.agents.base import Agent, Recurrent
+from noeira_cli.agents.base import Agent, OffPolicyAgent, Recurrent
 from noeira_cli.envs import spaces
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.envs.own_observations import ObservationReader
@@ -84,6 +85,33 @@ class Policy(nn.Module):
             self._memory = None
         elif self.memory_size:
             self._memory = self._memory.masked_fill(torch.as_tensor(mask, device=self._memory.device)[:, None], 0)
+
+
+class SampledPolicy(Policy):
+    """Explores as its agent did at the step `steps` of training: by sampling, noise or ε-greedy choices."""
+
+    steps: Tensor
+
+    def __init__(
+        self, agent: Agent, observation_space: Space, action_space: Space, own_space: Space | None, steps: int
+    ) -> None:
+        super().__init__(agent, observation_space, action_space, own_space)
+        self.agent = agent if isinstance(agent, OffPolicyAgent) else None
+        self.register_buffer("steps", torch.tensor(steps))
+
+    @property
+    def memory_size(self) -> int:
+        return super().memory_size if self.agent is None else self.inputs.history_size + self.agent.layout.memory_size
+
+    def step(self, flat: Tensor, memory: Tensor, mask: Tensor | None, explore: bool = False) -> tuple[Tensor, Tensor]:
+        if self.agent is None:
+            return super().step(flat, memory, mask, explore=True)
+        frames, problem = self.inputs.history_size, self.agent.problem
+        stacked, history = self.inputs.stack(self.inputs.arrange(flat, mask), memory[:, :frames])
+        whole = pad(stacked, (0, problem.observation_size - problem.actor_observation_size))  # its actor reads no more
+        state = memory[:, frames:].clone()
+        action = self.agent.act(self.normaliser(whole), self.steps, state)
+        return self.actions(action), torch.cat([history, state], dim=1)
 
 
 class TeamPolicy(nn.Module):

@@ -31,8 +31,10 @@ class Settings:
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     processes: Annotated[int, Range(1, 4096, open_high=False)] = 1
     overlap: Switch = "auto"
-    best_by: Literal["eval_return", "success_rate", "eval_success_rate"] = "eval_return"
+    best_by: str = "eval_return"
     action_masks: bool = True
+    keep_every: Natural = 0
+    video_every: Natural = 0
 
     @property
     def save_interval(self) -> int:

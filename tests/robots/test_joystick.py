@@ -278,7 +278,12 @@ def test_the_plain_mujoco_example_drives_an_export_as_the_task_does(cli):
     script += (
         "import onnxruntime; onnxruntime.disable_telemetry_events(); runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    arguments = [ROOT / "examples/drive.py", "policy.onnx", QUADRUPED, *["--command", ".4", "0", ".2", "--seconds", ".5"]]
+    arguments = [
+        ROOT / "examples/drive.py",
+        "policy.onnx",
+        QUADRUPED,
+        *["--command", ".4", "0", ".2", "--seconds", ".5"],
+    ]
     out = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True).stdout
     assert [float(x) for x in re.findall(r"error ([\d.]+)", out)] == pytest.approx(np.mean(errors, 0), abs=0.004)
 

@@ -4,7 +4,9 @@ learning_starts: 10_000  # random actions, and no updates, until this step
 log_every: 1_000
 eval_every: 10_000  # 0: only at the end
 eval_episodes: 10
-best_by: eval_return  # or success_rate: what picks best.pt. Equal rates go by their return
+best_by: eval_return  # the metric that picks best.pt, such as success_rate; -NAME takes the lowest
+keep_every: 0  # also keep checkpoints/step-STEP.pt; 0: never
+video_every: 0  # film an episode into videos/; 0: never
 action_masks: true  # false: ignore the environment's
 checkpoint_every: auto  # 20,000, or longer if saving would take over 1.5% of the time; 0: only at the end
 compile: auto  # true, false, or auto: when the run is long enough to repay it

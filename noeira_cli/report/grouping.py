@@ -1,0 +1,137 @@
+"""Decides which runs are seeds of one experiment, and what to call each group of them."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from noeira_cli import imports
+from noeira_cli.paths import MENAGERIE
+from noeira_cli.report.display import env_label, typed
+from noeira_cli.report.logger import Row
+
+_INCIDENTAL = (
+    *("seed", "run_dir", "resume", "trust", "tuned", "name", "tags", "note", "env.workers", "env.info_keys"),
+    *(f"trainer.{key}" for key in ("log_every", "checkpoint_every", "keep_every", "video_every", "best_by")),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run. `config` is flat. `status` comes from its summary, or is `unfinished` if it is live or was killed."""
+
+    folder: Path
+    config: dict[str, Any]
+    rows: list[Row]
+    status: str
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def env(self) -> str:
+        """Its environment's name. A robot's or a user's task is named by its model or class."""
+        env = {key[4:]: value for key, value in self.config.items() if key.startswith("env.")} | {
+            "name": str(self.config.get("env.name", "?"))
+        }
+        if env["name"] == "custom":
+            return imports.split(str(env.get("task")))[1] or "custom"
+        if env["name"] in ("joystick", "locomotion") and (model := str(env.get("model") or "")):
+            path = PurePath(model.removeprefix(MENAGERIE))
+            return f"{env['name']}:{path.parent.name if path.stem.startswith('scene') else path.stem}"
+        return env_label({"env": env})
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs of one method on one environment. A method has the same label on every environment."""
+
+    env: str
+    method: str
+    label: str
+    """The method and, if several are compared, the environment."""
+    runs: list[Run]
+
+    def by_seed(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """Split some of its runs by seed. Repeats of one seed are not independent, so callers average them first."""
+        seeds = dict.fromkeys(typed(run.config.get("seed")) for run in runs)
+        return [[run for run in runs if typed(run.config.get("seed")) == seed] for seed in seeds]
+
+
+def distinguishing(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> dict[str, str]:
+    """All that can make two runs differ, other than their seed: settings, code, Python arguments and first weights."""
+    found = {k: typed(v) for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("logger.")}
+    if config.get("init_from") is None:
+        found.pop("init_from", None)
+    if not provenance:
+        return found
+    starts = [provenance, *provenance.get("resumes", ())]
+    if code := {start["files"][name] for start in starts for name in start["code"]}:
+        found["code"] = _short(code)
+    found["noeira"] = _short({str(start.get("noeira_source")) for start in starts})
+    for name in dict.fromkeys(name for start in starts for name in start["python_arguments"]):
+        values = (start["python_arguments"].get(name, "none") for start in starts)
+        found[f"python.{name}"] = " then ".join(dict.fromkeys(values))
+    if "init_from" in provenance:
+        found["init_from"] = provenance["init_from"]["recipe"]
+    return found
+
+
+def _short(digests: set[str]) -> str:
+    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()[:8]
+
+
+def group(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
+    """Group runs that differ only in their seed, and in any `ignored` keys or sections."""
+    settings = [
+        {k: v for k, v in distinguishing(run.config, run.provenance).items() if not _is_among(k, ignored)}
+        for run in runs
+    ]
+    agents = [str(run.config.get("agent.name", "?")) for run in runs]
+    pairs = list(zip((run.env for run in runs), agents, strict=True))
+
+    varying = _varying(pairs, settings)
+    many_envs, many_agents = (len(set(names)) > 1 for names in zip(*pairs, strict=True))
+    members: dict[tuple[str, str], list[Run]] = {}
+    for run, (env, agent), one in zip(runs, pairs, settings, strict=True):
+        own = [key for key in one if key in varying[agent]]
+        words = [f"agent={agent}"] * (many_agents or not own) + [f"{k.removesuffix('.name')}={one[k]}" for k in own]
+        members.setdefault((env, " ".join(words)), []).append(run)
+
+    names = _own_names(members)
+    alone = len(members) == 1 and not names
+    groups = []
+    for (env, method), own_runs in members.items():
+        method = names.get((env, method), method)
+        only_agent = many_envs and not many_agents and not any(varying.values()) and not names
+        label = f"env={env}" if only_agent else f"env={env} {method}" if many_envs or alone else method
+        groups.append(Group(env, method, label, own_runs))
+    return groups
+
+
+def _varying(pairs: Sequence[tuple[str, str]], settings: Sequence[Mapping[str, str]]) -> dict[str, set[str]]:
+    """For each agent, the keys that differ among its runs on one environment, and the task's that differ for any."""
+    varying: dict[str, set[str]] = {agent: set() for _, agent in pairs}
+    for key in {key for one in settings for key in one}:
+        of_the_task = key.startswith(("env.", "python.env")) and key != "env.num_envs"
+        values: dict[tuple[str, str | None], set[str | None]] = {}
+        for (env, agent), one in zip(pairs, settings, strict=True):
+            values.setdefault((env, None if of_the_task else agent), set()).add(one.get(key))
+        for (_, whose), seen in values.items():
+            for agent in varying if len(seen) > 1 else ():
+                varying[agent] |= {key} if whose in (None, agent) else set()
+    return varying
+
+
+def _own_names(members: Mapping[tuple[str, str], Sequence[Run]]) -> dict[tuple[str, str], str]:
+    """The `name=` of each group whose runs all have it. Groups of one environment that share it keep their settings."""
+    names = {key: {run.config.get("name") for run in runs} for key, runs in members.items()}
+    shared = {key: str(*own) for key, own in names.items() if len(own) == 1 and None not in own}
+    uses = Counter([*((env, name) for (env, _), name in shared.items()), *members.keys() - shared.keys()])
+    return {
+        (env, method): name if uses[env, name] == 1 else f"{name} {method}" for (env, method), name in shared.items()
+    }
+
+
+def _is_among(key: str, ignored: Collection[str]) -> bool:
+    return any(key == one or key.startswith(f"{one}.") for one in ignored)

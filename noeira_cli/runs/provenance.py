@@ -1,0 +1,148 @@
+"""provenance.json and source/: the command, the commit and the user's own files that made a run. It needs no torch."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from noeira_cli.files import atomic, write_text
+from noeira_cli.paths import CONF
+from noeira_cli.secrets_filter import without_secrets
+
+FILE, SOURCE = "provenance.json", "source"
+_INVOCATION = "NOEIRA_INVOCATION"
+"""A variable, so that a multirun's jobs inherit it, on this machine or on a cluster."""
+_LARGEST_COPY = 5_000_000
+
+
+@contextlib.contextmanager
+def invoked_as(arguments: Sequence[str], config_files: Iterable[Path] = ()) -> Iterator[None]:
+    """Runs that start within the block record `noeira ARGUMENTS` as their command, and copy these YAML files."""
+    own = [str(file.absolute()) for file in config_files if not file.is_relative_to(CONF)]
+    before = os.environ.get(_INVOCATION)
+    os.environ[_INVOCATION] = json.dumps({"command": _command(["noeira", *arguments]), "files": own})
+    try:
+        yield
+    finally:
+        os.environ.pop(_INVOCATION)
+        os.environ.update({} if before is None else {_INVOCATION: before})
+
+
+def _command(words: Sequence[str]) -> str:
+    # A flag's value is the next word, and must be seen beside it.
+    return shlex.join(without_secrets("\0".join(words), assignments=True).split("\0"))
+
+
+def describe(code: Iterable[Path], python_arguments: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return the record of a start, and the content of each file by its name under source/.
+
+    `code` is the files that decide the run's result. The program that called `train` is kept too.
+    """
+    invocation = json.loads(os.environ.get(_INVOCATION, "null"))
+    program = getattr(sys.modules.get("__main__"), "__file__", None)
+    others = invocation["files"] if invocation else [program] if program and is_users(Path(program)) else []
+    code = sorted({file.resolve() for file in code})
+    files = [file for file in dict.fromkeys([*code, *(Path(name).resolve() for name in others)]) if file.is_file()]
+    root = Path(os.path.commonpath([file.parent for file in files] or ["/"]))
+    contents = {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
+    record = {
+        "command": invocation["command"] if invocation else _command(["python", *sys.argv]),
+        **_git(files),
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
+        "code": [file.relative_to(root).as_posix() for file in code if file in files],
+        "python_arguments": {name: without_secrets(text) for name, text in python_arguments.items()},
+        "noeira_source": _own_source(),
+    }
+    return record, contents
+
+
+def is_users(file: Path) -> bool:
+    """Whether a file is the user's own, rather than part of Python, of an installed package or of noeira."""
+    file = file.resolve()
+    libraries = (CONF.parent, Path(os.__file__).parent, Path(sys.executable).parent)
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return not installed and not any(file.is_relative_to(folder.resolve()) for folder in libraries)
+
+
+@functools.cache
+def _own_source() -> str:
+    files = sorted(file for file in CONF.parent.rglob("*") if file.suffix in (".py", ".cpp", ".h", ".xml"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _git(files: Sequence[Path]) -> dict[str, Any]:
+    """The state of the repository that holds the user's first file, or else the current folder. None outside one."""
+
+    def git(folder: Path, *arguments: object) -> str | None:
+        try:
+            command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
+            result = subprocess.run([*map(str, command)], capture_output=True, errors="replace", timeout=20)
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        return None if result.returncode else result.stdout.strip()
+
+    for folder in [*(file.parent for file in files[:1]), Path.cwd()]:
+        if (commit := git(folder, "rev-parse", "HEAD")) and (top := git(folder, "rev-parse", "--show-toplevel")):
+            # Untracked files count only if the run uses them: its own folder is one.
+            inside = [file for file in files if file.is_relative_to(top)]
+            changes = [git(folder, "status", "--porcelain", "--untracked-files=no")]
+            changes += [git(folder, "status", "--porcelain", "--untracked-files=all", "--", *inside)] if inside else []
+            return {"git_commit": commit, "git_dirty": None if None in changes else any(changes)}
+    return {"git_commit": None, "git_dirty": None}
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Read a run's provenance. It is empty for a run that has none."""
+    try:
+        record = json.loads((folder / FILE).read_bytes())
+        starts = [record, *record.get("resumes", ())]
+        return record if all(isinstance(code_of(one), dict) and one["python_arguments"].keys for one in starts) else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
+def code_of(start: Mapping[str, Any]) -> dict[str, str]:
+    """The hash of each of a start's files that decide its result."""
+    return {name: start["files"][name] for name in start["code"]}
+
+
+def save(
+    folder: Path, start: dict[str, Any], contents: Mapping[str, bytes], earlier: dict[str, Any], step: int
+) -> None:
+    """Write the record of a first start, or add that of a resume from `step` to the `earlier` ones."""
+    copies = folder / SOURCE
+    if earlier:
+        resumes = [*earlier.get("resumes", ()), {"step": step} | start]
+        known = {digest for one in (earlier, *resumes[:-1]) for digest in one["files"].values()}
+        contents = {name: content for name, content in contents.items() if start["files"][name] not in known}
+        copies, record = copies / f"resume-{len(resumes)}", earlier | {"resumes": resumes}
+    else:
+        record = start | ({"first_step": step} if step else {})
+    for name, content in contents.items():
+        if len(content) <= _LARGEST_COPY:
+            (copies / name).parent.mkdir(parents=True, exist_ok=True)
+            with atomic(copies / name) as file:
+                file.write(without_secrets(content.decode("latin-1")).encode("latin-1"))
+    write_text(folder / FILE, json.dumps(record, indent=2) + "\n")
+
+
+def warn_of_changes(start: Mapping[str, Any], earlier: Mapping[str, Any], warn: Callable[[str], None]) -> None:
+    """Say which of the user's files, and which Python arguments, are not as they were at the run's last start."""
+    last = [earlier, *earlier.get("resumes", ())][-1]
+    now, then = code_of(start), code_of(last)
+    changed = [name for name, digest in now.items() if digest not in then.values()]
+    changed += [name for name, digest in then.items() if digest not in now.values() and name not in changed]
+    arguments = start["python_arguments"], last["python_arguments"]
+    changed += [name for name in arguments[0] | arguments[1] if arguments[0].get(name) != arguments[1].get(name)]
+    if changed:
+        warn(
+            f"{', '.join(changed)} changed since this run last started, so it is not an exact continuation. "
+            f"The run keeps each version of its files in {SOURCE}/."
+        )
