@@ -15,7 +15,7 @@ feet: null  # a list of geoms or bodies
 
 control_period: 0.02  # seconds
 timestep: null  # of the physics, rounded to divide the control period; null: the model's
-simplify: true  # only the feet collide, with the ground, and the solver's costlier options are off
+simplify: true  # only the feet collide, with the ground, and joints have no dry friction
 rough_height: 0.0  # metres; above 0, the floor has bumps this high
 
 # A number, or one for each part of a joint's name, as in {default: 75, ankle: 20}; null: the model's
@@ -51,7 +51,7 @@ rewards:  # the weight of each term
   height: -20.0
   bounce: -0.5
   wobble: -0.03
-  action_rate: -0.04
+  action_rate: -0.6  # with much less, policies chatter on a robot whose delay is short
   torque: 0.0
   joint_limits: -1.0
   landing: -0.1
@@ -61,5 +61,6 @@ randomize:  # as shares of the model's values
   mass: [0.9, 1.1]
   trunk_mass: [0.8, 1.25]
   com: [-0.03, 0.03]  # metres
+  armature: [0.6, 1.4]
   friction: [0.5, 1.25]
   gains: [0.9, 1.1]

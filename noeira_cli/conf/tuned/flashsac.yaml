@@ -53,7 +53,7 @@ fast_gpu_untuned:  # the published settings for a GPU simulator. They have not r
   replay.n_step: 3
   replay.horizon: ${noeira.times:2000,${env.num_envs}}
 joystick:
-  total_steps: 2_000_000
+  total_steps: 1_600_000
   env.num_envs: 64
   trainer.updates_per_step: 3
   trainer.learning_starts: 10_000

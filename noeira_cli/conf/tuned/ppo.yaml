@@ -31,7 +31,7 @@ tag:
   agent.update_epochs: 4
   agent.ent_coef: 0.003
 joystick:
-  total_steps: 6_000_000
+  total_steps: 4_000_000
   env.num_envs: 512
   trainer.log_every: 100_000
   trainer.eval_every: 500_000
@@ -42,7 +42,7 @@ joystick:
   agent.min_lr_ratio: 0.03
   agent.gamma: 0.98
   agent.ent_coef: 0.005
-  agent.initial_log_std: -1.1
+  agent.initial_log_std: -1.4
   agent.max_grad_norm: 1.0
   network.hidden: [128, 128]
   network.activation: elu

@@ -114,14 +114,14 @@ def _by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -
 
 
 def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int]) -> None:
-    """Keep only the contacts of the feet with the ground, and drop the costlier parts of the solver's work."""
-    spec.option.cone, spec.option.impratio = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1
+    """Keep only the feet's contacts with the ground, drop the joints' dry friction, and integrate implicitly.
+
+    The feet's own contact settings stay: a policy that is trained without their torsional friction turns too little.
+    """
     spec.option.integrator, spec.option.noslip_iterations = mujoco.mjtIntegrator.mjINT_IMPLICITFAST, 0
-    geoms, floors, default = spec.geoms, ground_geoms(model).tolist(), mujoco.MjSpec().default.geom
+    geoms, floors = spec.geoms, ground_geoms(model).tolist()
     for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
         geoms[geom].contype, geoms[geom].conaffinity = int(geom in feet), 0
-    for foot in feet:
-        geoms[foot].condim, geoms[foot].margin, geoms[foot].solimp = 3, 0, default.solimp
     for geom in floors:
         geoms[geom].conaffinity |= 1
     for pair in list(spec.pairs):

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from noeira_cli.errors import UsageError, suggest
 
 _NON_ZERO = (0.9, 0.5, 0.5)
-"""How often each part of a command is drawn, rather than 0. So some commands go straight, and some stand."""
+"""How often each part of a command is drawn, rather than 0. So some commands go straight."""
+_STANDING = 0.1
+"""The share of commands that are to stand, if the ranges allow that."""
 
 
 class Commands(nn.Module):
@@ -21,7 +23,7 @@ class Commands(nn.Module):
 
     def __init__(self, num_envs: int, ranges: Sequence[Sequence[float]], chance: float) -> None:
         super().__init__()
-        self.chance = chance
+        self.chance, self.standing = chance, _STANDING * all(low <= 0 <= high for low, high in ranges)
         shares = [share if low <= 0 <= high else 1.0 for share, (low, high) in zip(_NON_ZERO, ranges, strict=True)]
         self.register_buffer("current", torch.zeros(num_envs, 3))
         self.register_buffer("limits", torch.tensor(ranges, dtype=torch.float32).T.contiguous(), persistent=False)
@@ -31,7 +33,8 @@ class Commands(nn.Module):
         """Draw new commands where `mask` is true."""
         low, high = self.limits
         drawn = (low + (high - low) * torch.rand_like(self.current)) * (torch.rand_like(self.current) < self.non_zero)
-        self.current = torch.where(mask[:, None], drawn, self.current)
+        moves = torch.rand_like(self.current[:, :1]) >= self.standing
+        self.current = torch.where(mask[:, None], drawn * moves, self.current)
 
     def advance(self) -> None:
         """Let one step pass."""
