@@ -584,3 +584,23 @@ class Bits(Task):
         self.both[:, 0] = (self.both[:, 0] - (self.places == action[:, None]).float()).abs()
         reward = self.compute_reward(*self.both.unbind(1))
         return reward, reward == 0
+
+
+class Painted(Match):
+    def render(self):
+        return torch.full((32, 32, 3), 200, dtype=torch.uint8).numpy()
+
+
+class CrashesOnce(Match):
+    """Under torchrun, the second rank dies in its first attempt, after the first checkpoints."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.register_buffer("taken", torch.zeros(num_envs))
+
+    def step(self, action):
+        self.taken += 1
+        attempt = os.environ.get("RANK"), os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        if self.taken[0] == 25 and attempt == ("1", "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)

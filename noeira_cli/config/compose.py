@@ -34,7 +34,7 @@ from noeira_cli.config.sources import (
     with_group_choices,
 )
 from noeira_cli.config.tuned import Layer, tune
-from noeira_cli.config.validate import TOP_LEVEL_KEYS
+from noeira_cli.config.validate import TOP_LEVEL_KEYS, agent_name
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.files import read_text
 from noeira_cli.paths import CONF, user_path
@@ -171,6 +171,9 @@ def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
     with open_dict(config), plain_errors(sources):
         if "agent" in config.hydra.runtime.choices or entry:  # a run's own config.yaml keeps the entry that it names
             config.tuned = entry
+        names = [OmegaConf.select(config, f"agent.{key}") for key in ("name", "_target_")]
+        if all(isinstance(one, str) for one in names) and agent_name(*names) != names[0]:
+            config.agent.name = agent_name(*names)  # before the folder's name may use it
         given = overrides.given(arguments)
         if "${" in given.get("run_dir", ""):
             config.run_dir = literal(folder_name(given["run_dir"], config))

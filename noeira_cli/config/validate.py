@@ -174,13 +174,14 @@ def _settle_labels(config: Config) -> None:
         if not config["init_from"]:
             raise UsageError("init_from= needs a run folder or a checkpoint file.")
         config["init_from"] = str(user_path(config["init_from"]).absolute())
-    agent, is_new = config["agent"], not config["resume"] or is_auto(config["resume"])
-    if (
-        is_new
-        and not agent["_target_"].startswith("noeira_cli.")
-        and agent["name"] in ("agent", *Sources().files("agent"))
-    ):
-        agent["name"] = imports.split(agent["_target_"])[1].lower()
+    if not config["resume"] or is_auto(config["resume"]):
+        config["agent"]["name"] = agent_name(config["agent"]["name"], config["agent"]["_target_"])
+
+
+def agent_name(name: str, target: str) -> str:
+    """A user's class that has only the name of the built-in agent whose settings it took is named after itself."""
+    borrowed = name in ("agent", *Sources().files("agent")) and not target.startswith("noeira_cli.")
+    return imports.split(target)[1].lower() if borrowed else name
 
 
 def validate_section(section: str, config: Config) -> dict[str, Any]:

@@ -1,20 +1,26 @@
+import csv
 import json
+import os
+import pty
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from scipy import stats
-from support import run, tiny
+from support import NOEIRA, run, tiny
 
 from noeira_cli.report.comparison import bootstrap
+from noeira_cli.report.figure import style
+from noeira_cli.report.statistics import interval
 
 
-def write_run(folder, seed, returns, lr=0.1, env="hopper", key="eval_return", status="done"):
+def write_run(folder, seed, returns, lr=0.1, env="hopper", key="eval_return", status="done", **more):
     Path(folder).mkdir(parents=True)
     config = {"seed": seed, "env": {"name": env, "skip": len(env)}, "agent": {"name": "sac", "lr": lr, "gamma": 0.99}}
-    Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
+    Path(folder, "config.yaml").write_text(yaml.safe_dump(config | more))
     rows = [{"step": 1000 * n, "time": 30.0 * n, key: score} for n, score in enumerate(returns, 1)]
     Path(folder, "metrics.jsonl").write_text(
         "".join(json.dumps(row) + "\n" for row in rows) + '{"step": 9' * (not status)
@@ -38,13 +44,13 @@ def test_seeds_are_grouped_under_the_settings_that_differ(cli):
         0,
         [
             ["env=hopper agent.lr=0.1", "3", "30 [10, 60]", "50 [40, 60]", "3,000", "0:01:30", "done"],
-            ["env=hopper agent.lr=0.2", "1", "8", "8", "2,000", "0:01:00", "unfinished"],
+            ["env=hopper agent.lr=0.2", "1", "8†", "8", "2,000", "0:01:00", "unfinished"],
             ["env=[red]$x^$ agent.lr=0.1", "1", "3*", "3*", "1,000", "0:00:30", "done"],
             ["env=ant agent.lr=0.1", "1", "-", "-", "0", "0:00:00", "unfinished"],
         ],
     )
     drawing = Path("plots/curves.svg").read_text()
-    assert all(words in drawing for words in ("agent.lr=0.1 (3 seeds)", "minutes", "environment steps", "opacity: 0.2"))
+    assert all(words in drawing for words in ("agent.lr=0.1 (1 to 3 seeds)", "environment steps", "opacity: 0.2"))
 
 
 def test_repeats_of_a_seed_count_once(cli):
@@ -59,6 +65,104 @@ def test_the_interval_matches_scipys():
     assert bootstrap(values) == pytest.approx([values.mean(), *expected], rel=0.03)
 
 
+REFERENCES = {
+    "iqm": lambda *envs: stats.trim_mean(np.concatenate(envs), 0.25),
+    "mean": lambda *envs: np.mean([env.mean() for env in envs]),
+    "median": lambda *envs: np.median([env.mean() for env in envs] if len(envs) > 1 else envs[0]),
+}
+
+
+@pytest.mark.parametrize("sizes", [[11], [5, 7, 6]])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_each_statistic_and_its_stratified_interval_match_scipys(name, sizes):
+    """scipy resamples each of several samples apart. The environments' levels differ, so pooling would show."""
+    rng = np.random.default_rng(2)
+    envs = [10 * level + rng.exponential(size=size) for level, size in enumerate(sizes, 1)]
+    theirs = stats.bootstrap(envs, REFERENCES[name], n_resamples=1500, method="percentile", vectorized=False, rng=0)
+    value, *ours = interval(envs, name)
+    assert value == pytest.approx(REFERENCES[name](*envs))
+    assert ours == pytest.approx(theirs.confidence_interval, abs=0.12 * (ours[1] - ours[0]))
+
+
+def test_seeds_are_scored_at_a_common_step_and_marked(cli):
+    write_run("s/0", 0, [10, 20, 90])
+    write_run("s/1", 1, [10, 40], status="stopped")
+    with open("s/1/metrics.jsonl", "a") as file:
+        print(json.dumps({"step": 2300, "time": 70, "eval_return": 0}), file=file)
+    out = cli("compare", "s", "out=t.csv", "out=t.tex", "out=t.md")[1]
+    assert table(out)[0][2:5] == ["30 [20, 40]†", "65 [40, 90]", "2,000"] and "† A run ended early" in out
+    assert next(csv.DictReader(open("t.csv")))["partial"] == "True"  # noqa: SIM115
+    assert "\\dag{}" in Path("t.tex").read_text().splitlines()[-3] and "†" in Path("t.md").read_text().splitlines()[2]
+    assert table(cli("compare", "s", "step=1000")[1])[0][2:5] == ["10 [10, 10]", "10 [10, 10]", "1,000"]
+    write_run("s/2", 2, [], status="failed")
+    assert table(cli("compare", "s", "step=1000")[1])[0][2] == "10 [10, 10]†"
+
+
+def study(name=None):
+    for env, scale in (("hopper", 100), ("ant", 1)):
+        for lr, finals in ((0.1, [2, 4, 6]), (0.2, [6, 8, 10])):
+            for seed, final in enumerate(finals):
+                named = {"name": name, "tags": ["b"]} if lr == 0.2 else {}
+                write_run(f"s/{env}{lr}{seed}", seed, [0, scale * final], lr, env, **named)
+
+
+def test_the_aggregate_is_over_normalised_scores(cli):
+    study()
+    write_run("s/only", 0, [0, 500], lr=0.3)
+    status, out, err = cli("compare", "s", "stat=iqm", "out=t.json", "out=t.csv", "out=f.svg")
+    assert status == 0, err
+    written = json.loads(Path("t.json").read_text())
+    assert {one["group"]: one["value"] for one in written["aggregates"]} == pytest.approx(
+        {"agent.lr=0.1": 0.4, "agent.lr=0.2": 0.8}
+    )
+    assert "no aggregate: agent.lr=0.3" in out and "hopper 0 and 1,000" in out
+    with open("t.csv") as file:
+        rows = {(row["env"], row["group"]): float(row["value"]) for row in csv.DictReader(file)}
+    assert len(rows) == 5 and rows["hopper", "agent.lr=0.2"] == 800
+    assert all(f"<!-- {title} -->" in Path("f.svg").read_text() for title in ("hopper", "ant", "normalised IQM"))
+    Path("scores.yaml").write_text("hopper: [0, 2000]\nant: [-10, 10]\n")
+    cli("compare", "s", "normalize=scores.yaml", "tags=[b]", "out=t.json")
+    assert [one["value"] for one in json.loads(Path("t.json").read_text())["aggregates"]] == pytest.approx([0.65])
+    Path("scores.yaml").write_text("hopper: [0, 2000]\n")
+    assert "no scores for ant" in cli("compare", "s", "normalize=scores.yaml")[2]
+
+
+def test_users_text_stays_text_in_every_table(cli):
+    name = "=a_b & 5% | $x$ [red] \\input{y}"
+    study(name)
+    assert name in cli("compare", "s", *(f"out=t.{kind}" for kind in ("csv", "json", "md", "tex", "svg")))[1]
+    with open("t.csv") as file:
+        assert "'" + name in {row["group"] for row in csv.DictReader(file)}
+    assert name in {one["group"] for one in json.loads(Path("t.json").read_text())["groups"]}
+    assert r"=a\_b \& 5\% \textbar{} \$x\$ {[}red{]} \textbackslash{}input\{y\} & " in Path("t.tex").read_text()
+    from markdown_it import MarkdownIt
+
+    cells = re.findall(r"<td>(.*)</td>", MarkdownIt().enable("table").render(Path("t.md").read_text()))
+    assert cells == ["agent.lr=0.1", name.replace("&", "&amp;")]
+
+
+def test_any_metric_can_be_compared(cli):
+    write_run("a", 0, [5, 3], key="task/speed_error")
+    assert table(cli("compare", "a", "metric=task/speed_error", "out=f.svg")[1])[0][1:4] == ["1", "3", "2,000"]
+    assert "minutes" in Path("f.svg").read_text()
+    assert "Did you mean metric=task/speed_error" in cli("compare", "a", "metric=speed_error")[2]
+
+
+def test_no_two_of_many_groups_look_alike_even_without_markers():
+    assert len({(style(index)["color"], style(index)["linestyle"]) for index in range(50)}) == 50
+
+
+def test_the_table_fits_a_narrow_terminal_with_its_figures_whole():
+    study("a long name for a method " * 3)
+    ours, theirs = pty.openpty()
+    variables = os.environ | {"COLUMNS": "64", "NO_COLOR": "1", "TERM": "xterm"}
+    subprocess.run([*NOEIRA, "compare", "s"], stdout=theirs, env=variables, check=True)
+    lines = re.sub(r"\x1b\[\d+m", "", os.read(ours, 65536).decode()).splitlines()
+    os.close(ours), os.close(theirs)
+    assert max(map(len, lines)) <= 64
+    assert any("800 [600, 1,000]" in line and "done" in line for line in lines)
+
+
 def test_it_reads_a_run_while_it_trains(cli):
     seen = []
     result = run(
@@ -66,7 +170,7 @@ def test_it_reads_a_run_while_it_trains(cli):
     )
     ((label, _, final, _, steps, _, status),) = table(seen[0][1])
     assert (label, steps, status) == ("env=pendulum agent=sac", "80", "unfinished")
-    assert float(final) == pytest.approx(result["rows"][1]["eval_return"], rel=1e-3)
+    assert float(final.removesuffix("†")) == pytest.approx(result["rows"][1]["eval_return"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

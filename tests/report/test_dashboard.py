@@ -74,6 +74,32 @@ def test_it_fits_the_terminal(dashboard, size):
     assert len(lines) < size[1] and max(map(len, lines)) == size[0]
 
 
+def fill(dashboard, metrics=0):
+    for index in range(1, 21):
+        row = ROW | {"step": 5_000 * index, "episode_return": 10.0 * index, "critic_loss": 21.0 - index}
+        row |= {"eval_return": 250.0} if index % 5 == 0 else {}
+        dashboard.log(row | {f"task/term_{n}": float(index) for n in range(metrics)}, {"update": 1.0})
+
+
+def test_it_has_a_step_axis_and_trends_and_needs_no_colour(dashboard):
+    fill(dashboard, 1)
+    shown = screen(dashboard)
+    assert "━ episode return 200   ● evaluation 250" in shown
+    assert next(line for line in shown.splitlines() if " 250│" in line).count("●") == 4
+    axis = next(line for line in shown.splitlines() if "step└" in line)
+    assert axis.index("┴50k") - axis.index("└") == pytest.approx(66 / 2, abs=1)
+    assert re.search(r"critic_loss 1 +▇[▁-▇]{6}▁", shown) and re.search(r"task/term_0 20 +▁[▁-▇]{6}▇", shown)
+    assert re.search(r"alpha 0.02 +▁{8}", shown)
+    assert sum("32 envs" in line and "mujoco on cpu" in line for line in screen(dashboard, 120).splitlines()) == 1
+
+
+def test_it_grows_with_the_terminal_and_counts_the_metrics_that_do_not_fit(dashboard):
+    fill(dashboard, 30)
+    small, large = screen(dashboard), screen(dashboard, 160, 60)
+    assert (len(small.splitlines()), len(large.splitlines())) == (22, 58)
+    assert re.search(r"\+\d+ more", small) and "task/term_29" in large and " more" not in large
+
+
 def test_a_rising_curve_runs_from_bottom_left_to_top_right():
     top, _, bottom = chart([([(0, -5.0), (100, 20.0)], "")], 30, 3).plain.split("\n")
     assert (top.split("│")[0].strip(), bottom.split("│")[0].strip()) == ("20", "-5")

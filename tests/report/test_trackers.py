@@ -13,9 +13,12 @@ from unittest import mock
 import pytest
 import requests
 from server import Server
-from support import NOEIRA, rows, run, tiny, wait_for
+from support import NOEIRA, custom, rows, run, tiny, wait_for
 
 from noeira_cli.report import trackers
+
+LABELS = ["name=first try", "tags=[v2,a/b]", "note=lr, then [tau]"]
+FILMED = [*custom("Painted"), "trainer.video_every=120"]
 
 
 def series(folder, name):
@@ -39,6 +42,18 @@ def test_tensorboard():
     assert b"agent.gamma: 0.99" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
 
 
+def test_videos_go_to_the_runs_folder_and_to_tensorboard_and_change_nothing():
+    import imageio.v2 as imageio
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    filmed, plain = run(tiny(*FILMED, "logger=tensorboard", "run_dir=run")), run(tiny(*FILMED, "trainer.video_every=0"))
+    assert [row.get("critic_loss") for row in filmed["rows"]] == [row.get("critic_loss") for row in plain["rows"]]
+    assert sorted(os.listdir("run/videos")) == ["step-120.mp4", "step-240.mp4"]
+    assert imageio.mimread("run/videos/step-240.mp4")[0].mean() == pytest.approx(200, abs=3)
+    images = EventAccumulator("run/tensorboard").Reload().Images("video")
+    assert [(image.step, image.encoded_image_string[:3]) for image in images] == [(120, b"GIF"), (240, b"GIF")]
+
+
 def wandb_records(file):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -58,7 +73,12 @@ def wandb_records(file):
 @pytest.mark.slow
 def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
-    command = [*NOEIRA, "train", "-m", *tiny("seed=0,1", "run_dir=sweep", "logger=[wandb,tensorboard]")]
+    command = [
+        *NOEIRA,
+        "train",
+        "-m",
+        *tiny("seed=0,1", "run_dir=sweep", "logger=[wandb,tensorboard]", *LABELS, *FILMED),
+    ]
     result = subprocess.run(command, env=os.environ | homes, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "warning" not in result.stderr
@@ -70,7 +90,9 @@ def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
         assert {item.key: item.value_json for item in start.config.update}["seed"] == str(seed)
         history = [record.history for record in records if record.HasField("history")]
         logged = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item} for row in history]
-        assert [(row["_step"], row["mean_q"]) for row in logged] == series(folder, "mean_q")
+        assert [(row["_step"], row["mean_q"]) for row in logged if "mean_q" in row] == series(folder, "mean_q")
+        assert (start.display_name, list(start.tags), start.notes) == ("first try", ["v2", "a/b"], "lr, then [tau]")
+        assert sum("video" in row for row in logged) == len(list(file.parent.glob("files/media/videos/*.mp4"))) == 2
         assert len(list(folder.glob("tensorboard/events.*"))) == 1
 
 
@@ -135,11 +157,17 @@ def mlflow_server(tmp_path):
 def test_mlflow_on_a_real_server(mlflow_server, cli):
     from mlflow import MlflowClient
 
-    crash_and_resume("logger=mlflow", f"logger.mlflow.tracking_uri={mlflow_server}")
+    crash_and_resume("logger=mlflow", f"logger.mlflow.tracking_uri={mlflow_server}", *LABELS, *FILMED)
     client = MlflowClient(mlflow_server)
     (tracked,) = client.search_runs([client.get_experiment_by_name("noeira").experiment_id])
     assert (tracked.info.status, tracked.data.params["agent.gamma"]) == ("FINISHED", "0.99")
     assert (tracked.data.params["total_steps"], tracked.data.tags["total_steps"]) == ("240", "280")
+    labels = [tracked.data.tags[key] for key in ("mlflow.runName", "tag.v2", "tag.a_b", "mlflow.note.content")]
+    assert labels == ["first try", "v2", "a/b", "lr, then [tau]"]
+    assert [file.path for file in client.list_artifacts(tracked.info.run_id, "videos")] == [
+        "videos/step-120.mp4",
+        "videos/step-240.mp4",
+    ]
     history = client.get_metric_history(tracked.info.run_id, "critic_loss")
     assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
     status, _, err = cli("train", "resume=run")

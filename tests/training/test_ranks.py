@@ -175,3 +175,14 @@ def test_two_nodes_that_share_no_disk_learn_and_resume():
     assert "step" not in outputs[1]
     assert os.listdir("node1") == []
     assert json.loads(Path("node0/run/summary.json").read_text())["eval_return"] > -0.25
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_crashed_run_which_then_ends_as_an_unbroken_one():
+    job = tiny(*custom("CrashesOnce"), "logger=none", "trainer.threads=1")
+    command = ["--max-restarts=1", "-m", "noeira_cli", "train", *job, "resume=auto", "run_dir=run"]
+    (output,) = torchrun(*command)
+    assert "Resumed from" in output and "Done at step 240" in output
+    run([*job, TWO, "run_dir=whole"])
+    assert_same_run("whole", "node0/run")
+    assert "already done" in torchrun(*command)[0]
