@@ -100,7 +100,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     codes = list(_nested(function.__code__))
     constants = [[c for c in code.co_consts if not isinstance(c, types.CodeType | frozenset)] for code in codes]
-    yield "code", _digest(repr([(c.co_code, c.co_names) for c in codes] + constants).encode())  # type: ignore[operator]
+    yield "code", _digest(repr([(c.co_code, c.co_names) for c in codes] + constants).encode())
     for parameter in inspect.signature(function, follow_wrapped=False).parameters.values():
         if parameter.default is not parameter.empty:
             yield parameter.name, parameter.default

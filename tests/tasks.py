@@ -586,9 +586,9 @@ class Bits(Task):
         return reward, reward == 0
 
 
-class Painted(Match):
+class Grey(Match):
     def render(self):
-        return torch.full((32, 32, 3), 200, dtype=torch.uint8).numpy()
+        return np.full((32, 32, 3), 200, np.uint8)
 
 
 class CrashesOnce(Match):

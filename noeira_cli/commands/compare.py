@@ -83,7 +83,7 @@ def _print(paths: list[Path], options: Options) -> "Comparison":
         heads, *rows = aggregate_rows(comparison)
         print()
         print_fitted(heads, rows, 0)
-    for note in map(printable, comparison.notes()):
+    for note in map(printable, comparison.notes(terminal=True)):
         print(textwrap.fill(note, Console().width) if sys.stdout.isatty() else note)
     return comparison
 

@@ -99,6 +99,6 @@ def _settings(words: list[str]) -> dict[str, list[str]]:
     add(CONF / "train.yaml", "")
     chosen["trainer"] = "default"
     for group in ("agent", "env", "network", "replay", "trainer"):
-        if file := files[group].get(given.get(group, chosen[group]).partition(",")[0]):
-            add(file, group)
+        if (name := given.get(group, chosen[group]).partition(",")[0]) in files[group]:
+            add(files[group][name], group)
     return found

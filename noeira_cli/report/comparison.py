@@ -138,7 +138,7 @@ def aggregate(
     for method in dict.fromkeys(result.group.method for result in results):
         own = {one.group.env: one for one in results if one.group.method == method and one.final is not None}
         if own.keys() >= ranges.keys():
-            strata = [(own[env].scores - low) / (high - low or 1) for env, (low, high) in ranges.items()]  # type: ignore[operator]
+            strata = [(np.asarray(own[env].scores) - low) / (high - low or 1) for env, (low, high) in ranges.items()]
             partial = any(own[env].partial or own[env].from_training for env in ranges)
             aggregates.append(Aggregate(method, Estimate.of(strata, statistic), partial))
     return aggregates

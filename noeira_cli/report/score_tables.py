@@ -43,13 +43,14 @@ class Comparison:
         """What headings call the aggregate."""
         return f"normalised {STATISTICS[self.statistic]}"
 
-    def notes(self) -> list[str]:
+    def notes(self, terminal: bool = False) -> list[str]:
         """The sentences that go under a table."""
         what = "Returns are evaluations" if self.metric == RETURN else f"Each figure is {self.metric}"
         notes = [f"{what}: the {STATISTICS[self.statistic]} over seeds [95% bootstrap interval]."]
         if any(result.from_training for result in self.results):
             notes.append("* includes training episodes, from a run with no evaluation yet.")
-        if any(result.partial for result in self.results):
+        marked = [_needs_mark(result) if terminal else result.partial for result in self.results]
+        if any(marked) or any(one.partial for one in self.aggregates):
             notes.append(
                 f"{PARTIAL} A run ended early or is unfinished. Its group is scored at the last step they share."
             )
@@ -78,6 +79,11 @@ def _score_cell(result: Result, final: bool = True) -> str:
     return _text(estimate) + marks + (f" ({diverged:,} diverged)" if diverged else "")
 
 
+def _needs_mark(result: Result) -> bool:
+    """On the terminal, a lone run's status is beside its score already."""
+    return result.partial and (len(result.group.runs) > 1 or result.group.runs[0].status == "done")
+
+
 def _aggregate_cell(one: Aggregate) -> str:
     return _text(one.estimate, "{:.2f}".format) + PARTIAL * one.partial
 
@@ -100,7 +106,9 @@ def terminal_rows(comparison: Comparison) -> list[list[str]]:
         runs = result.group.runs
         seeds = len(result.group.by_seed(runs))
         cells = [result.group.label, str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)"]
-        cells += [_score_cell(result)] + [_score_cell(result, final=False)] * (comparison.metric == RETURN)
+        final = _score_cell(result)
+        final = final if _needs_mark(result) else final.replace(PARTIAL, "")
+        cells += [final] + [_score_cell(result, final=False)] * (comparison.metric == RETURN)
         cells += [_text(result.success, "{:.0%}".format) if result.success else "-"] * has_success
         rows.append([*cells, f"{result.step or 0:,}", duration(_seconds(result)), _status(result)])
     return rows

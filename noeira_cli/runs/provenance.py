@@ -50,7 +50,7 @@ def describe(code: Iterable[Path], python_arguments: Mapping[str, str]) -> tuple
     others = invocation["files"] if invocation else [program] if program and is_users(Path(program)) else []
     code = sorted({file.resolve() for file in code})
     files = [file for file in dict.fromkeys([*code, *(Path(name).resolve() for name in others)]) if file.is_file()]
-    root = Path(os.path.commonpath([file.parent for file in files] or ["/"]))
+    root = Path(os.path.commonpath([str(file.parent) for file in files] or ["/"]))
     contents = {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
     record = {
         "command": invocation["command"] if invocation else _command(["python", *sys.argv]),
@@ -119,7 +119,7 @@ def save(
     """Write the record of a first start, or add that of a resume from `step` to the `earlier` ones."""
     copies = folder / SOURCE
     if earlier:
-        resumes = [*earlier.get("resumes", ()), {"step": step} | start]
+        resumes: list[dict[str, Any]] = [*earlier.get("resumes", ()), {"step": step} | start]
         known = {digest for one in (earlier, *resumes[:-1]) for digest in one["files"].values()}
         contents = {name: content for name, content in contents.items() if start["files"][name] not in known}
         copies, record = copies / f"resume-{len(resumes)}", earlier | {"resumes": resumes}

@@ -92,9 +92,9 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
         faults += [] if faults else [f"{_where(error)}: it cannot be traced ({describe_error(error)}). {_BUFFERS}"]
     else:
         _play(traced, _HALF, _play(traced, 0, 0))
-        if name := _first_difference(expected, _state(traced), 1e-4):
+        if differing := _first_difference(expected, _state(traced), 1e-4):
             cause = "A Python counter, a branch on one, or a tensor that is assigned anew is frozen when it is traced."
-            faults.append(f"Traced, it differs from eager code in {name}. {cause} {_BUFFERS}")
+            faults.append(f"Traced, it differs from eager code in {differing}. {cause} {_BUFFERS}")
 
     resumed = build()
     resumed.collector.load_state_dict(halfway[0])
@@ -102,11 +102,11 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
         tensor.copy_(saved)
     resumed.collector.synchronise()
     _play(resumed, _HALF, updates)
-    if name := _first_difference(expected, _state(resumed), 0):
+    if differing := _first_difference(expected, _state(resumed), 0):
         cause = (
             "Some state is not in its checkpoint: a plain attribute, an optimiser of torch.optim, or an unsaved buffer."
         )
-        faults.append(f"After a resume it differs in {name}. {cause} {_BUFFERS}")
+        faults.append(f"After a resume it differs in {differing}. {cause} {_BUFFERS}")
     return faults, list(eager.learner.take_means())
 
 

@@ -44,7 +44,7 @@ def test_seeds_are_grouped_under_the_settings_that_differ(cli):
         0,
         [
             ["env=hopper agent.lr=0.1", "3", "30 [10, 60]", "50 [40, 60]", "3,000", "0:01:30", "done"],
-            ["env=hopper agent.lr=0.2", "1", "8†", "8", "2,000", "0:01:00", "unfinished"],
+            ["env=hopper agent.lr=0.2", "1", "8", "8", "2,000", "0:01:00", "unfinished"],
             ["env=[red]$x^$ agent.lr=0.1", "1", "3*", "3*", "1,000", "0:00:30", "done"],
             ["env=ant agent.lr=0.1", "1", "-", "-", "0", "0:00:00", "unfinished"],
         ],
@@ -170,7 +170,7 @@ def test_it_reads_a_run_while_it_trains(cli):
     )
     ((label, _, final, _, steps, _, status),) = table(seen[0][1])
     assert (label, steps, status) == ("env=pendulum agent=sac", "80", "unfinished")
-    assert float(final.removesuffix("†")) == pytest.approx(result["rows"][1]["eval_return"], rel=1e-3)
+    assert float(final) == pytest.approx(result["rows"][1]["eval_return"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from support import NOEIRA, custom, rows, run, tiny, wait_for
 from noeira_cli.report import trackers
 
 LABELS = ["name=first try", "tags=[v2,a/b]", "note=lr, then [tau]"]
-FILMED = [*custom("Painted"), "trainer.video_every=120"]
+FILMED = [*custom("Grey"), "trainer.video_every=120"]
 
 
 def series(folder, name):
