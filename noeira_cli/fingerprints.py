@@ -1,20 +1,25 @@
 """Describes the Python objects that a run was given, so that two runs can be told apart by them."""
 
 import contextlib
+import dis
 import enum
 import functools
 import hashlib
 import inspect
 import pickle
+import re
+import sys
 import types
-from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from collections.abc import Collection, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path, PurePath
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 
+from noeira_cli.paths import is_users
 from noeira_cli.secrets_filter import HIDDEN, is_secret
 
 _DEEPEST, _LONGEST, _MOST_ENTRIES = 8, 80, 2_000
@@ -28,15 +33,23 @@ class Fingerprint:
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
         self.modules: set[str] = set()
+        self.skips_containers = False
+        """Whether to leave out what lists, dicts and other objects hold, and keep to code and plain values."""
+        self._open: list[Any] = []
 
     def add(self, name: str, value: Any, depth: int = 0) -> None:
         """Describe `value` and what it holds. A part named as a seed is left out, so that seeds can be pooled."""
         last = name.rpartition(".")[2]
-        if "seed" in last.lower() or len(self.values) >= _MOST_ENTRIES:
+        if re.fullmatch(r"(\w+_)?seeds?", last.lower()) or len(self.values) >= _MOST_ENTRIES:
             return
-        self.values[name] = HIDDEN if is_secret(last) else "?"
+        if any(value is other for other in self._open):
+            return
+        if self.skips_containers and not (isinstance(value, _PLAIN) or callable(value)):
+            return
+        hidden = is_secret(last) and isinstance(value, str | bytes)
+        self.values[name] = HIDDEN if hidden else "?"
         with contextlib.suppress(Exception):  # a user's object may fail in any way, and the run must still start
-            if not is_secret(last):
+            if not hidden:
                 self._describe(name, value, depth)
 
     def _describe(self, name: str, value: Any, depth: int) -> None:
@@ -51,8 +64,14 @@ class Fingerprint:
             named = value if inspect.isclass(value) or inspect.isroutine(value) else type(value)
             self.values[name] = getattr(named, "__qualname__", "")
             self.modules |= {getattr(one, "__module__", None) or "" for one in getattr(named, "__mro__", [named])}
-            for key, part in _parts(value) if depth < _DEEPEST else ():
-                self.add(f"{name}.{key}", part, depth + 1)
+            if self.skips_containers and not isinstance(value, types.FunctionType | functools.partial):
+                return  # a callback that is an object keeps counts and the like in its attributes
+            self._open.append(value)
+            try:
+                for key, part in _parts(value) if depth < _DEEPEST else ():
+                    self.add(f"{name}.{key}", part, depth + 1)
+            finally:
+                self._open.pop()
 
 
 def _is_data(value: Any) -> bool:
@@ -76,8 +95,9 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(value, types.FunctionType):
         yield from _function_parts(value)
     elif inspect.isclass(value):
-        if not inspect.getmodule(value) or not hasattr(inspect.getmodule(value), "__file__"):  # as in a notebook
-            yield from ((key, part) for key, part in vars(value).items() if key == "__init__" or key[:2] != "__")
+        own = [vars(one) for one in reversed(value.__mro__) if _is_users_class(one)]
+        members = {key: part for one in own for key, part in one.items() if key == "__init__" or key[:2] != "__"}
+        yield from ((key, part) for key, part in members.items() if inspect.isfunction(part) or _is_data(part))
     elif isinstance(value, gymnasium.Env):
         if isinstance(value, gymnasium.Wrapper):
             yield from (("arguments", getattr(value, "_saved_kwargs", None)), ("env", value.env))
@@ -104,16 +124,33 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for parameter in inspect.signature(function, follow_wrapped=False).parameters.values():
         if parameter.default is not parameter.empty:
             yield parameter.name, parameter.default
+    visible = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # it has not been assigned yet
+        with contextlib.suppress(ValueError):  # it may not have been assigned yet
+            visible[name] = cell.cell_contents
+    for name, attribute in dict.fromkeys(
+        read for code in codes for read in _reads(code, function.__code__.co_freevars)
+    ):
+        used = visible.get(name, types)
+        imported = name not in function.__code__.co_freevars and callable(used)
+        if isinstance(used, types.ModuleType) or (imported and getattr(used, "__module__", "") != function.__module__):
             continue
-    for name in dict.fromkeys(name for code in codes for name in code.co_names if name in function.__globals__):
-        used = function.__globals__[name]
-        imported = callable(used) and getattr(used, "__module__", None) != function.__module__
-        if not (imported or isinstance(used, types.ModuleType)):
+        if attribute and not callable(part := getattr(used, attribute, len)):  # `args.width`, and not all of `args`
+            yield f"{name}.{attribute}", part
+        elif name != "__class__":
             yield name, used
+
+
+def _reads(code: types.CodeType, enclosed: Collection[str]) -> Iterator[tuple[str, str | None]]:
+    """Each global or enclosed name that the code reads, with the attribute that it then takes from it, if any."""
+    for one, following in pairwise(dis.get_instructions(code)):
+        if one.opname == "LOAD_GLOBAL" or (one.opname == "LOAD_DEREF" and one.argval in enclosed):
+            yield one.argval, following.argval if following.opname == "LOAD_ATTR" else None
+
+
+def _is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return is_users(Path(file)) if file else cls.__module__ == "__main__"  # as in a notebook
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def user_path(text: str | Path) -> Path:
 def is_auto(resume: object) -> bool:
     """Whether this value of `resume=` means to start or continue, rather than naming a run whose folder is `auto`."""
     return resume == "auto" and not Path("auto", "checkpoints").is_dir()
+
+
+def is_users(file: Path) -> bool:
+    """Whether a file is the user's own, rather than part of Python, of an installed package or of noeira."""
+    file = file.resolve()
+    libraries = (CONF.parent, Path(os.__file__).parent, Path(sys.executable).parent)
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return not installed and not any(file.is_relative_to(folder.resolve()) for folder in libraries)
 
 
 def writable(key: str, path: Path) -> Path:

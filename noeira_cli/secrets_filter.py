@@ -18,7 +18,7 @@ def is_secret(name: str) -> bool:
 
 
 def without_secrets(text: str, assignments: bool = False) -> str:
-    """Hide the values of secret variables, in the environment or in .env, passwords in URLs, and quoted secrets.
+    """Hide the values of secret variables, in the environment or in .env, passwords in URLs, and named secrets.
 
     With `assignments`, the text is a command whose words are separated by NUL, and values need no quotes.
     """
@@ -27,8 +27,14 @@ def without_secrets(text: str, assignments: bool = False) -> str:
         if value and len(value) >= _SHORTEST and is_secret(name):
             text = text.replace(value, HIDDEN)
     text = re.sub(r"(://[^/\s:@\0]*:)[^/\s@\0]+@", rf"\1{HIDDEN}@", text)
+    text = re.sub(rf"(https?://)[^/\s:@\0]{{{_SHORTEST},}}@", rf"\1{HIDDEN}@", text)
     if assignments:
         named = rf"({_SECRET_NAME}[\w.-]*[=:]|(?:^|\0)--[\w-]*{_SECRET_NAME}[\w-]*\0)[^\0]+"
         return re.sub(named, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
-    quoted = rf"""({_SECRET_NAME}\w*["'\]]*\s*[=:]\s*(["']))[^"'\s]{{{_SHORTEST},}}\2"""
-    return re.sub(quoted, rf"\1{HIDDEN}\2", text, flags=re.IGNORECASE)
+    name, value = rf"{_SECRET_NAME}\w*", rf"[^\"'\s]{{{_SHORTEST},}}"
+    # As in `key = "..."`, `key: str = "..."`, `{"key": "..."}` and `getenv("key", "...")`.
+    quoted = rf"""({name}(?:["']\]?\s*[=:,]|\s*(?::\s*[\w| ]+)?=|\s*:)\s*(["'])){value}\2"""
+    # As in a shell or in YAML. A value with no digit is taken for code, such as another variable's name.
+    bare = rf"({name}(?:=|: +))(?=[\w+/=.-]*\d)[\w+/=.-]{{{_SHORTEST},}}(?![\w(\[.])"
+    text = re.sub(quoted, rf"\1{HIDDEN}\2", text, flags=re.IGNORECASE)
+    return re.sub(bare, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)

@@ -97,8 +97,13 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
             stored.refuse_changes(job, run.resumed)
         else:
             display.note(tuned.describe(job))
+        changed = stored.changes_to_learning(job, run.resumed.checkpoint["config"]) if run.resumed else {}
         if job is not asked and (ended := requeue.finished(job)):
-            return _leave_finished(run, ended, display)
+            requeue.refuse_other_settings(run.path, changed)
+            start = provenance.describe(find_sources(job, env, network, given.callbacks), display.warn)[0]
+            return _leave_finished(run, ended, start, display)
+        if job is not asked and changed:
+            display.warn(f"{run.path} goes on with other settings than it had: {requeue.listed(changed)}.")
 
         # Build the environments, the agent and its replay. Bad input is refused before any file is written.
         builder = EngineBuilder(job if run.resumed else job | {"resume": None}, display, env, network)
@@ -108,7 +113,8 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
         stack.callback(engine.release)
         refuse_unknown_best_by(job, engine, bool(given.callbacks))
         filming = Filming(eval_env, display.warn) if engine.settings.video_every else None
-        start, sources = provenance.describe(*find_sources(job, env, network, given.callbacks))
+        start, sources = provenance.describe(find_sources(job, env, network, given.callbacks), display.warn)
+        start |= {"changed": changed} if changed else {}
         demonstrations = None
         if run.resumed:
             resume.refuse_other_shapes(engine.collector, run.resumed)
@@ -117,6 +123,7 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
                 start["init_from"] = describe_parent(parent)
                 display.note(f"init_from: {parent.path}, at step {parent.steps:,}. Its policy acts from the first step")
             if demonstrations := _demonstrations(job, engine):
+                start["preload"] = demonstrations.digest
                 display.note(f"replay.preload: {demonstrations.count:,} transitions")
         signals, ranks = stack.enter_context(Signals()), Ranks()
         if size > 1:
@@ -148,11 +155,15 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
         return summary.conclude(run, loop, status, reason) | {"rows": run.metrics.rows}
 
 
-def _leave_finished(run: Run, ended: dict[str, Any], display: Display) -> dict[str, Any]:
+def _leave_finished(run: Run, ended: dict[str, Any], start: dict[str, Any], display: Display) -> dict[str, Any]:
     """For `resume=auto` on a run that is done: change no file, and let torchrun's other ranks end too."""
     if under_torchrun():
         with rendezvous.joined(under_torchrun()) as ranks:
             ranks.share(None)
+    if (earlier := provenance.read(run.path)) and (edited := provenance.changes(start, earlier)):
+        display.warn(
+            f"{', '.join(edited)} changed since {run.path} was trained. To train the new code, choose another run_dir."
+        )
     display.note(f"{run.path} is already done, at step {ended['steps']:,}. To go on, raise total_steps.")
     return ended | {"signal": None, "rows": list(read_rows(run.path / METRICS))}
 

@@ -16,49 +16,50 @@ from noeira_cli.config.validate import PARTS, Config, class_of
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.fingerprints import Fingerprint
-from noeira_cli.runs.provenance import is_users
+from noeira_cli.paths import is_users
+from noeira_cli.runs.provenance import Sources
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.yaml_files import leaves
 
+_SECTIONS = {"env": ("env",), "agent": ("agent", "network", "replay", "policies")}
 
-def find_sources(
-    config: Config, env: Env | None, network: Any, callbacks: Iterable[Any]
-) -> tuple[set[Path], dict[str, str]]:
-    """Return the files, and a description of each Python argument. Call it once the run is built."""
-    given = Fingerprint()
+
+def find_sources(config: Config, env: Env | None, network: Any, callbacks: Iterable[Any]) -> Sources:
+    """Return the files behind the task and behind the agent, and the Python arguments. Call it once all is built."""
+    of_env, of_agent = Fingerprint(), Fingerprint()
     if env is not None and env.recipe is None:
-        if isinstance(env.task, HostedTask):
+        if isinstance(env.task, HostedTask):  # an instance is given through a function that copies it
             build: Any = env.task.factory.entry_point
-            given.add(
-                "env", getattr(build, "original", build)
-            )  # an instance is given through a function that copies it
+            of_env.add("env", getattr(build, "original", build))
         else:
-            given.add("env", type(env.task))
-            given.values |= env.task.constructed_with
-            given.values |= _later_changes(env)
-    if network is not None:
-        given.add("network", network)
-    for index, callback in enumerate(callbacks):
-        given.values[f"callbacks.{index}"] = getattr(callback, "__qualname__", type(callback).__qualname__)
-        given.modules.add(getattr(callback, "__module__", None) or "")
-
-    named = [section for section, (key, *_) in PARTS.items() if config[section][key] != READY_MADE]
-    modules = given.modules | {one.__module__ for section in named for one in class_of(section, config).__mro__}
-    texts = [text for section in (*PARTS, "policies") for text in _texts(config.get(section))]
-    registered = gymnasium.registry.get(str(config["env"].get("id")).rpartition(":")[2])
-    if registered is not None:
+            of_env.add("env", type(env.task))
+            of_env.values |= env.task.constructed_with | _later_changes(env)
+    if (registered := gymnasium.registry.get(str(config["env"].get("id")).rpartition(":")[2])) is not None:
         entry = registered.entry_point
-        modules.add(entry.partition(":")[0] if isinstance(entry, str) else entry.__module__)
+        of_env.modules.add(entry.partition(":")[0] if isinstance(entry, str) else entry.__module__)
+    if network is not None:
+        of_agent.add("network", network)
+    of_agent.skips_containers = True  # a callback's lists and dicts are where it keeps what it has seen
+    for index, callback in enumerate(callbacks):
+        of_agent.add(f"callbacks.{index}", callback)
+    given = {"env": of_env, "agent": of_agent}
+    files = {part: _files_of(config, sections, given[part].modules) for part, sections in _SECTIONS.items()}
+    return Sources(files, of_env.values | of_agent.values)
+
+
+def _files_of(config: Config, sections: Iterable[str], modules: set[str]) -> set[Path]:
+    named = [one for one in sections if one in PARTS and config[one][PARTS[one][0]] != READY_MADE]
+    modules = modules | {one.__module__ for section in named for one in class_of(section, config).__mro__}
     files = {file for name in modules for file in _module_file(name)}
-    for text in texts:
+    for text in (text for section in sections for text in _texts(config.get(section))):
         where = imports.split(text)[0]
         if where.endswith(".py"):
             files.add(Path(where))
-        elif text.endswith((".xml", ".npz")):
+        elif text.endswith(".xml"):
             files.add(Path(text))
         elif re.fullmatch(r"[\w.]+[:.][\w/-]+", text) and where in sys.modules:
             files.update(_module_file(where))
-    return _with_dependencies(files), given.values
+    return _with_dependencies(files)
 
 
 def _later_changes(env: Env) -> dict[str, str]:

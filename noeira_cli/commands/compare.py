@@ -70,6 +70,8 @@ def _print(paths: list[Path], options: Options) -> "Comparison":
 
     runs = _load(paths, options)
     results = [score(one, options.metric, options.stat, options.step) for one in group(runs, as_list(options.ignore))]
+    if options.step and all(result.step is None for result in results):
+        raise UsageError(f"No run has measured {options.metric} by step={options.step}. Choose a later step.")
     ranges = score_ranges(results, options.metric)
     ranges = _given_ranges(user_path(options.normalize), list(ranges)) if options.normalize else ranges
     aggregates = aggregate(results, ranges, options.stat) if len(ranges) > 1 else []
@@ -89,7 +91,7 @@ def _print(paths: list[Path], options: Options) -> "Comparison":
 
 
 def _load(paths: list[Path], options: Options) -> "list[Run]":
-    from noeira_cli.report.grouping import Run
+    from noeira_cli.report.grouping import Run, distinguishing
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.runs import provenance
     from noeira_cli.runs.folder import METRICS, find_runs, read_config, read_summary
@@ -105,6 +107,10 @@ def _load(paths: list[Path], options: Options) -> "list[Run]":
     names = {name for run in runs for row in run.rows for name in row}
     if options.metric != Options.metric and options.metric not in names:
         raise UsageError(f"No run has the metric {options.metric}. {suggest(options.metric, names, 'metric=')}")
+    keys = {key for run in runs for key in (*run.config, *distinguishing(run.config, run.provenance))}
+    for name in as_list(options.ignore):
+        if name not in ("code", "noeira", "python") and not any(f"{key}.".startswith(f"{name}.") for key in keys):
+            raise UsageError(f"ignore={name} is not a setting of these runs. {suggest(name, keys)}")
     unknown = [run for run in runs if not run.provenance and any(map(_is_users_code, run.config.items()))]
     if len(unknown) > 1:
         warn(

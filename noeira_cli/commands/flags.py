@@ -60,8 +60,6 @@ def _as_run_dir(argument: str) -> str:
     key, _, value = argument.lstrip("+").partition("=")
     if key not in ("run_dir", "hydra.run.dir", "hydra.sweep.dir"):
         return argument
-    if key != "run_dir" and (other := re.search(r"\$\{(?!now:|hydra:runtime\.cwd\})[\w.]+:[^}]*\}", value)):
-        raise UsageError(f"{key} takes ${{SETTING}}, ${{now:FORMAT}} and ${{hydra:runtime.cwd}}, and not {other[0]}.")
     return f"run_dir={at_this_moment(value)}"
 
 

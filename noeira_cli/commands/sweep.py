@@ -15,6 +15,7 @@ Searches for the settings that learn best, and writes them as best.yaml.
 """
 
 import importlib.util
+from pathlib import Path
 
 from noeira_cli.commands.flags import Parser, take_jobs, take_options
 from noeira_cli.errors import UsageError
@@ -26,17 +27,21 @@ def main(argv: list[str]) -> int:
     if importlib.util.find_spec("optuna") is None:
         raise UsageError("noeira sweep needs the `sweep` extra. Run: pip install optuna")
 
+    from noeira_cli.files import remembering
     from noeira_cli.jobs import srun
     from noeira_cli.runs.folder import locked, new_folder
+    from noeira_cli.runs.provenance import invoked_as
     from noeira_cli.tuning.sweep import Sweep
     from noeira_cli.tuning.sweep_plan import Options, choose_plan
 
     jobs, arguments = take_jobs(flags.arguments)
     options, arguments = take_options(arguments, Options, "sweep.")
-    plan, folder = choose_plan(options, arguments, sources)
+    read: dict[Path, str] = {}
+    with remembering(read):
+        plan, folder = choose_plan(options, arguments, sources)
     srun.refuse_copies(plan)
     folder = folder or new_folder(f"sweep-{plan.start['env']['name']}-{plan.start['agent']['name']}")
-    with locked(folder):
+    with locked(folder), invoked_as(["sweep", *argv], read):
         plan.save(folder)
         print(f"{plan.options.trials} trials by {plan.options.method}, over {', '.join(plan.space)}")
         print(f"folder: {folder}", flush=True)

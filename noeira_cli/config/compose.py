@@ -175,6 +175,8 @@ def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
         if all(isinstance(one, str) for one in names) and agent_name(*names) != names[0]:
             config.agent.name = agent_name(*names)  # before the folder's name may use it
         given = overrides.given(arguments)
+        if "${" in given.get("init_from", ""):
+            config.init_from = literal(folder_name(given["init_from"], config))
         if "${" in given.get("run_dir", ""):
             config.run_dir = literal(folder_name(given["run_dir"], config))
         elif folder := "run_dir" not in given and block.folder("run"):

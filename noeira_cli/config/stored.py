@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
@@ -25,8 +26,26 @@ from noeira_cli.yaml_files import flatten, leaves
 _MAY_CHANGE = re.compile(
     r"total_steps|device|run_dir|resume|trust|name|tags|note|logger\..*|trainer\.(?!learning_starts|processes|action_masks).*"
     r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
-    r"|replay\.(reward|preload)|policies\.[\w-]+\.(frozen|agent\..*)"
+    r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
 )
+
+_CHANGES_LEARNING = re.compile(
+    r"agent\.(?!name|_target_).*|network\.shift|env\.physics|policies\..*|trainer\.(updates_per_step|precision|overlap)"
+)
+
+
+def changes_to_learning(config: Config, saved: Config) -> dict[str, str]:
+    """The settings that a resume may change and that alter what is learned, each with its earlier value."""
+    now, before = flatten(config), _with_defaults(saved)
+    return {
+        k: typed(before.get(k)) for k in now | before if _CHANGES_LEARNING.fullmatch(k) and now.get(k) != before.get(k)
+    }
+
+
+def _with_defaults(saved: Config) -> dict[str, Any]:
+    """Flatten a stored config. A setting that was added after it was saved had its default then."""
+    defaults = {f"trainer.{field.name}": field.default for field in fields(Settings) if field.default is not MISSING}
+    return defaults | flatten(saved)
 
 
 def apply(config: Config, arguments: Sequence[str]) -> Config:
@@ -72,6 +91,8 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
 
 def with_first_choices(config: Config, saved: Config) -> Config:
     """For `resume=auto`: add to the command's config what the run chose by itself when it began."""
+    if saved["agent"]["_target_"] == config["agent"]["_target_"]:  # older runs have the name of the agent's parent
+        config = config | {"agent": config["agent"] | {"name": saved["agent"]["name"]}}
     if saved["network"]["name"] == "cnn" and config["network"]["_target_"] == built_in_class("network", "mlp"):
         return config | {"network": saved["network"]} if config["network"].get(CNN_FOR_IMAGES, True) else config
     if CNN_FOR_IMAGES not in saved["network"]:
@@ -99,9 +120,7 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
 
 def refuse_changes(config: Config, resumed: store.Opened) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
-    # A setting that was added after the checkpoint was saved had its default then.
-    defaults = {f"trainer.{field.name}": field.default for field in fields(Settings) if field.default is not MISSING}
-    now, before, steps = flatten(config), defaults | flatten(resumed.checkpoint["config"]), resumed.steps
+    now, before, steps = flatten(config), _with_defaults(resumed.checkpoint["config"]), resumed.steps
     fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
     for key in now | before:
         if now.get(key) != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):

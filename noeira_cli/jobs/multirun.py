@@ -1,5 +1,6 @@
 """Several runs from one command."""
 
+import hashlib
 import itertools
 import math
 import os
@@ -108,10 +109,19 @@ def assign_folders(jobs: list[Planned], sweep_dir: str | None) -> Path:
     root = origins[0] or (user_path(asked) if asked else new_folder("multirun"))
     present = set(root.iterdir()) if root.is_dir() else ()
     for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
-        job.folder, job.label = origin or root / safe_name(f"{index}-{job.label}"), job.label or "the only job"
+        # With resume=auto a job must find its folder again even if the lists have grown, so its index is left out.
+        name = _lasting_name(job) if continues else safe_name(f"{index}-{job.label}")
+        job.folder, job.label = origin or root / name, job.label or "the only job"
         if job.folder in present and not continues:
             refuse_if_used(job.folder)
     return root
+
+
+def _lasting_name(job: Planned) -> str:
+    """The job's label as a folder's name. One that loses more than its = and spaces gets a hash, to stay unique."""
+    name = safe_name(job.label) or "job"
+    exact = name == job.label.replace("=", "-").replace(" ", "-") or not job.label
+    return name if exact else f"{name}-{hashlib.sha256(job.label.encode()).hexdigest()[:6]}"
 
 
 def _assign_named_folders(jobs: list[Planned], continues: bool) -> Path:
@@ -119,7 +129,8 @@ def _assign_named_folders(jobs: list[Planned], continues: bool) -> Path:
     folders = [user_path((job.checked or job.resolve())["run_dir"]) for job in jobs]
     counts = Counter(folders)
     for index, (job, folder) in enumerate(zip(jobs, folders, strict=True)):
-        job.folder = folder if counts[folder] == 1 else folder / safe_name(f"{index}-{job.label}")
+        name = _lasting_name(job) if continues else safe_name(f"{index}-{job.label}")
+        job.folder = folder if counts[folder] == 1 else folder / name
         if not continues:
             refuse_if_used(job.folder)
     return Path(os.path.commonpath([folder.absolute() for folder in folders]))

@@ -66,8 +66,14 @@ def distinguishing(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> 
     if not provenance:
         return found
     starts = [provenance, *provenance.get("resumes", ())]
-    if code := {start["files"][name] for start in starts for name in start["code"]}:
-        found["code"] = _short(code)
+    for part in provenance["code"]:
+        if code := {start["files"][name] for start in starts for name in start["code"][part]}:
+            found[f"code.{part}"] = _short(code)
+    for start in reversed(starts):
+        for key, before in start.get("changed", {}).items():
+            found[key] = f"{before} until step {start['step']:,}, then {found.get(key)}"
+    if "preload" in provenance:
+        found["replay.preload"] = f"#{provenance['preload'][:8]}"
     found["noeira"] = _short({str(start.get("noeira_source")) for start in starts})
     for name in dict.fromkeys(name for start in starts for name in start["python_arguments"]):
         values = (start["python_arguments"].get(name, "none") for start in starts)
@@ -90,11 +96,12 @@ def group(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
     agents = [str(run.config.get("agent.name", "?")) for run in runs]
     pairs = list(zip((run.env for run in runs), agents, strict=True))
 
-    varying = _varying(pairs, settings)
+    _drop_copies_of_the_seed(runs, settings)
+    varying, order = _varying(pairs, settings), dict.fromkeys(key for one in settings for key in one)
     many_envs, many_agents = (len(set(names)) > 1 for names in zip(*pairs, strict=True))
     members: dict[tuple[str, str], list[Run]] = {}
     for run, (env, agent), one in zip(runs, pairs, settings, strict=True):
-        own = [key for key in one if key in varying[agent]]
+        own = [key for key in order if key in one and key in varying[agent]]
         words = [f"agent={agent}"] * (many_agents or not own) + [f"{k.removesuffix('.name')}={one[k]}" for k in own]
         members.setdefault((env, " ".join(words)), []).append(run)
 
@@ -109,14 +116,27 @@ def group(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
     return groups
 
 
+def _drop_copies_of_the_seed(runs: Sequence[Run], settings: Sequence[dict[str, str]]) -> None:
+    """A Python argument that equals the seed in every run is the loop's variable, whatever its name."""
+    for key in {key for one in settings for key in one if key.startswith("python.")}:
+        pairs = {(one[key], str(run.config.get("seed"))) for run, one in zip(runs, settings, strict=True) if key in one}
+        if len(pairs) > 1 and all(value == seed for value, seed in pairs):
+            for one in settings:
+                one.pop(key, None)
+
+
 def _varying(pairs: Sequence[tuple[str, str]], settings: Sequence[Mapping[str, str]]) -> dict[str, set[str]]:
-    """For each agent, the keys that differ among its runs on one environment, and the task's that differ for any."""
+    """For each agent, the keys that differ among its runs on one environment, since each has its own tuned settings.
+
+    The agent's code counts if it differs on any two environments, and the task's settings for any two agents.
+    """
     varying: dict[str, set[str]] = {agent: set() for _, agent in pairs}
     for key in {key for one in settings for key in one}:
-        of_the_task = key.startswith(("env.", "python.env")) and key != "env.num_envs"
+        of_the_task = key.startswith(("env.", "python.env", "code.env")) and key != "env.num_envs"
+        everywhere = key == "noeira" or key.startswith(("code.agent", "python.network", "python.callbacks"))
         values: dict[tuple[str, str | None], set[str | None]] = {}
         for (env, agent), one in zip(pairs, settings, strict=True):
-            values.setdefault((env, None if of_the_task else agent), set()).add(one.get(key))
+            values.setdefault(("" if everywhere else env, None if of_the_task else agent), set()).add(one.get(key))
         for (_, whose), seen in values.items():
             for agent in varying if len(seen) > 1 else ():
                 varying[agent] |= {key} if whose in (None, agent) else set()

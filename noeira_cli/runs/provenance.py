@@ -10,16 +10,27 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from noeira_cli.files import atomic, write_text
-from noeira_cli.paths import CONF
+from noeira_cli.paths import CONF, is_users
 from noeira_cli.secrets_filter import without_secrets
 
 FILE, SOURCE = "provenance.json", "source"
 _INVOCATION = "NOEIRA_INVOCATION"
 """A variable, so that a multirun's jobs inherit it, on this machine or on a cluster."""
 _LARGEST_COPY = 5_000_000
+_as_imported: dict[Path, tuple[object, bytes]] = {}
+"""For each module that a run in this process has used: its spec, and what its file held then."""
+
+
+class Sources(NamedTuple):
+    """What decides a run's result, beyond its settings."""
+
+    code: Mapping[str, set[Path]]
+    """The user's files behind the `env`, and behind the `agent`."""
+    python_arguments: Mapping[str, str]
 
 
 @contextlib.contextmanager
@@ -40,35 +51,47 @@ def _command(words: Sequence[str]) -> str:
     return shlex.join(without_secrets("\0".join(words), assignments=True).split("\0"))
 
 
-def describe(code: Iterable[Path], python_arguments: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+def describe(sources: Sources, warn: Callable[[str], None]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Return the record of a start, and the content of each file by its name under source/.
 
-    `code` is the files that decide the run's result. The program that called `train` is kept too.
+    The user's YAML files, or the program that called `train`, are kept too.
     """
     invocation = json.loads(os.environ.get(_INVOCATION, "null"))
     program = getattr(sys.modules.get("__main__"), "__file__", None)
     others = invocation["files"] if invocation else [program] if program and is_users(Path(program)) else []
-    code = sorted({file.resolve() for file in code})
+    code = sorted(set().union(*sources.code.values()))
     files = [file for file in dict.fromkeys([*code, *(Path(name).resolve() for name in others)]) if file.is_file()]
     root = Path(os.path.commonpath([str(file.parent) for file in files] or ["/"]))
-    contents = {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
+    names = {file: file.relative_to(root).as_posix() for file in files}
+    contents = {name: _as_it_runs(file, warn) for file, name in names.items()}
     record = {
         "command": invocation["command"] if invocation else _command(["python", *sys.argv]),
         **_git(files),
         "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
-        "code": [file.relative_to(root).as_posix() for file in code if file in files],
-        "python_arguments": {name: without_secrets(text) for name, text in python_arguments.items()},
+        "code": {part: [names[file] for file in files if file in own] for part, own in sources.code.items()},
+        "python_arguments": {name: without_secrets(text) for name, text in sources.python_arguments.items()},
         "noeira_source": _own_source(),
     }
     return record, contents
 
 
-def is_users(file: Path) -> bool:
-    """Whether a file is the user's own, rather than part of Python, of an installed package or of noeira."""
-    file = file.resolve()
-    libraries = (CONF.parent, Path(os.__file__).parent, Path(sys.executable).parent)
-    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return not installed and not any(file.is_relative_to(folder.resolve()) for folder in libraries)
+def _as_it_runs(file: Path, warn: Callable[[str], None]) -> bytes:
+    """A file's content. Python imports a module once, so an edit between two runs in one process does not count."""
+    content, modules = file.read_bytes(), list(sys.modules.values())
+    own = [one for one in modules if isinstance(one, ModuleType) and _is_from(one, file)]
+    if not own:
+        return content
+    spec = own[-1].__spec__ or own[-1]
+    if file not in _as_imported or _as_imported[file][0] is not spec:
+        _as_imported[file] = spec, content
+    if _as_imported[file][1] != content:
+        warn(f"{file} was edited after it was imported, so this run uses the earlier code. Restart Python.")
+    return _as_imported[file][1]
+
+
+def _is_from(module: ModuleType, file: Path) -> bool:
+    own = vars(module).get("__file__")
+    return isinstance(own, str) and own.endswith(file.name) and Path(own).resolve() == file
 
 
 @functools.cache
@@ -110,7 +133,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 def code_of(start: Mapping[str, Any]) -> dict[str, str]:
     """The hash of each of a start's files that decide its result."""
-    return {name: start["files"][name] for name in start["code"]}
+    return {name: start["files"][name] for names in start["code"].values() for name in names}
 
 
 def save(
@@ -133,16 +156,12 @@ def save(
     write_text(folder / FILE, json.dumps(record, indent=2) + "\n")
 
 
-def warn_of_changes(start: Mapping[str, Any], earlier: Mapping[str, Any], warn: Callable[[str], None]) -> None:
-    """Say which of the user's files, and which Python arguments, are not as they were at the run's last start."""
+def changes(start: Mapping[str, Any], earlier: Mapping[str, Any]) -> list[str]:
+    """Name the user's files, and the Python arguments, that are not as they were at the run's last start."""
     last = [earlier, *earlier.get("resumes", ())][-1]
     now, then = code_of(start), code_of(last)
     changed = [name for name, digest in now.items() if digest not in then.values()]
     changed += [name for name, digest in then.items() if digest not in now.values() and name not in changed]
     arguments = start["python_arguments"], last["python_arguments"]
     changed += [name for name in arguments[0] | arguments[1] if arguments[0].get(name) != arguments[1].get(name)]
-    if changed:
-        warn(
-            f"{', '.join(changed)} changed since this run last started, so it is not an exact continuation. "
-            f"The run keeps each version of its files in {SOURCE}/."
-        )
+    return changed

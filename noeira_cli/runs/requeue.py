@@ -1,5 +1,6 @@
 """`resume=auto`: one command that starts a run, continues it, or finds it done."""
 
+from pathlib import Path
 from typing import Any
 
 from noeira_cli.errors import UsageError
@@ -24,3 +25,14 @@ def finished(config: dict[str, Any]) -> dict[str, Any] | None:
     target, score = config["trainer"]["stop_at_return"], summary.get("eval_return")
     reached = target is not None and score is not None and score >= target
     return summary if reached or summary.get("steps", 0) >= config["total_steps"] else None
+
+
+def listed(changed: dict[str, str]) -> str:
+    """Word the settings that have changed, from their earlier values."""
+    return ", ".join(f"{key} was {before}" for key, before in changed.items())
+
+
+def refuse_other_settings(folder: Path, changed: dict[str, str]) -> None:
+    """A run that is done must not pass for the result of a command that asks for something else."""
+    if changed:
+        raise UsageError(f"{folder} is done, but with other settings: {listed(changed)}. Choose another run_dir.")

@@ -50,8 +50,11 @@ class Run:
         self.identity.name = config.get("name") or self.identity.name
         origin = self.path if self._in_place else resumed and folder.owner_of(resumed.path)
         earlier = provenance.read(origin) if origin and resumed else {}
-        if earlier:
-            provenance.warn_of_changes(start, earlier, self._warn)
+        if earlier and (edited := provenance.changes(start, earlier)):
+            self._warn(
+                f"{', '.join(edited)} changed since this run last started, so it is not an exact continuation. "
+                f"The run keeps each version of its files in {provenance.SOURCE}/."
+            )
         self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         try:
             if self._in_place:

@@ -1,5 +1,6 @@
 """`replay.preload`: puts demonstrations into the replay, by the path that the agent's own steps take."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class Demonstrations:
         shapes = {name: tuple(part.shape[1:]) for name, part in parts.items()}
         shapes |= {"action": env.action_space.shape or (), "reward": (), "terminated": (), "truncated": ()}
         arrays = demonstrations.read(path, shapes)
+        with path.open("rb") as file:
+            self.digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.count = len(arrays["reward"])
         if self.count > learner.replay.capacity:
             raise UsageError(f"{self.where} has {self.count:,} transitions. Raise replay.capacity to at least that.")

@@ -18,8 +18,8 @@ from noeira_cli.envs.checks.calls import Watcher
 from noeira_cli.envs.checks.state import host_random_state
 from noeira_cli.errors import RunError, UsageError, describe_error
 from noeira_cli.kernels.runner import prepare
+from noeira_cli.paths import is_users
 from noeira_cli.report.display import Silent
-from noeira_cli.runs.provenance import is_users
 from noeira_cli.training.engine import Engine
 
 _SMALL = ["device=cpu", "env.num_envs=4", "env.max_episode_steps=11", "trainer.processes=1", "trainer.eval_episodes=1"]
@@ -68,6 +68,7 @@ def check_agent(config: Config) -> tuple[list[str], list[str]]:
 
 def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
     eager, watcher, host_random = build(), Watcher(), host_random_state()
+    attributes = _plain_attributes(eager)
     with watcher:
         updates = _play(eager, 0, 0)
     halfway = _state(eager)
@@ -79,6 +80,9 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
     # A user's task has a command of its own, check-env.
     own = [f for f in watcher.findings.values() if eager.collector.env.eager_because is None]
     faults = [str(finding) for finding in own if is_users(Path(finding.where.rpartition(":")[0]))]
+    for attribute, now in _plain_attributes(eager).items():
+        if now != attributes.get(attribute):
+            faults.append(f"self.{attribute} is Python state that changes, which a kernel would freeze. {_BUFFERS}")
     if host_random != host_random_state():
         faults.append("It draws from numpy or `random`, which a kernel would freeze. Use torch.rand_like and its kin.")
 
@@ -108,6 +112,16 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
         )
         faults.append(f"After a resume it differs in {differing}. {cause} {_BUFFERS}")
     return faults, list(eager.learner.take_means())
+
+
+def _plain_attributes(engine: Engine) -> dict[str, str]:
+    """A text for each of the agent's attributes that holds data, and is neither a parameter nor a buffer."""
+    found = {}
+    for path, module in engine.learner.agents()[0].named_modules():
+        for name, value in vars(module).items():
+            if name not in vars(torch.nn.Module()) and isinstance(value, int | float | list | dict | torch.Tensor):
+                found[f"{path}.{name}".lstrip(".")] = repr(value)
+    return found
 
 
 def _play(engine: Engine, first: int, updates: int) -> int:

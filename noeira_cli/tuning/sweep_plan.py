@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from noeira_cli import yaml_files
-from noeira_cli.build.learner import try_agent_on_env
+from noeira_cli.build.learner import built_in_agents, try_agent_on_env
 from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
-from noeira_cli.config.validate import Config, validate
+from noeira_cli.config.validate import Config, class_of, validate
 from noeira_cli.errors import UsageError
 from noeira_cli.files import write_text
 from noeira_cli.jobs.request import Request
-from noeira_cli.paths import user_path
+from noeira_cli.paths import is_auto, user_path
 from noeira_cli.ranges import Count
 from noeira_cli.runs.folder import refuse_if_used, without_location
 from noeira_cli.runs.trust import admit
@@ -68,13 +68,18 @@ class SweepPlan:
 
 def choose_plan(options: dict[str, Any], arguments: list[str], sources: Sources) -> tuple[SweepPlan, Path | None]:
     """Return the plan saved in `resume=` or `run_dir=`, or else a new one, and that folder if one was named."""
-    named = overrides.given(arguments)
+    if is_auto((named := overrides.given(arguments)).get("resume")):  # with a run_dir, a sweep continues anyway
+        del named["resume"]
+        if not named.get("run_dir"):
+            raise UsageError("resume=auto needs run_dir=FOLDER, so that every attempt finds the same sweep.")
     if named.get("resume") == "":
         raise UsageError("resume= needs a sweep's folder.")
     rest = [argument for argument in arguments if overrides.split(argument)[0] not in ("resume", "run_dir", "trust")]
     request = Request.of([*rest, *(one for one in arguments if one.startswith("trust="))], sources)
     if request.block and request.block.params:
         raise UsageError("hydra.sweeper.params is for noeira train -m. A sweep's search space is sweep.space=FILE.")
+    if "${" in named.get("run_dir", "") and "resume" not in named:
+        named["run_dir"] = resolve([one for one in arguments if not one.startswith("resume=")], sources)["run_dir"]
     folder = user_path(place) if (place := named.get("resume") or named.get("run_dir") or request.sweep_dir) else None
     consent = ["trust=true"] if named.get("trust") == "true" else []
     if folder is None or not ("resume" in named or (folder / FILE).exists()):
@@ -87,8 +92,8 @@ def choose_plan(options: dict[str, Any], arguments: list[str], sources: Sources)
     saved = saved_plan(folder, trust=again is not None or bool(consent))
     changed = replace(saved.options, **options)
     differs = changed.space != saved.options.space
-    if again is not None:  # an older sweep.yaml may have no `tuned` entry
-        differs = (again.start, again.space) != ({"tuned": again.start["tuned"]} | saved.start, saved.space)
+    if again is not None:  # an older sweep.yaml lacks the keys that were added since
+        differs = (again.start, again.space) != (validate({"tuned": again.start["tuned"]} | saved.start), saved.space)
     if differs or changed.method != saved.options.method:
         raise UsageError(
             f"{folder} holds a sweep with other settings. To go on with it, give only resume= and, if you like, "
@@ -102,7 +107,7 @@ def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepP
     start = resolve(arguments, sources)
     try_agent_on_env(start)
     named = {overrides.split(argument)[0] for argument in arguments}
-    space = spaces.read(spaces.find(options.space or start["agent"]["name"], sources))
+    space = spaces.read(spaces.find(options.space or _default_space(start, sources), sources))
     if options.space is None:
         if options.method == "pareto":  # without a choice of length, every trial would cost about the same
             shortest = max(start["total_steps"] // 8, 2 * start["trainer"]["learning_starts"], 1)
@@ -124,6 +129,16 @@ def new_plan(options: Options, arguments: list[str], sources: Sources) -> SweepP
             except UsageError as error:
                 raise UsageError(f"The search space reaches {key}={value}, which cannot run. {error}") from None
     return plan
+
+
+def _default_space(start: Config, sources: Sources) -> str:
+    """The agent's name or, for a user's agent with no space of its own, that of the built-in one that it extends."""
+    name, own = start["agent"]["name"], class_of("agent", start)
+    parents = [other for other, parent in built_in_agents().items() if issubclass(own, parent)]
+    if name in sources.files("search") or not parents or start["agent"]["_target_"].startswith("noeira_cli."):
+        return name
+    tuned = (start["tuned"] or "").partition("/")[0]
+    return tuned if tuned in parents else parents[-1]
 
 
 def saved_plan(folder: Path, trust: bool) -> SweepPlan:

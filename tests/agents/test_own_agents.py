@@ -107,6 +107,7 @@ def test_the_guides_agent_passes_the_checks_and_trains(cli):
             ["Traced"],
             marks=pytest.mark.slow,
         ),
+        ("self.calls = 0", "self.calls += 1", ["self.calls is Python state"], ["Traced"]),
         ("pass", "obs @ obs", ["mine.py:8: it failed"], []),
     ],
 )

@@ -56,10 +56,12 @@ def test_hydras_values_are_filled_in_and_the_rest_named():
 
 
 @pytest.mark.parametrize("key", ["run_dir", "hydra.run.dir"])
-def test_a_folders_name_takes_settings_the_time_and_the_current_folder(cli, key):
-    folder = "${hydra:runtime.cwd}/out/${now:%Y}-${env.name}-${seed}"
+def test_a_folders_name_takes_settings_the_time_and_the_current_folder(cli, key, monkeypatch):
+    monkeypatch.setenv("JOB", "11")
+    assert "cannot be filled in" in cli("train", f"{key}=${{oc.env:NO_SUCH_JOB}}")[2]
+    folder = "${hydra:runtime.cwd}/out/${now:%Y}-${env.name}-${seed}-${oc.env:JOB}"
     assert cli("train", *tiny("total_steps=4", "seed=7"), f"{key}={folder}")[0] == 0
-    assert os.listdir("out") == [f"{time.strftime('%Y')}-pendulum-7"]
+    assert os.listdir("out") == [f"{time.strftime('%Y')}-pendulum-7-11"]
 
 
 def test_a_multirun_takes_glob_and_names_each_jobs_folder(cli, planned):
@@ -69,6 +71,9 @@ def test_a_multirun_takes_glob_and_names_each_jobs_folder(cli, planned):
     planned.clear()
     cli(*arguments, "run_dir=out/${agent.name}")
     assert len({job.folder for job in planned}) == 4 and {job.folder.parent.name for job in planned} == {"sac", "td3"}
+    planned.clear()
+    cli("train", "-m", "env=pendulum", "resume=auto", "run_dir=out", "seed=3,1")
+    assert [str(job.folder) for job in planned] == ["out/seed-3", "out/seed-1"]
     assert "matches nothing" in cli("train", "-m", "agent=glob(z*)")[2]
 
 

@@ -1,5 +1,7 @@
+import argparse
 import functools
 import hashlib
+import importlib
 import json
 import os
 import subprocess
@@ -65,7 +67,8 @@ def test_a_run_records_its_command_commit_and_files_and_no_secret(cli, own_task,
     kept = b"".join(file.read_bytes() for file in Path("clean").rglob("*") if file.is_file())
     assert [secret for secret in (b"k" * 40, b"hunter2", b"abcd1234") if secret in kept] == []
     own_task.write_text("SCALE = 2.0\n")
-    cli("train", *job, "run_dir=dirty", "env.token=sesame")
+    assert "edited after it was imported" in cli("train", *job, "run_dir=dirty", "env.token=sesame")[2]
+    assert read("dirty")["files"] == record["files"]
     assert read("dirty")["git_dirty"] is True and "sesame" not in read("dirty")["command"]
 
 
@@ -80,12 +83,68 @@ def test_secrets_in_a_command_are_hidden(text, kept):
     assert without_secrets(text, assignments=True) == kept
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "setup: [export WANDB_API_KEY={}]",
+        "api_key: {}  # mine",
+        'API_KEY: str = "{}"',
+        "os.getenv('HF_TOKEN', '{}')",
+        'os.environ["HF_TOKEN"] = "{}"',
+        "git clone https://{}@host/x.git",
+    ],
+)
+def test_secrets_in_a_file_are_hidden_and_code_is_left(line):
+    code = "\ntoken=tokenizer2.encode(text)\nself.secret = other_secret\n"
+    assert without_secrets(line.format("sk-0123456789abc") + code) == line.format("<hidden>") + code
+
+
+def test_a_setting_that_a_resume_changed_keeps_the_run_apart(cli):
+    run(tiny("total_steps=8", "agent.tau=0.5", "run_dir=s/0"))
+    run(tiny("total_steps=4", "seed=1", "run_dir=s/1"))
+    run(["resume=s/1", "total_steps=8", "agent.tau=0.5"])
+    assert list(groups(cli, "s")) == ["agent.tau=0.5", "agent.tau=0.005 until step 4, then 0.5"]
+
+
+def test_an_agent_that_was_edited_between_environments_has_no_aggregate(cli):
+    for version, env in enumerate(["pendulum", "reacher"]):
+        Path("mine.py").write_text(f"from noeira_cli import SAC\nclass Mine(SAC):\n    version = {version}\n")
+        run(tiny("total_steps=4", f"env={env}", "agent._target_=mine.py:Mine", f"run_dir=s/{env}"))
+    assert len(groups(cli, "s")) == 2
+    again = tiny("total_steps=4", "agent._target_=mine.py:Mine", "resume=auto", "run_dir=s/pendulum")
+    assert cli("train", *again)[0] == 0 and "mine.py changed since" in cli("train", *again)[2]
+    assert "done, but with other settings: agent.tau was 0.005" in cli("train", *again, "agent.tau=0.5")[2]
+
+
+ARGS = argparse.Namespace(width=4, out="a")
+
+
+class ReadsArgs(Tiny):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs, ARGS.width)
+
+
+def test_only_the_globals_that_a_class_reads_count_and_so_do_a_callbacks_arguments(cli):
+    seen = []
+
+    def note(agent, row, by):
+        seen.append(by + s)
+
+    for s, (ARGS.width, by) in enumerate([(4, 1), (4, 1), (5, 1), (4, 2)]):
+        ARGS.out = f"s/{s}"
+        job = tiny("total_steps=4", f"seed={s}", f"run_dir={ARGS.out}")
+        run(job, network=ReadsArgs, callbacks=[functools.partial(note, by=by)])
+    assert list(groups(cli, "s").values()) == [2, 1, 1]
+
+
 def test_changed_code_is_warned_of_on_resume_and_never_pooled(cli, own_task):
     job = tiny(*SHORT, "env.task=mine.py:Mine")
     for seed in range(3):
         own_task.write_text(f"SCALE = {1 + (seed == 2)}\n")
+        if seed:
+            importlib.reload(sys.modules[own_task.stem])
         run([*job, f"seed={seed}", f"run_dir=s/{seed}"])
-    assert sorted(groups(cli, "s").values()) == [1, 2] and all("code=" in label for label in groups(cli, "s"))
+    assert sorted(groups(cli, "s").values()) == [1, 2] and all("code.env=" in label for label in groups(cli, "s"))
     assert list(groups(cli, "s", "ignore=code").values()) == [3]
     assert "changed" not in cli("train", "resume=s/2", "trust=true", "total_steps=8")[2]
     assert f"{own_task.name} changed since" in cli("train", "resume=s/0", "trust=true", "total_steps=8")[2]
