@@ -36,10 +36,10 @@ class Driver:
         model.opt.timestep = self.period / self.substeps
         joints = [self.about["joints"].index(name) for name in self.robot["joints"]]  # a joint may have no name
         self.qpos, self.dofs = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
-        self.home, self.kp = np.array(self.robot["home_pose"]), np.array(self.robot["kp"])
-        self.most_torque = np.array([limit or np.inf for limit in self.robot["torque_limits"]])
+        self.home, self.kp, self.kd = (np.array(self.robot[name]) for name in ("home_pose", "kp", "kd"))
+        self.least_torque, self.most_torque = np.array(self.robot["torque_limits"], dtype=float).T  # NaN for none
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ACTUATION)
-        model.dof_damping[self.dofs] = np.add(self.robot["kd"], self.robot["joint_damping"])  # stable at any gain
+        model.dof_damping[self.dofs] = self.kd + self.robot["joint_damping"]  # MuJoCo applies kd, stably at any gain
 
         self.data = mujoco.MjData(model)
         self.data.qpos[:] = self.robot["start_qpos"]
@@ -74,8 +74,9 @@ class Driver:
         action, *memory = self.session.run(None, {name: inputs[name] for name in self.about["inputs"]})
         self.target, self.state = action[0], memory[0] if memory else self.state
         for _ in range(self.substeps):
-            torque = self.kp * (self.target - self.data.qpos[self.qpos])
-            self.data.qfrc_applied[self.dofs] = torque.clip(-self.most_torque, self.most_torque)
+            damping = self.kd * self.data.qvel[self.dofs]
+            torque = self.kp * (self.target - self.data.qpos[self.qpos]) - damping
+            self.data.qfrc_applied[self.dofs] = np.fmin(np.fmax(torque, self.least_torque), self.most_torque) + damping
             mujoco.mj_step(self.model, self.data)
         spin, velocity, _ = self.trunk()
         return float(np.linalg.norm(velocity[:2] - command[:2])), float(abs(spin[2] - command[2]))

@@ -110,8 +110,8 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         )
     elif isinstance(value, types.ModuleType | np.random.Generator | np.random.RandomState | torch.Generator):
         return
-    elif own := getattr(value, "__dict__", None):
-        yield from ((key, part) for key, part in own.items() if key not in _MODULE_STATE)
+    elif attributes := getattr(value, "__dict__", None):
+        yield from ((key, part) for key, part in attributes.items() if key not in _MODULE_STATE)
         yield from value.state_dict().items() if isinstance(value, torch.nn.Module) else ()
     else:
         yield "content", _digest(pickle.dumps(value))

@@ -45,7 +45,7 @@ def build_task(config: Config, num_envs: int) -> Task:
 def announce(task: Task, config: Config, note: Warn, warn: Warn) -> None:
     """Print what a task has chosen by itself, and what looks wrong in it."""
     if isinstance(task, Joystick) and config["env"].get("preset"):
-        note(presets.describe(config["env"]["preset"]))
+        note(presets.describe(config["env"]))
     for line in task.automatic_choices():
         note(line)
     for line in task.setup_warnings():

@@ -15,6 +15,8 @@ from noeira_cli.envs.lineup import Lineup
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.multi_agent import Group, MultiAgentEnv
 from noeira_cli.envs.physics.models import load_model
+from noeira_cli.envs.tasks.joystick import Joystick
+from noeira_cli.envs.tasks.locomotion import Locomotion
 from noeira_cli.errors import UsageError
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.networks.factory import Network
@@ -34,7 +36,9 @@ class LoadedCheckpoint:
         opened = store.open_checkpoint(user_path(path))
         opened.report_fallback(warn)
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
-        self.config = stored.apply(self.checkpoint["config"], arguments)
+        # env.randomize=false comes first, so that it does not erase a value that is fixed beside it.
+        in_order = sorted(arguments, key=lambda argument: overrides.split(argument)[0] != "env.randomize")
+        self.config = stored.apply(self.checkpoint["config"], in_order)
         self.steps = opened.steps
         self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
         self._arguments, self._given = arguments, overrides.given(arguments)
@@ -117,6 +121,10 @@ class LoadedCheckpoint:
         """Rebuild the run's env, to evaluate on. It uses native MuJoCo unless the user sets `env.physics`."""
         self._check_sections("env")
         env = evaluation_env(self.config, episodes)
+        if isinstance(env.task, Joystick) and "env.preset" in self._given:
+            raise UsageError("env.preset applies only to a new run. Give its settings, such as env.kp, one by one.")
+        if "env.action_scale" in self._given and isinstance(env.task, Joystick | Locomotion):
+            warn("env.action_scale does not change the policy's actions, which keep the range that it was trained on.")
         env.masked &= self.checkpoint["spaces"].get("masked", False)
         # Load the trained task's shared state, unless the user has changed the task's settings.
         if {key for key in self._given if key.startswith("env.") and not key.startswith("env.randomize")} <= _SAME_TASK:

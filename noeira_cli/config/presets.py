@@ -8,7 +8,7 @@ from typing import Any
 
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.paths import CONF, MENAGERIE
-from noeira_cli.yaml_files import read_literal
+from noeira_cli.yaml_files import flatten, leaves, read_literal
 
 _UNTUNED = "untuned"
 
@@ -35,8 +35,26 @@ def choose(asked: Any, model: Any) -> dict[str, Any]:
     return {key: value for key, value in presets[asked].items() if key != _UNTUNED} | {"preset": asked}
 
 
-def describe(name: str) -> str:
-    """Say which preset a run uses, and what it sets."""
-    preset = _read_all().get(name, {})
-    keys = ", ".join(f"env.{key}" for key in preset if key != _UNTUNED)
-    return f"preset: {name}{', which is UNTUNED' if preset.get(_UNTUNED) else ''} (env.preset), for {keys}"
+def left_alone(chosen: dict[str, Any], own: set[str]) -> dict[str, Any]:
+    """Those of a preset's settings, by dotted key, that the user's `own` keys do not replace.
+
+    A gain for some joints, such as `env.kp.ankle`, replaces the preset's for all those joints, and keeps the rest.
+    """
+    settings = {"env.preset": chosen["preset"]}
+    for name, value in chosen.items():
+        key = f"env.{name}"
+        parts = [one.removeprefix(f"{key}.") for one in own if one.startswith(f"{key}.")]
+        if key not in own and parts:
+            by_joint = value if isinstance(value, dict) else {"default": value}
+            settings |= {f"{key}.{n}": gain for n, gain in by_joint.items() if not any(part in n for part in parts)}
+        elif key not in own:
+            settings |= dict(leaves({key: value}))
+    return settings
+
+
+def describe(env: dict[str, Any]) -> str:
+    """Say which preset a run's `env` section names, and which of its settings hold there."""
+    preset, actual = _read_all().get(env["preset"], {}), flatten(env)
+    kept = (key for key, value in leaves(preset) if value in (actual.get(key), actual.get(f"{key}.default")))
+    keys = ", ".join(dict.fromkeys(f"env.{key.partition('.')[0]}" for key in kept)) or "nothing"
+    return f"preset: {env['preset']}{', which is UNTUNED' if preset.get(_UNTUNED) else ''} (env.preset), for {keys}"

@@ -74,12 +74,7 @@ def _preset(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) ->
         return {}
     asked, model = (overrides.unquote(str(composed.get(f"env.{key}"))) for key in ("preset", "model"))
     chosen = presets.choose(None if asked in ("None", "null") else asked, model)
-    settings = dict(leaves(chosen, "env."))
-    return {
-        key: value
-        for key, value in settings.items()
-        if key == "env.preset" or not {key, key.rpartition(".")[0]} & own - {"env"}
-    }
+    return presets.left_alone(chosen, own)
 
 
 def _on_gpu(device: str) -> bool:

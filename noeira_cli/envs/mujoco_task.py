@@ -89,7 +89,9 @@ class MujocoTask(Task):
 
     def setup_warnings(self) -> list[str]:
         idle = self._randomiser.without_effect if "_randomiser" in self._modules else []
-        return [f"env.randomize.{name} has no effect: it scales the model's values, which are 0." for name in idle]
+        return [
+            f"env.randomize.{name} has no effect: what it scales is 0 or switched off in this model." for name in idle
+        ]
 
     def diverged(self) -> Tensor:
         return self.physics.diverged

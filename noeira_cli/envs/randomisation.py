@@ -59,6 +59,14 @@ def _effects(model: mujoco.MjModel, trunk: int) -> dict[str, _Effect]:
     }
 
 
+def _unused(model: mujoco.MjModel, key: str) -> bool:
+    off, bits = model.opt.disableflags, mujoco.mjtDisableBit
+    if key == "friction":
+        collides = model.npair or (model.geom_contype & np.bitwise_or.reduce(model.geom_conaffinity)).any()
+        return bool(off & (int(bits.mjDSBL_CONTACT) | int(bits.mjDSBL_CONSTRAINT))) or not collides
+    return key == "gravity" and bool(off & int(bits.mjDSBL_GRAVITY))
+
+
 class Randomiser(nn.Module):
     """Draws from the model's nominal values, so draws never compound. The physics keeps and saves the results."""
 
@@ -68,7 +76,7 @@ class Randomiser(nn.Module):
         self.fields: dict[str, list[str]] = {}
         """For each MjModel array that changes, the keys that change it."""
         self.without_effect: list[str] = []
-        """The keys that scale only zeros."""
+        """The keys that scale only zeros, or something that the model does not use."""
         effects = _effects(model, trunk)
         if "gains" in ranges and not effects["gains"].entries["actuator_gainprm"].any(1).all():
             raise UsageError("env.randomize.gains cannot scale this model's kind of actuator. Set it to null.")
@@ -86,15 +94,15 @@ class Randomiser(nn.Module):
                     chosen = torch.tensor(np.broadcast_to(entries, nominal.shape))
                     self.register_buffer(_buffer(field), torch.tensor(nominal), persistent=False)
                     self.register_buffer(_buffer(field, name), chosen, persistent=False)
-            if not any(name in names for names in self.fields.values()):
+            if _unused(model, name) or not any(name in names for names in self.fields.values()):
                 self.without_effect.append(name)
 
     def draw(self, physics: Physics, mask: Tensor) -> None:
         """Give the simulations where `mask` is true new values."""
         count, drawn, values = len(mask), {}, {}
         for name, (low, high) in self.ranges.items():
-            uniform = torch.rand(count, self._draws[name], dtype=torch.float64, device=mask.device)
-            drawn[name] = low + (high - low) * uniform
+            make = torch.rand if low < high else torch.zeros  # so a fixed value leaves the task's own draws as they are
+            drawn[name] = low + (high - low) * make(count, self._draws[name], dtype=torch.float64, device=mask.device)
         for field, names in self.fields.items():
             value = nominal = self.get_buffer(_buffer(field))
             for name in names:

@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from robot_models import biped, cart, dog, key
+from robot_models import FLOOR, biped, cart, dog, key
 from support import ROOT, last, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_config, load_policy, make_env
@@ -19,6 +19,7 @@ from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands
 from noeira_cli.report import player
 
 CALM = {"noise": {}, "push_speed": 0, "action_delay": [0, 0], "randomize": None, "reset_noise_scale": 0}
+ENDS, SIDES = ("front", "rear"), ("left", "right")
 JOB = tiny("env=joystick", agent="ppo")
 
 
@@ -144,33 +145,93 @@ def test_four_feet_trot_and_two_alternate():
     env = build(model=biped(), kd=5, kp={"default": 300, "toe": 50, "left_toe": 40})
     assert "feet: right_foot, then left_foot" in env.task.automatic_choices()[2]
     assert env.task.hardware()["robot"]["kp"] == [300, 300, 40, 300, 300, 50]
-    assert env.task.model.geom_contype.sum() == 1 + 4  # the floor, heels and toes
+    assert np.count_nonzero(env.task.model.geom_contype) == 1 + 4  # the floor, heels and toes
     assert [env.step(home(env)) for _ in range(25)][-1].obs["truth"][0, -2:].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
-    ("actuator", "kp", "kd", "torque"),
+    ("actuator", "kp", "kd", "torque", "limits"),
     [
-        ('<motor joint="{}" gear="20" ctrlrange="-1 1"/>', 30, 0.6, 20),
-        ('<pid joint="{}" kp="60" kv="2" velrange="-4 4" inheritrange="1"/>', 60, 2, None),
-        ('<position joint="{}" kp="15" kv=".25" gear="-2" ctrlrange="-5 5" forcerange="-4 4"/>', 60, 1, 8),
+        ('<motor joint="{}" gear="20" ctrlrange="-.5 1"/>', 30, 0.6, [-10, 20], [-1, 2]),
+        ('<pid joint="{}" kp="60" kv="2" velrange="-4 4" inheritrange="1"/>', 60, 2, [None, None], [-1, 2]),
+        (
+            '<position joint="{}" kp="15" kv=".25" gear="-2" ctrlrange="-3 5" forcerange="-4 4"/>',
+            60,
+            1,
+            [-8, 8],
+            [-1, 1.5],
+        ),
+        ('<position joint="{}" kp="60" kv="2" timeconst=".2" ctrlrange="-2 1"/>', 60, 2, [None, None], [-1, 1]),
+        ('<position joint="{}" kp="60" kv="2" delay=".02" nsample="20"/>', 60, 2, [None, None], [-1, 2]),
     ],
 )
-def test_any_actuator_becomes_a_servo_in_its_joints_units(actuator, kp, kd, torque):
+def test_any_actuator_becomes_a_servo_in_its_joints_units(actuator, kp, kd, torque, limits):
     task = build(model=dog(actuator)).task
     described = task.hardware()["robot"]
-    assert [described[name][0] for name in ("kp", "kd", "torque_limits")] == pytest.approx([kp, kd, torque])
+    assert [described["kp"][0], described["kd"][0], *described["torque_limits"][0]] == pytest.approx([kp, kd, *torque])
+    assert task.hardware()["control_limits"][0] == pytest.approx(limits)
     data = mujoco.MjData(task.model)
     data.qpos[:], data.qvel[6:], data.ctrl[:] = task.init_qpos, 0.5, task.home_pose + 0.1
     mujoco.mj_forward(task.model, data)
     np.testing.assert_allclose(data.qfrc_actuator[6:], 0.1 * kp - 0.5 * kd, rtol=1e-4)
 
 
+def test_an_actuators_damping_counts_as_its_joints():
+    model = dog('<position joint="{}" kp="15" gear="2" damping=".5" ctrlrange="-5 5"/>')
+    for given, total in ((None, 1 + 0.5 * 2**2), (0.25, 0.25)):
+        task = build(model=model, joint_damping=given).task
+        data = mujoco.MjData(task.model)
+        data.qvel[6:] = 1
+        mujoco.mj_forward(task.model, data)
+        assert -data.qfrc_passive[6] == task.hardware()["robot"]["joint_damping"][0] == total
+
+
+@pytest.mark.parametrize("kind", ["sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh"])
+def test_a_foots_height_is_that_of_its_lowest_point_however_it_tilts(kind):
+    shape = 'type="mesh" mesh="wedge"' if kind == "mesh" else f'type="{kind}" size=".03 .04 .02"'
+    wedge = '<asset><mesh name="wedge" vertex="-.05 -.03 -.03  .05 -.03 -.03  0 .04 -.03  0 0 .03"/></asset>'
+    text = Path(biped()).read_text().replace('type="box" size=".07 .04 .02"', f'{shape} pos="0 0 -.03"')
+    Path("robot.xml").write_text(text.replace("<worldbody>", f"{wedge}<worldbody>"))
+    env, rng = build(model="robot.xml", kp=1e-3), np.random.default_rng(0)
+    model, data = env.task.model, mujoco.MjData(env.task.model)
+    for _ in range(8):
+        data.qpos[:3], data.qpos[7:] = [0, 0, 0.6], 0
+        mujoco.mju_euler2Quat(data.qpos[3:7], rng.uniform(-0.25, 0.25, 3), "xyz")
+        mujoco.mj_forward(model, data)
+        env.set_state(torch.tensor(data.qpos[None]), torch.zeros(1, model.nv))
+        exact = mujoco.mj_geomDistance(model, data, 0, model.body("left_foot").geomadr[0], 1, None)
+        assert env.observe()["truth"][0, -4].item() == pytest.approx(exact, abs=0.002)
+
+
+def test_feet_are_found_on_a_height_field():
+    field = '<asset><hfield name="h" nrow="2" ncol="2" size="3 3 .02 .1" elevation="0 1 1 0"/></asset>'
+    task = build(model=dog(ground='<geom type="hfield" hfield="h"/>', more=field)).task
+    assert "feet: shin1 + shin2, then shin0 + shin3" in task.automatic_choices()[2]
+    assert task.setup_warnings() == []
+
+
+def test_a_fall_under_the_home_action_is_warned_of():
+    assert "must learn to balance" in build(kp=0.1).task.setup_warnings()[0]
+
+
+def test_bumps_take_the_floors_pairs_and_need_a_bare_floor():
+    pairs = "".join(f'<pair geom1="floor" geom2="{end}_{side}" friction=".3 .3"/>' for end in ENDS for side in SIDES)
+    text = QUADRUPED.read_text().replace("</mujoco>", f"<contact>{pairs}</contact></mujoco>")
+    Path("paired.xml").write_text(text)
+    model = build(model="paired.xml", rough_height=0.05).task.model
+    data = mujoco.MjData(model)
+    data.qpos[:] = model.key_qpos[0]
+    mujoco.mj_forward(model, data)
+    assert (data.contact.geom == model.geom("noeira_rough").id).any() and set(data.contact.friction[:, 0]) == {0.3}
+    with pytest.raises(UsageError, match="only ground"):
+        build(model=dog(ground=FLOOR + '<geom pos="3 0 0" size="1"/>'), rough_height=0.05)
+
+
 def test_on_rough_ground_heights_are_from_the_local_ground():
     env = build(24, rough_height=0.08, command=[0, 0, 0])
     for _ in range(60):
         step = env.step(home(env))
-    soles = env.task.physics.geom_xpos[:, env.task.sole_geoms, 2] - 0.022
+    soles = env.task.soles_before[..., 2]
     assert soles.max() - soles.min() > 0.04
     assert step.obs["truth"][:, 34:38].abs().median() < 0.004
     assert (step.obs["truth"][:, 33] - env.task.robot.height).abs().median() < 0.02
@@ -197,6 +258,15 @@ def test_a_run_resumes_exactly_and_eval_gives_its_errors(cli):
     assert scores["metrics"]["speed_error"] == whole["rows"][-1]["eval_task/speed_error"] > 0
     assert scores["metrics"]["yaw_error"] > 0 and scores["success_rate"] == 1 and scores["overrides"] == {}
 
+    def scored(*changes):
+        _, out, err = cli("eval", "checkpoint=whole", "episodes=2", "json=true", *changes)
+        return json.loads(out)["returns"], err
+
+    nominal, heavy = "env.randomize=false", "env.randomize.trunk_mass=1.3"
+    assert scored(nominal, "env.randomize.trunk_mass=1")[0] == pytest.approx(scored(nominal)[0], rel=1e-5)
+    assert scored(heavy, nominal) == scored(nominal, heavy) != scored(nominal)
+    assert "does not change the policy's actions" in scored("env.action_scale=0.2")[1]
+
 
 @pytest.mark.parametrize(
     ("settings", "words"),
@@ -207,6 +277,7 @@ def test_a_run_resumes_exactly_and_eval_gives_its_errors(cli):
         ({"noise": {"gyro": 1}}, "no setting env.noise.gyro"),
         ({"feet": ["front_left", "paw"]}, "env.feet: .* 'paw'"),
         ({"feet": ["front_left"]}, "two or more"),
+        ({"feet": ["front_left", "front_left_shin"]}, "the same foot"),
         ({"kp": {"elbow": 3}}, "env.kp.elbow is part of no driven joint's name"),
         ({"forward_speed": [1, -1]}, "lower first"),
         ({"preset": "unitree_go"}, "no env.preset named 'unitree_go'"),
@@ -231,18 +302,16 @@ def test_a_menagerie_robot_comes_from_its_root_with_its_preset(monkeypatch, cli)
     shutil.copy(QUADRUPED, "checkout/unitree_go1/scene.xml")
     status, out, err = cli("train", *JOB, "env.model=menagerie:unitree_go1", "env.kd=0.7", "total_steps=8", "run_dir=r")
     assert status == 0, err
-    assert "preset: unitree_go1" in out and "kp 35 and kd 0.7" in out
+    assert "for env.kp, env.joint_damping, env.timestep" in out and "kp 35 and kd 0.7" in out
+    assert "only to a new run" in cli("eval", "checkpoint=r", "env.preset=unitree_g1")[2]
+    go1 = ["env=joystick", "env.model=menagerie:unitree_go1"]
+    assert load_config([*go1, "env.kp.calf=50"]).env.kp == {"default": 35, "calf": 50}
     assert last("r")["config"]["env"]["model"] == "menagerie:unitree_go1"
     assert make_env("joystick", model="checkout/unitree_go1/scene.xml").recipe["kp"] == 35
-    assert load_config(["env=joystick", "env.model=menagerie:unitree_go1", "env.preset=null"]).env.kp is None
+    assert load_config([*go1, "env.preset=null"]).env.kp is None
     g1 = ["env=joystick", "env.model=menagerie:unitree_g1"]
     assert load_config([*g1, "env.kp=9"]).env.kp == 9
-    assert load_config([*g1, "env.kp.wrist=9"]).env.kp == {
-        "default": 75,
-        "ankle_pitch": 20,
-        "ankle_roll": 2,
-        "wrist": 9,
-    }
+    assert load_config([*g1, "env.kp.ankle=9"]).env.kp == {"default": 75, "ankle": 9, "wrist": 2}
     assert "not found under MENAGERIE_ROOT" in cli("train", *g1)[2]
     monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
     assert "pip install mujoco-menagerie" in cli("eval", "checkpoint=r")[2]

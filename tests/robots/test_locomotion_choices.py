@@ -91,15 +91,19 @@ def test_the_edge_of_a_step_does_not_end_an_episode():
 
 def test_the_map_of_the_ground_agrees_with_mujocos_rays():
     solids = '<geom type="box" pos="1 0 .2" size="1 1 .2" euler="0 .2 .3"/><geom pos="-1 1 0" size=".6"/>'
+    solids += '<geom type="box" size="3 3 .5" contype="2" conaffinity="2" group="5"/>'  # which the robot passes through
     solids += (
         '<geom type="box" pos="0 0 2" size="1 1 .1"/><body pos="0 -2 0"><geom type="cylinder" size=".7 .3"/></body>'
     )
-    model = mujoco.MjModel.from_xml_path(write(FLOOR + solids, ""))
+    model = mujoco.MjModel.from_xml_path(
+        write(FLOOR + solids + '<body pos="9 9 9"><freejoint/><geom size=".1"/></body>', "")
+    )
     data, rng = mujoco.MjData(model), np.random.default_rng(0)
     mujoco.mj_forward(model, data)
     points = np.column_stack([rng.uniform(-4, 4, (600, 2)), rng.choice([1.2, 3], 600)])
-    exact = [p[2] - mujoco.mj_ray(model, data, p, np.array([0.0, 0, -1]), None, 1, -1, None) for p in points]
-    errors = np.abs(Ground(model)(torch.tensor(points)).numpy() - exact)
+    solid = np.eye(6, dtype=np.uint8)[0]
+    exact = [p[2] - mujoco.mj_ray(model, data, p, np.array([0.0, 0, -1]), solid, 1, -1, None) for p in points]
+    errors = np.abs(Ground(model, [2])(torch.tensor(points)).numpy() - exact)
     assert (errors < 0.02).mean() > 0.99  # the rest are within a cell of an edge
     assert np.count_nonzero(np.array(exact) > 0.1) > 50
 

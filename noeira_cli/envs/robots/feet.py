@@ -1,48 +1,52 @@
-"""Finds a legged robot's feet, and when in a gait each one swings."""
+"""Finds a legged robot's feet, how high they are, and when in a gait each one swings."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import mujoco
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
+from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.robot import Robot
 from noeira_cli.envs.robots.tree import names_of
 from noeira_cli.errors import UsageError, suggest
 
 _NEAR_GROUND = 0.04
 """As a share of the robot's height."""
+_RING = np.array([[np.cos(angle), np.sin(angle)] for angle in np.arange(16) * np.pi / 8])
+_DOWNWARDS = np.array([[0, 0, -1], *([*(tilt * way), -1] for tilt in (0.3, 1) for way in _RING[1::2])])
+"""A sole is known by its farthest points in these directions, so that it is still measured well when it tilts."""
 
 
 class Foot(NamedTuple):
-    """The geoms that one leg stands on."""
+    """The geoms that one leg stands on, and its sole as a few spheres, of which a corner is one with no radius."""
 
     name: str
     geoms: list[int]
-    sole_depth: float
-    """How far the mean of their centres is above the ground when it stands."""
+    bodies: np.ndarray
+    """The body that each sphere moves with."""
+    spheres: np.ndarray
+    """[spheres, 4]: the centre in that body's frame, and the radius."""
 
 
 def find_feet(model: mujoco.MjModel, robot: Robot, given: Sequence[str] | None) -> list[Foot]:
     """The geoms or bodies that `given` names, or else the limbs that touch the ground at home."""
-    data, floors = robot.home.settled, ground_geoms(model)
+    data, near = robot.home.settled, _NEAR_GROUND * robot.height
     own = np.flatnonzero(np.isin(model.geom_bodyid, robot.tree.bodies) & colliding_geoms(model)).tolist()
-    gaps = {
-        geom: min(mujoco.mj_geomDistance(model, data, geom, floor, 10, None) for floor in floors)
-        for geom in own
-        if len(floors)
-    }
-    if not gaps:
+    if not own or not len(ground_geoms(model, robot.tree.bodies)):
         raise UsageError("The robot has no geom that collides with a floor. Give it feet, and its scene a plane.")
-    near = _NEAR_GROUND * robot.height
+    outlines = {geom: _outline(model, data, geom) for geom in own}
+    gaps = {geom: float(_gaps(robot, spheres).min()) for geom, spheres in outlines.items()}
     if given is None:
         limbs: dict[int, list[int]] = {}
         for geom in (geom for geom in own if gaps[geom] < np.clip(min(gaps.values()), 0, robot.height) + near):
             body = int(model.body_weldid[model.geom_bodyid[geom]])
             limb = next((other for other in limbs if other in _ancestors(model, body)), body)  # a toe joins its foot
             limbs.setdefault(limb, []).append(geom)
-        groups = {_label(model, geoms, min(geoms, key=gaps.__getitem__)): geoms for geoms in limbs.values()}
+        groups = {_label(model, geoms): geoms for geoms in limbs.values()}
         if model.body_weldid[robot.body] in limbs or len(groups) < 2:
             raise UsageError(
                 f"At home the robot rests on {', '.join(groups) or 'nothing'}, and not on two or more feet. "
@@ -50,24 +54,57 @@ def find_feet(model: mujoco.MjModel, robot: Robot, given: Sequence[str] | None) 
             )
     else:
         groups = {name: _named_geoms(model, name, own) for name in given}
+        for one, other in itertools.combinations(groups, 2):
+            if set(groups[one]) & set(groups[other]):
+                raise UsageError(f"env.feet: {one} and {other} are the same foot. Name each foot once.")
         if len(groups) < 2:
             raise UsageError("env.feet must name two or more different feet.")
     feet = []
     for name, geoms in groups.items():
-        lowest = min(gaps[geom] for geom in geoms)
-        sole = [geom for geom in geoms if gaps[geom] < max(lowest, 0) + near]
-        depths = [data.geom_xpos[geom, 2] - _ground_under(robot, data.geom_xpos[geom]) for geom in sole]
-        feet.append(Foot(name, sole, float(np.mean(depths)) - lowest))
+        touching = [geom for geom in geoms if gaps[geom] < max(min(map(gaps.__getitem__, geoms)), 0) + near]
+        feet.append(Foot(name, touching, *_sole(model, robot, {geom: outlines[geom] for geom in touching})))
     return feet
 
 
-def _label(model: mujoco.MjModel, geoms: list[int], lowest: int) -> str:
-    body = int(model.geom_bodyid[lowest])
-    return (model.geom(lowest).name if len(geoms) == 1 else "") or model.body(body).name or f"body {body}"
+def _outline(model: mujoco.MjModel, data: mujoco.MjData, geom: int) -> np.ndarray:
+    """Spheres whose convex hull is the geom, or nearly: [spheres, 4], each a centre in the world and a radius."""
+    kind, size = mujoco.mjtGeom(model.geom_type[geom]), model.geom_size[geom]
+    turn, radius = data.geom_xmat[geom].reshape(3, 3), 0.0
+    if kind in (mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_CAPSULE):
+        points, radius = np.outer([-1, 1], [0, 0, size[1] * (kind == mujoco.mjtGeom.mjGEOM_CAPSULE)]), size[0]
+    elif kind == mujoco.mjtGeom.mjGEOM_CYLINDER:
+        points = np.array([[*(size[0] * way), end * size[1]] for way in _RING for end in (-1, 1)])
+    elif kind == mujoco.mjtGeom.mjGEOM_ELLIPSOID:
+        stretched = _DOWNWARDS @ turn * size
+        points = size * stretched / np.linalg.norm(stretched, axis=1, keepdims=True)
+    elif kind == mujoco.mjtGeom.mjGEOM_BOX:
+        points = size * np.array([*itertools.product((-1, 1), repeat=3)])
+    else:
+        mesh = model.geom_dataid[geom]
+        points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+    return np.column_stack([data.geom_xpos[geom] + points @ turn.T, np.full(len(points), radius)])
 
 
-def _ground_under(robot: Robot, point: np.ndarray) -> float:
-    return float(robot.ground(robot.ground.planes.new_tensor(point)))
+def _gaps(robot: Robot, spheres: np.ndarray) -> np.ndarray:
+    """Each sphere's height above the ground. MuJoCo's own distance function does not measure to height fields."""
+    return spheres[:, 2] - spheres[:, 3] - robot.ground(robot.ground.planes.new_tensor(spheres[:, :3])).numpy()
+
+
+def _sole(model: mujoco.MjModel, robot: Robot, outlines: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The outermost of the spheres that are lowest, as `Foot` holds them."""
+    data, spheres = robot.home.settled, np.concatenate(list(outlines.values()))
+    bodies, gaps = np.repeat(model.geom_bodyid[[*outlines]], [*map(len, outlines.values())]), _gaps(robot, spheres)
+    reach = spheres[:, :3] @ _DOWNWARDS.T + spheres[:, 3:] * np.linalg.norm(_DOWNWARDS, axis=1)
+    reach[gaps > gaps.min() + _NEAR_GROUND * robot.height] = -np.inf
+    outermost = np.unique(reach.argmax(0))
+    bodies, spheres = bodies[outermost], spheres[outermost]
+    centres = np.einsum("sij,si->sj", data.xmat[bodies].reshape(-1, 3, 3), spheres[:, :3] - data.xpos[bodies])
+    return bodies, np.column_stack([centres, spheres[:, 3]])
+
+
+def _label(model: mujoco.MjModel, geoms: list[int]) -> str:
+    body = int(model.geom_bodyid[geoms[0]])
+    return (model.geom(geoms[0]).name if len(geoms) == 1 else "") or model.body(body).name or f"body {body}"
 
 
 def _ancestors(model: mujoco.MjModel, body: int) -> list[int]:
@@ -84,6 +121,28 @@ def _named_geoms(model: mujoco.MjModel, name: str, own: list[int]) -> list[int]:
         hint = suggest(name, sorted(known))
         raise UsageError(f"env.feet: the robot has no colliding geom, or body with one, named {name!r}. {hint}")
     return found
+
+
+class Soles(nn.Module):
+    """Follows the feet in a batch of simulations."""
+
+    bodies: Tensor
+    spheres: Tensor
+
+    def __init__(self, feet: Sequence[Foot]) -> None:
+        super().__init__()
+        most = max(len(foot.bodies) for foot in feet)  # a foot with fewer spheres repeats its own
+        bodies = np.array([np.resize(foot.bodies, most) for foot in feet], dtype=np.int64)
+        spheres = np.array([np.resize(foot.spheres, (most, 4)) for foot in feet], dtype=np.float32)
+        self.register_buffer("bodies", torch.tensor(bodies).flatten(), persistent=False)
+        self.register_buffer("spheres", torch.tensor(spheres), persistent=False)
+
+    def forward(self, xpos: Tensor, xmat: Tensor, ground: Ground) -> tuple[Tensor, Tensor]:
+        """Each sole's position, [num_envs, feet, 3], and the height of its lowest point above the ground."""
+        shape = (len(xpos), *self.spheres.shape[:2], 3)
+        turns = xmat.index_select(1, self.bodies).float().view(*shape, 3)
+        centres = xpos.index_select(1, self.bodies).float().view(shape) + (turns * self.spheres[..., None, :3]).sum(4)
+        return centres.mean(2), (centres[..., 2] - self.spheres[..., 3] - ground(centres)).amin(2)
 
 
 def gait_phases(robot: Robot, feet: Sequence[Foot]) -> list[float]:

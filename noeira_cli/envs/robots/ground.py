@@ -21,9 +21,13 @@ def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
     return (model.geom_contype | model.geom_conaffinity).astype(bool) | paired
 
 
-def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
-    """The geoms that collide and are fixed to the world."""
-    return np.flatnonzero(colliding_geoms(model) & (model.body_treeid[model.geom_bodyid] < 0))
+def ground_geoms(model: mujoco.MjModel, bodies: np.ndarray) -> np.ndarray:
+    """The geoms that are fixed to the world, and that a geom of the robot's `bodies` can collide with."""
+    own, pairs = np.isin(model.geom_bodyid, bodies), np.stack([model.pair_geom1, model.pair_geom2], axis=1)
+    types, affinities = (np.bitwise_or.reduce(masks[own]) for masks in (model.geom_contype, model.geom_conaffinity))
+    meets = ((model.geom_contype & affinities) | (model.geom_conaffinity & types)).astype(bool)
+    meets[pairs[own[pairs].any(1)]] = True
+    return np.flatnonzero(meets & (model.body_treeid[model.geom_bodyid] < 0))
 
 
 class Ground(nn.Module):
@@ -34,9 +38,9 @@ class Ground(nn.Module):
     layers: Tensor
     corner: Tensor
 
-    def __init__(self, model: mujoco.MjModel) -> None:
+    def __init__(self, model: mujoco.MjModel, bodies: np.ndarray) -> None:
         super().__init__()
-        data, geoms = mujoco.MjData(model), ground_geoms(model)
+        data, geoms = mujoco.MjData(model), ground_geoms(model, bodies)
         mujoco.mj_kinematics(model, data)
         is_plane = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE
         floors = [(data.geom_xpos[g], data.geom_xmat[g, 2::3]) for g in geoms[is_plane] if data.geom_xmat[g, 8] > 0.1]

@@ -30,7 +30,6 @@ class Home(NamedTuple):
     start: mujoco.MjData
     settled: mujoco.MjData
     """Where the home controls leave it or, if it falls under those, the start pose just touching the ground."""
-    stands: bool
     controls: Controls
     lowered_by: float
     """How far the start was moved down to stand on the ground."""
@@ -39,8 +38,10 @@ class Home(NamedTuple):
 def find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str | None) -> Home:
     """Choose the pose, put it on the ground, and let it settle."""
     falls = model.opt.gravity.any() and (model.jnt_type[tree.joints] == FREE).any()
-    if falls and not len(ground_geoms(model)):
-        raise UsageError("The model has no floor. Add a plane to its worldbody, or give its scene.xml.")
+    if falls and not len(ground_geoms(model, tree.bodies)):
+        raise UsageError(
+            "The model has no floor for the robot. Add a plane that it collides with, or give its scene.xml."
+        )
     key, why = _choose_key(model, tree, ground, keyframe)
     start, touching = _pose(model, key), _touching(model, tree, _pose(model, key))
     gap = float(start.xpos[tree.body, 2] - touching.xpos[tree.body, 2])
@@ -66,12 +67,12 @@ def find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str |
     upright = settled.xmat[tree.body, 6:] @ start.xmat[tree.body, 6:] > 0.9
     stands = upright and 0.6 * height < height_of(settled, tree, ground) < 1.5 * height
     name = "the model's own pose" if key is None else f"keyframe {name_of(model, 'key', key)}"
-    return Home(name + why, start, settled if stands else touching, bool(stands), controls, lowered_by)
+    return Home(name + why, start, settled if stands else touching, controls, lowered_by)
 
 
 def height_of(data: mujoco.MjData, tree: Tree, ground: Ground) -> float:
     """The main body's height above the ground."""
-    position = torch.tensor(data.xpos[tree.body])
+    position = ground.planes.new_tensor(data.xpos[tree.body], dtype=torch.float64)
     return float(position[2] - ground(position))
 
 
@@ -110,7 +111,8 @@ def _touching(model: mujoco.MjModel, tree: Tree, data: mujoco.MjData) -> mujoco.
     if tree.height_qpos is None or not model.opt.gravity.any():
         return data
     own = np.isin(model.geom_bodyid, tree.bodies) & colliding_geoms(model)
-    fixed, before = np.isin(np.arange(model.ngeom), ground_geoms(model)), float(data.qpos[tree.height_qpos])
+    fixed = np.isin(np.arange(model.ngeom), ground_geoms(model, tree.bodies))
+    before = float(data.qpos[tree.height_qpos])
 
     def touches(lift: float) -> bool:
         data.qpos[tree.height_qpos] = before + lift / tree.height_sign

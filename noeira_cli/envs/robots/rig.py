@@ -20,6 +20,8 @@ _BUMP_WIDTH, _ROUGH_CELL = 0.4, 0.1
 _STIFFNESS_PER_TORQUE = 1.5
 """A motor's servo reaches its limit 0.67 rad from its target, as Go1's does with the usual gain of 35."""
 _DAMPING_SECONDS = 0.02
+_FEET_BIT = 1 << 30
+"""The bit of the collision masks by which feet meet the ground. Models count theirs from the lowest."""
 
 
 class Servos(NamedTuple):
@@ -31,8 +33,9 @@ class Servos(NamedTuple):
     limits: np.ndarray
     """Of the targets, [joints, 2]."""
     torque_limits: np.ndarray
+    """[joints, 2]."""
     replaced: list[str]
-    """The actuators that were not already position servos in their joint's own units."""
+    """The actuators that were not already position servos in their joint's own units, with no lag."""
 
 
 def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJoint, damping: ByJoint) -> Servos:
@@ -53,18 +56,22 @@ def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJo
     is_servo = controls.is_servo[first]
     plain = is_servo & (model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED) & (gear == 1) & (bias[:, 0] == 0)
     plain &= np.isclose(model.actuator_gainprm[:, 0], -bias[:, 1])
+    plain &= (model.actuator_dyntype == mujoco.mjtDyn.mjDYN_NONE) & (model.actuator_history[:, 0] == 0)
 
     torque = _torque_limits(model, is_servo, gear)
-    own_kp = np.where(is_servo, controls.stiffness[first] * gear**2, _STIFFNESS_PER_TORQUE * torque).round(6)
+    for_motors = _STIFFNESS_PER_TORQUE * np.abs(torque).max(1)
+    own_kp = np.where(is_servo, controls.stiffness[first] * gear**2, for_motors).round(6)
     stiffness = _by_joint("kp", kp, names, own_kp)
     if (unknown := ~np.isfinite(stiffness)).any():
         name = names[unknown.argmax()]
         raise UsageError(f"The motor of {name} has no limit from which to choose a servo gain. Give env.kp=NUMBER.")
     viscosity = _by_joint("kd", kd, names, np.where(is_servo, -bias[:, 2] * gear**2, _DAMPING_SECONDS * stiffness))
-    passive = _by_joint("joint_damping", damping, names, model.dof_damping[model.jnt_dofadr[joints]])
-    limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf])
-    narrower = (plain & model.actuator_ctrllimited[first].astype(bool))[:, None]
-    limits = np.where(narrower, model.actuator_ctrlrange[first].clip(limits[:, :1], limits[:, 1:]), limits)
+    own_damping = model.dof_damping[model.jnt_dofadr[joints]] + model.actuator_damping * gear**2
+    passive = _by_joint("joint_damping", damping, names, own_damping)
+    limits = _common(
+        (model.jnt_range[joints], model.jnt_limited[joints]),
+        (controls.reach[first] / gear[:, None], is_servo & model.actuator_ctrllimited[first]),
+    )
 
     for index, actuator in enumerate(spec.actuators):
         if not plain[index]:
@@ -72,33 +79,38 @@ def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJo
         actuator.gainprm[0], actuator.biasprm[1:3] = stiffness[index], (-stiffness[index], -viscosity[index])
         actuator.inheritrange, actuator.ctrllimited = 0, mujoco.mjtLimited.mjLIMITED_TRUE
         actuator.ctrlrange = np.nan_to_num(limits[index], neginf=-1e6, posinf=1e6)
-        spec.joints[joints[index]].damping[0] = passive[index]
+        spec.joints[joints[index]].damping[0], actuator.damping[0] = passive[index], 0
     for key in spec.keys if not plain.all() else ():  # theirs are in the old actuators' units
         key.ctrl, key.act = [], []
     replaced = [name for name, kept in zip(names, plain, strict=True) if not kept]
     return Servos(joints.tolist(), stiffness, viscosity + 0.0, limits, torque, replaced)
 
 
-def _torque_limits(model: mujoco.MjModel, is_servo: np.ndarray, gear: np.ndarray) -> np.ndarray:
-    def largest(ranges: np.ndarray, limited: np.ndarray) -> np.ndarray:
-        return np.where(limited, np.abs(ranges).max(1), np.inf)
+def _common(*candidates: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """The range that all candidates allow, [joints, 2]. Each has ranges, and a mask of the joints that it limits."""
+    ranges = np.array([np.where(applies[:, None], np.sort(own), [-np.inf, np.inf]) for own, applies in candidates])
+    return np.stack([ranges[..., 0].max(0), ranges[..., 1].min(0)], axis=1)
 
+
+def _torque_limits(model: mujoco.MjModel, is_servo: np.ndarray, gear: np.ndarray) -> np.ndarray:
     joints, first, gain = model.actuator_trnid[:, 0], model.actuator_ctrladr, model.actuator_gainprm[:, :1]
     is_motor = ~is_servo & (model.actuator_biastype == mujoco.mjtBias.mjBIAS_NONE)
-    by_control = largest(gain * model.actuator_ctrlrange[first], is_motor & model.actuator_ctrllimited[first])
-    force = np.minimum(by_control, largest(model.actuator_forcerange, model.actuator_forcelimited))
-    return np.minimum(force * np.abs(gear), largest(model.jnt_actfrcrange[joints], model.jnt_actfrclimited[joints]))
+    return _common(
+        (gear[:, None] * gain * model.actuator_ctrlrange[first], is_motor & model.actuator_ctrllimited[first]),
+        (gear[:, None] * model.actuator_forcerange, model.actuator_forcelimited),
+        (model.jnt_actfrcrange[joints], model.jnt_actfrclimited[joints]),
+    )
 
 
-def _make_plain(actuator: Any, torque: float) -> None:
+def _make_plain(actuator: Any, torque: np.ndarray) -> None:
+    actuator.delay, actuator.nsample = 0, 0
     actuator.gainprm[:] = actuator.biasprm[:] = actuator.dynprm[:] = 0
     actuator.gaintype, actuator.biastype = mujoco.mjtGain.mjGAIN_FIXED, mujoco.mjtBias.mjBIAS_AFFINE
     actuator.dyntype, actuator.actdim, actuator.ctrlspec = mujoco.mjtDyn.mjDYN_NONE, 0, 0
     actuator.actlimited, actuator.actrange = mujoco.mjtLimited.mjLIMITED_FALSE, (0, 0)
-    actuator.armature *= actuator.gear[0] ** 2  # these two act through the gear
-    actuator.damping[0] *= actuator.gear[0] ** 2
+    actuator.armature *= actuator.gear[0] ** 2  # it acts through the gear
     actuator.gear[0], actuator.forcelimited = 1, mujoco.mjtLimited.mjLIMITED_AUTO
-    actuator.forcerange = (-torque, torque) if np.isfinite(torque) else (0, 0)
+    actuator.forcerange = torque if np.isfinite(torque).all() else (0, 0)
 
 
 def _by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -> np.ndarray:
@@ -119,11 +131,11 @@ def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, fee
     The feet's own contact settings stay: a policy that is trained without their torsional friction turns too little.
     """
     spec.option.integrator, spec.option.noslip_iterations = mujoco.mjtIntegrator.mjINT_IMPLICITFAST, 0
-    geoms, floors = spec.geoms, ground_geoms(model).tolist()
+    geoms, floors = spec.geoms, ground_geoms(model, bodies).tolist()
     for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
-        geoms[geom].contype, geoms[geom].conaffinity = int(geom in feet), 0
+        geoms[geom].contype, geoms[geom].conaffinity = (geoms[geom].contype | _FEET_BIT) * (geom in feet), 0
     for geom in floors:
-        geoms[geom].conaffinity |= 1
+        geoms[geom].conaffinity |= _FEET_BIT
     for pair in list(spec.pairs):
         if {model.geom(pair.geomname1).id, model.geom(pair.geomname2).id} - {*feet, *floors}:
             spec.delete(pair)
@@ -131,24 +143,31 @@ def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, fee
         spec.joints[joint].frictionloss = 0
 
 
-def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, height: float, feet: Sequence[int]) -> None:
+def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, height: float) -> None:
     """Lay a square of smooth bumps, up to `height`, on the model's floor. They are the same in every run."""
-    floors = [geom for geom in ground_geoms(model) if model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_PLANE]
-    if not floors or model.geom_bodyid[floors[0]] or abs(model.geom_quat[floors[0], 1:3]).max() > 1e-6:
-        raise UsageError("env.rough_height needs a level plane in the model's worldbody to lay its bumps on.")
+    floors = ground_geoms(model, bodies)
+    is_plane = model.geom_type[floors].tolist() == [mujoco.mjtGeom.mjGEOM_PLANE]
+    if not is_plane or model.geom_bodyid[floors[0]] or abs(model.geom_quat[floors[0], 1:3]).max() > 1e-6:
+        raise UsageError(
+            "env.rough_height lays its bumps on a level plane in the worldbody, and starts robots all over them, so "
+            "that plane must be the scene's only ground. Use a scene with a plain floor, or drop env.rough_height."
+        )
     floor, cells, bumps = spec.geoms[floors[0]], round(ROUGH_WIDTH / _ROUGH_CELL) + 1, round(ROUGH_WIDTH / _BUMP_WIDTH)
     coarse = torch.rand(1, 1, bumps + 1, bumps + 1, generator=torch.Generator().manual_seed(0))
     relief = interpolate(coarse, (cells, cells), mode="bilinear", align_corners=True).flatten().tolist()
     size = (ROUGH_WIDTH / 2, ROUGH_WIDTH / 2, height, 0.1)
     spec.add_hfield(name="noeira_rough", size=size, nrow=cells, ncol=cells, userdata=relief)
-    like_floor = ("friction", "condim", "priority", "solref", "solimp", "contype", "conaffinity")
+    like_floor = ("friction", "condim", "priority", "solref", "solimp", "margin", "gap", "contype", "conaffinity")
     rough = spec.worldbody.add_geom(
+        name="noeira_rough",
         type=mujoco.mjtGeom.mjGEOM_HFIELD,
         hfieldname="noeira_rough",
         pos=(0, 0, floor.pos[2]),
         rgba=(0.55, 0.5, 0.42, 1),
         **{name: getattr(floor, name) for name in like_floor},
     )
-    rough.conaffinity |= 1
-    for geom in spec.geoms:  # a foot that meets the floor only through a <pair> would pass through the bumps
-        geom.contype |= geom.id in feet
+    for pair in list(spec.pairs):
+        if floor.name in (names := {pair.geomname1, pair.geomname2}):
+            like_pair = ("friction", "condim", "solref", "solreffriction", "solimp", "margin", "gap")
+            settings = {name: getattr(pair, name) for name in like_pair}
+            spec.add_pair(geomname1=rough.name, geomname2=min(names - {floor.name}), **settings)

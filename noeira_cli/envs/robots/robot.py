@@ -29,7 +29,8 @@ class Robot(nn.Module):
     ) -> None:
         super().__init__()
         with quiet():
-            self.tree, self.ground = find_tree(model, body), Ground(model)
+            self.tree = find_tree(model, body)
+            self.ground = Ground(model, self.tree.bodies)
             self.home = find_home(model, self.tree, self.ground, keyframe)
         self.body, self.body_name = self.tree.body, name_of(model, "body", self.tree.body)
         self.heading = find_forward(self.tree, self.home.start, forward)
@@ -42,7 +43,7 @@ class Robot(nn.Module):
 
     def on(self, model: mujoco.MjModel) -> "Robot":
         """Measure heights from the ground of `model`, which is an edited form of the robot's own."""
-        self.ground = Ground(model)
+        self.ground = Ground(model, self.tree.bodies)
         return self
 
     def axes(self) -> np.ndarray:

@@ -24,6 +24,8 @@ class Controls(NamedTuple):
     """For a servo, the value that holds the pose. For any other, the value nearest to off."""
     stiffness: np.ndarray
     """A servo's force for each unit that it is displaced."""
+    reach: np.ndarray
+    """[controls, 2]: the actuator's lengths that the ends of a servo's control range hold."""
 
 
 def measure_controls(model: mujoco.MjModel, qpos: np.ndarray) -> Controls:
@@ -47,8 +49,10 @@ def measure_controls(model: mujoco.MjModel, qpos: np.ndarray) -> Controls:
         stiffness = (force - displaced.actuator_force[outputs]) / (displaced.actuator_length[outputs] - length)
         is_servo = candidates & np.isfinite(stiffness) & (stiffness > 1e-9) & (np.abs(gain) > 1e-9)
         home = np.where(is_servo, guess - force / gain, 0).round(9)
+        reach = length[:, None] + (model.actuator_ctrlrange - home[:, None]) * (gain / stiffness)[:, None]
     low, high = model.actuator_ctrlrange.T
-    return Controls(is_servo, np.where(low < high, home.clip(low, high), home), np.where(is_servo, stiffness, 0))
+    home = np.where(low < high, home.clip(low, high), home)
+    return Controls(is_servo, home, np.where(is_servo, stiffness, 0), reach.round(9))
 
 
 def held(model: mujoco.MjModel, qpos: np.ndarray, ctrl: np.ndarray) -> mujoco.MjData:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from noeira_cli.envs.metrics import SUCCESS, StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
+from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names, quiet
 from noeira_cli.envs.robots import rig
-from noeira_cli.envs.robots.feet import find_feet, gait_phases
+from noeira_cli.envs.robots.feet import Soles, find_feet, gait_phases
 from noeira_cli.envs.robots.ground import ground_geoms
+from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
 from noeira_cli.envs.robots.robot import Direction, Robot
 from noeira_cli.envs.scene import Scene, command_arrows
 from noeira_cli.envs.spaces import ObservationGroups, box_within
@@ -26,7 +28,7 @@ from noeira_cli.observations import leading
 from noeira_cli.ranges import NonNegative, NonNegativeSpan, Positive, Span
 
 QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
-_FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "geom_xpos", "actuator_force")
+_FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "qfrc_actuator")
 _TOUCHING = 0.004
 """A sole this near the ground is in contact, beyond any margins that the model gives them."""
 _FALLEN_HEIGHT = 0.4
@@ -46,9 +48,6 @@ class Joystick(JoystickRewards, MujocoTask):
     joint_dofs: Tensor
     home_pose: Tensor
     soft_limits: Tensor
-    sole_geoms: Tensor
-    sole_shares: Tensor
-    sole_depths: Tensor
     foot_phases: Tensor
     phase: Tensor
     soles_before: Tensor
@@ -95,21 +94,18 @@ class Joystick(JoystickRewards, MujocoTask):
         robot = Robot(level, body, keyframe, forward)
         found = find_feet(level, robot, feet)
         soles, self._foot_names = [geom for foot in found for geom in foot.geoms], [foot.name for foot in found]
-        sole_specs = [spec.geoms[geom] for geom in soles]
         if simplify:
             rig.simplify(spec, level, robot.tree.bodies, soles)
         if rough_height:
-            rig.roughen(spec, level, rough_height, soles)
+            rig.roughen(spec, level, robot.tree.bodies, rough_height)
         super().__init__(num_envs, compile_spec(spec), frame_skip, _FIELDS, reset_noise_scale)
         self.robot, self.root = robot.on(self.model), robot.body
         self.simplified, self.rough_height, self.step_height = simplify, rough_height, step_height
         self.push_speed, self.push_chance = push_speed, min(1.0, self.dt / push_seconds)
         self.gait_frequency, self.reward_floor = gait_frequency, reward_floor
         self.min_uprightness = math.cos(min(max_tilt, math.pi))
-        margins = self.model.geom_margin
-        self.touching = _TOUCHING + float(
-            margins[[geom.id for geom in sole_specs]].max() + margins[ground_geoms(self.model)].max()
-        )
+        self.soles, floors = Soles(found), ground_geoms(level, robot.tree.bodies)
+        self.touching = _TOUCHING + float(level.geom_margin[soles].max() + level.geom_margin[floors].max())
         self.weights = self._checked_weights(rewards)
 
         joints, home = self._servos.joints, robot.home.controls.home
@@ -117,19 +113,16 @@ class Joystick(JoystickRewards, MujocoTask):
         low, high = self._servos.limits.T
         self.action_space = box_within(np.maximum(home - action_scale, low), np.minimum(home + action_scale, high))
         margin = np.where(np.isfinite(high - low), 0.025 * (high - low), 0)
-        shares = [[(geom in foot.geoms) / len(foot.geoms) for geom in soles] for foot in found]
         constants = {
             "axes": robot.axes(),
             "home_pose": home,
             "soft_limits": [low + margin, high - margin],
-            "sole_shares": shares,
-            "sole_depths": [foot.sole_depth for foot in found],
             "foot_phases": gait_phases(robot, found),
         }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(np.array(value), dtype=torch.float32), persistent=False)
         indices = {"joint_qpos": self.model.jnt_qposadr[joints], "joint_dofs": self.model.jnt_dofadr[joints]}
-        for name, entries in (indices | {"sole_geoms": [geom.id for geom in sole_specs]}).items():
+        for name, entries in indices.items():
             self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
 
         ranges = [(value, value) for value in command] if command else [forward_speed, sideways_speed, turning_rate]
@@ -196,10 +189,7 @@ class Joystick(JoystickRewards, MujocoTask):
         return qpos.index_select(1, self.joint_qpos).float(), qvel.index_select(1, self.joint_dofs).float()
 
     def _soles(self) -> tuple[Tensor, Tensor]:
-        """Each foot's position, and its sole's height above the ground under it."""
-        centres = self.physics.geom_xpos.index_select(1, self.sole_geoms).float()
-        soles = (self.sole_shares[..., None] * centres[:, None]).sum(2)
-        return soles, soles[..., 2] - self.robot.ground(soles) - self.sole_depths
+        return self.soles(self.physics.xpos, self.physics.xmat, self.robot.ground)
 
     def observe(self) -> dict[str, Tensor]:  # type: ignore[override]
         velocity, spin, gravity, height = self._trunk()
@@ -255,17 +245,31 @@ class Joystick(JoystickRewards, MujocoTask):
             joint_offsets=positions - self.home_pose,
             joint_speeds=speeds,
             joint_excess=torch.maximum(self.soft_limits[0] - positions, positions - self.soft_limits[1]).clamp(min=0),
-            torques=self.physics.actuator_force.float(),
+            torques=self.physics.qfrc_actuator.index_select(1, self.joint_dofs).float(),
             action_change=action_change,
             foot_heights=foot_heights,
             foot_velocities=foot_velocities,
             contacts=contacts,
             landing_speeds=(contacts & ~self.contacts) * self.foot_speeds,
             swing=torch.where(self.commands.moving(), swing, -1),
-            fell=(-gravity[:, 2] < self.min_uprightness) | (height < _FALLEN_HEIGHT * self.robot.height),
+            fell=self._fallen(-gravity[:, 2], height),
         )
         self.soles_before, self.contacts, self.foot_speeds = soles, contacts, foot_velocities.square().sum(2).sqrt()
         return motion
+
+    def _fallen(self, uprightness: Tensor, height: Tensor) -> Tensor:
+        return (uprightness < self.min_uprightness) | (height < _FALLEN_HEIGHT * self.robot.height)
+
+    def _falls_at_home(self) -> bool:
+        """Whether the edited model falls with its servos held at home."""
+        data, robot = mujoco.MjData(self.model), self.robot
+        data.qpos[:], data.ctrl[:] = robot.home.start.qpos, robot.home.controls.home
+        if robot.tree.height_qpos is not None:
+            data.qpos[robot.tree.height_qpos] += self.rough_height / robot.tree.height_sign
+        with quiet():
+            mujoco.mj_step(self.model, data, round(SETTLE_SECONDS / self.model.opt.timestep))
+        uprightness, height = data.xmat[self.root, 6:] @ robot.axes()[:, 2], height_of(data, robot.tree, robot.ground)
+        return bool(self._fallen(torch.tensor(uprightness), torch.tensor(height)))
 
     def metrics(self) -> dict[str, Tensor]:
         """The tracking errors, a swinging foot's height, each weighted term, and `is_success` if it has not fallen."""
@@ -293,7 +297,7 @@ class Joystick(JoystickRewards, MujocoTask):
         ]
 
     def setup_warnings(self) -> list[str]:
-        if self.robot.home.stands:
+        if not self._falls_at_home():
             return super().setup_warnings()
         return [
             *super().setup_warnings(),

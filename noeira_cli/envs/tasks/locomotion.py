@@ -181,7 +181,7 @@ def _action_bounds(
     model: mujoco.MjModel, robot: Robot, scale: float | Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A servo reaches equally far each way from home, and any other control keeps its range's shape about 0."""
-    (low, high), (is_servo, home, _) = model.actuator_ctrlrange.T, robot.home.controls
+    (low, high), (is_servo, home, *_) = model.actuator_ctrlrange.T, robot.home.controls
     scales = np.where(is_servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
     down, up = (scales * np.where(is_servo, (high - low) / 2, reach) for reach in (home - low, high - home))
     return np.maximum(home - down, low), np.minimum(home + up, high)
