@@ -22,13 +22,14 @@ from noeira_cli.report.logger import Row, is_evaluation, score_of
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
 _POLICY_RETURN = "/episode_return"
-# These colours are legible on light and dark themes alike, unlike blue and yellow.
-_POLICY_STYLES = ("red", "cyan", "green", "magenta")
+# Mid-tones of the fixed 256 colours, which are legible on light and dark alike. A theme's own 16 may not be.
+_BLUE, _GREEN, _PURPLE, _ORANGE = "deep_sky_blue3", "chartreuse4", "medium_orchid3", "dark_orange3"
+_POLICY_STYLES = (_ORANGE, _BLUE, _GREEN, _PURPLE)
 _POLICY_MARKS = ("", "●", "+", "×", "◆", "○", "#")
 _RATE_SECONDS = 10
 _FIXED_LINES = 8
 """The borders, progress, speed, legend and step axis, and two lines to spare."""
-_LEAST_CHART, _TREND_WIDTH = 5, 8
+_LEAST_CHART, _LEAST_NAME, _TREND_WIDTH = 5, 12, 8
 
 
 def choose_display() -> Display:
@@ -66,7 +67,7 @@ class Dashboard(Display):
         self._print(Text(text))
 
     def warn(self, text: str) -> None:
-        self._print(Text.assemble(("warning: ", "yellow"), text))
+        self._print(Text.assemble(("warning: ", _ORANGE), text))
 
     def _print(self, text: Text) -> None:
         with contextlib.suppress(OSError):
@@ -152,16 +153,17 @@ class Dashboard(Display):
         histories = dict(self._histories)
         if not histories:
             return [_line(f"the first update comes at step {self.plan.first_update:,}")]
-        shown = [f"{name} {number(values[-1])}" for name, values in histories.items()]
-        cell = min(max(map(len, shown)) + _TREND_WIDTH + 3, width + 2)
-        across = (width + 2) // cell
-        cell, room = (width + 2) // across, across * most
-        cells = [
-            Text.assemble(
-                f"{text:<{cell - _TREND_WIDTH - 2}}", (f"{trend(values, _TREND_WIDTH):<{_TREND_WIDTH}}", "cyan")
-            )
-            for text, values in zip(shown, histories.values(), strict=True)
-        ]
+        names = [name.removeprefix("task/") for name in histories]
+        latest = [number(values[-1]) for values in histories.values()]
+        value_width = max(map(len, latest))
+        rest = value_width + _TREND_WIDTH + 4  # with the spaces inside a cell and after it
+        name_width = min(max(map(len, names)), max(_LEAST_NAME, (width + 2) // 2 - rest))
+        across = max(1, (width + 2) // (name_width + rest))
+        cells, room = [], across * most
+        for name, value, values in zip(names, latest, histories.values(), strict=True):
+            fitted = name if len(name) <= name_width else f"…{name[1 - name_width :]}"
+            drawn = f"{trend(values, _TREND_WIDTH):<{_TREND_WIDTH}}"
+            cells.append(Text.assemble(f"{fitted:<{name_width}} {value:>{value_width}} ", (drawn, _BLUE)))
         if len(cells) > room:
             cells[room - 1 :] = [Text(f"+{len(cells) - room + 1} more in a larger window", "dim")]
         lines = math.ceil(len(cells) / across)
@@ -192,8 +194,8 @@ class Dashboard(Display):
 
     def _returns(self, width: int, height: int) -> tuple[Text, Text, Text]:
         """Build the legend, chart and axis: episode returns, or the reward per step until an episode has ended."""
-        styles = {"episode_return": "cyan", "eval_return": "green"}
-        drawn = styles if self._curves["episode_return"] else {"mean_reward": "magenta"}
+        styles = {"episode_return": _BLUE, "eval_return": _GREEN}
+        drawn = styles if self._curves["episode_return"] else {"mean_reward": _PURPLE}
         labels = dict(zip(_CURVES, ("reward per step", "episode return", "evaluation"), strict=True))
         if policies := [name for name in list(self._curves) if name.endswith(_POLICY_RETURN)]:
             drawn = dict(zip(policies, itertools.cycle(_POLICY_STYLES), strict=False))

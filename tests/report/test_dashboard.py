@@ -47,7 +47,7 @@ def test_an_evaluation_with_no_score_replaces_the_one_before(dashboard):
 
 def test_it_shows_learning_before_any_episode_ends_and_text_stays_text(dashboard):
     dashboard.log(ROW, {"update": 9.0, "physics": 1.0})
-    shown = screen(dashboard).replace("\xa0", " ")
+    shown = " ".join(screen(dashboard).split())
     for words in ("━ reward per step 0.25", "critic_loss 1.5", "update 90%", "replay cuda:0", "[bold]x", "runs/[/red]"):
         assert words in shown
     assert re.search(r"CPU \d+% of \d+ cores", shown) and "2 dropped" in shown
@@ -88,8 +88,8 @@ def test_it_has_a_step_axis_and_trends_and_needs_no_colour(dashboard):
     assert next(line for line in shown.splitlines() if " 250│" in line).count("●") == 4
     axis = next(line for line in shown.splitlines() if "step└" in line)
     assert axis.index("┴50k") - axis.index("└") == pytest.approx(66 / 2, abs=1)
-    assert re.search(r"critic_loss 1 +▇[▁-▇]{6}▁", shown) and re.search(r"task/term_0 20 +▁[▁-▇]{6}▇", shown)
-    assert re.search(r"alpha 0.02 +▁{8}", shown)
+    assert re.search(r"critic_loss +1 ▇[▁-▇]{6}▁", shown) and re.search(r" term_0 +20 ▁[▁-▇]{6}▇", shown)
+    assert re.search(r"alpha +0.02 ▁{8}", shown)
     assert sum("32 envs" in line and "mujoco on cpu" in line for line in screen(dashboard, 120).splitlines()) == 1
 
 
@@ -97,7 +97,14 @@ def test_it_grows_with_the_terminal_and_counts_the_metrics_that_do_not_fit(dashb
     fill(dashboard, 30)
     small, large = screen(dashboard), screen(dashboard, 160, 60)
     assert (len(small.splitlines()), len(large.splitlines())) == (22, 58)
-    assert re.search(r"\+\d+ more", small) and "task/term_29" in large and " more" not in large
+    assert re.search(r"\+\d+ more", small) and "term_29" in large and " more" not in large
+
+
+def test_long_names_are_cut_to_leave_two_columns(dashboard):
+    for _ in range(2):
+        dashboard.log(ROW | {f"task/{'long_' * 9}name_{n}": -0.0001234 for n in range(4)}, {})
+    shown = screen(dashboard).splitlines()
+    assert max(line.count("▁▁") for line in shown) == 2 and any("…" in line and "name_3" in line for line in shown)
 
 
 def test_a_rising_curve_runs_from_bottom_left_to_top_right():
