@@ -180,7 +180,7 @@ def test_one_command_starts_continues_and_finds_the_run_done(cli):
 
 @pytest.mark.slow
 def test_it_keeps_the_network_that_the_run_chose_for_its_images():
-    job = tiny(*hosted("Screen"), "resume=auto", "run_dir=run", "total_steps=44")
+    job = tiny(*hosted("Screen"), "agent=dqn", "resume=auto", "run_dir=run", "total_steps=44")
     run(job)
     assert last("run")["config"]["network"]["name"] == "cnn"
     assert run([*job, "total_steps=48"])["steps"] == 48
