@@ -1,8 +1,10 @@
 import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from hydra.core.config_store import ConfigStore
 
 ROOT = Path(__file__).parents[1]
 os.environ.setdefault("NOEIRA_CACHE_DIR", str(ROOT / ".pytest_cache" / "compiled"))
@@ -14,6 +16,8 @@ for variable in [name for name in os.environ if name.startswith(("NOEIRA_CLOUD",
 os.environ |= {"NOEIRA_CLOUD_URL": "", "NO_PROXY": "127.0.0.1,localhost", "no_proxy": "127.0.0.1,localhost"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+if version("jaxlib").startswith("0.10."):  # this halves MJX's compile time, but XLA aborts on a flag that it lacks
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
 
 try:
     from hypothesis import settings
@@ -59,3 +63,10 @@ def planned(monkeypatch):
     jobs = []
     monkeypatch.setattr("noeira_cli.jobs.multirun.run_here", lambda tally, at_once: jobs.extend(tally.jobs))
     return jobs
+
+
+@pytest.fixture(autouse=True)
+def forget_experiment_files():
+    """Hydra copies its global store whenever it composes, so each test's files would slow all later tests."""
+    yield
+    ConfigStore.instance().repo.pop("experiment", None)

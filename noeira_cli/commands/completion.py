@@ -1,6 +1,7 @@
-"""usage: eval "$(noeira completion bash)"      or zsh; put it in ~/.bashrc or ~/.zshrc
+"""usage: noeira completion bash|zsh
 
-Completes commands, groups, their choices and settings when you press Tab.
+Prints the script that completes commands, groups, their choices and settings when you press Tab.
+Put this in ~/.bashrc, or the same with zsh in ~/.zshrc: eval "$(noeira completion bash)"
 """
 
 import contextlib

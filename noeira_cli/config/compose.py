@@ -1,5 +1,6 @@
 """Composes a config from the YAML groups, with Hydra."""
 
+import functools
 import hashlib
 import re
 import warnings
@@ -8,11 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -55,6 +59,21 @@ _ALTERNATIVES = {
 OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, round(ratio * count)), replace=True)
 
 
+class _Loader(ConfigLoaderImpl):
+    """Hydra's loader, reading each file only once. Composing goes through the files twice: to tune, and to merge."""
+
+    @functools.cached_property
+    def _files(self) -> CachingConfigRepository:
+        return CachingConfigRepository(self.repository)
+
+    def _parse_overrides_and_create_caching_repo(
+        self, config_name: str | None, overrides: list[str]
+    ) -> tuple[list[Override], CachingConfigRepository]:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        self._process_config_searchpath(config_name, parsed, self._files)
+        return parsed, self._files
+
+
 def make_hydra(sources: Sources) -> Hydra:
     """Create a private Hydra instance, leaving the calling program's global one untouched."""
     Plugins.instance().register(TolerantSource)
@@ -65,7 +84,7 @@ def make_hydra(sources: Sources) -> Hydra:
             raise UsageError(f"The config folder {sources.folder} does not exist.")
         path = f"{(TolerantSource if sources.groups_folder else RunSource).scheme()}://{sources.folder.absolute()}"
         search_path.prepend("command-line", path, SearchPathQuery(provider="main"))
-    return Hydra(task_name="noeira", config_loader=ConfigLoaderImpl(search_path))
+    return Hydra(task_name="noeira", config_loader=_Loader(search_path))
 
 
 def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
@@ -112,13 +131,13 @@ def _register_experiment_file(argument: str) -> str:
 
 
 def tuned_overrides(
-    arguments: Sequence[str], sources: Sources, mode: RunMode = RunMode.RUN
+    arguments: Sequence[str], sources: Sources, mode: RunMode = RunMode.RUN, hydra: Hydra | None = None
 ) -> tuple[str | None, list[str], dict[str, Any]]:
     """Return the tuned entry that applies, Hydra overrides for it and the arguments, and the user's `hydra` keys."""
     lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
     given = overrides.given(arguments)
     with plain_errors(sources):
-        layers, launcher = _read_layers(lines, given, sources, mode)
+        layers, launcher = _read_layers(hydra or make_hydra(sources), lines, given, sources, mode)
     in_files = {key: value for one in layers for key, value in (dict.fromkeys(one.choices) | one.settings).items()}
     in_files, typed = ({key: one[key] for key in filter(hydra_block.is_hydra_key, one)} for one in (in_files, given))
     hydra_block.check_keys(in_files, typed, launcher)
@@ -126,9 +145,11 @@ def tuned_overrides(
     return entry, [*tuned_lines, *lines], in_files | typed
 
 
-def _read_layers(lines: list[str], given: dict[str, str], sources: Sources, mode: RunMode) -> tuple[list[Layer], str]:
+def _read_layers(
+    hydra: Hydra, lines: list[str], given: dict[str, str], sources: Sources, mode: RunMode
+) -> tuple[list[Layer], str]:
     """Return the files that the config is composed from, and the launcher's name. A run's file must pass the gate."""
-    loader: Any = make_hydra(sources).config_loader
+    loader: Any = hydra.config_loader
     parsed, repository = loader._parse_overrides_and_create_caching_repo(sources.primary(), lines)
     layers, launcher = [], "basic"
     for default in create_defaults_list(repository, sources.primary(), parsed, True, mode == RunMode.MULTIRUN).defaults:
@@ -152,9 +173,10 @@ def read_hydra_block(arguments: Sequence[str], sources: Sources) -> HydraBlock:
 
 
 def _compose(arguments: Sequence[str], sources: Sources, mode: RunMode) -> tuple[str | None, HydraBlock]:
-    entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode)
+    hydra = make_hydra(sources)
+    entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode, hydra)
     with plain_errors(sources):
-        config = make_hydra(sources).config_loader.load_configuration(sources.primary(), lines, mode)
+        config = hydra.config_loader.load_configuration(sources.primary(), lines, mode)
         fill_in_hydras_values(config)
     return entry, HydraBlock(config, hydra_settings)
 
@@ -194,7 +216,7 @@ def _drop_idle_helpers(
     idle = set(map(str, config)) - TOP_LEVEL_KEYS - referred_to([OmegaConf.to_container(config)])
     if idle:
         lines = hydra_overrides([one for one in arguments if overrides.split(one)[0] != "tuned"], sources)
-        layers = _read_layers(lines, given, sources, RunMode.RUN)[0]
+        layers = _read_layers(make_hydra(sources), lines, given, sources, RunMode.RUN)[0]
         replaced = referred_to(layer.settings for layer in layers) - {key.partition(".")[0] for key in given}
         for key in idle & (in_folder | replaced):
             del config[key]

@@ -170,7 +170,7 @@ def test_mlflow_on_a_real_server(mlflow_server, cli):
     ]
     history = client.get_metric_history(tracked.info.run_id, "critic_loss")
     assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
-    status, _, err = cli("train", "resume=run")
+    status, _, err = cli("train", "resume=run", *custom("Grey"))
     assert status == 2, err
     assert "tracking_uri" in err
 
