@@ -101,6 +101,7 @@ def _draw_curve(axes: Any, result: Result, metric: str, statistic: Statistic, ki
 
 
 def _draw_aggregates(axes: Any, comparison: Comparison, methods: list[str]) -> None:
+    axes.use_sticky_edges = False  # or the lowest interval would touch the frame, and look like a bar
     for row, one in enumerate(comparison.aggregates):
         look, (value, low, high) = style(methods.index(one.method)), one.estimate
         if low is not None and high is not None:
@@ -116,5 +117,4 @@ def _draw_aggregates(axes: Any, comparison: Comparison, methods: list[str]) -> N
         xlabel=comparison.aggregate_name,
         ylim=(len(names) - 0.4, -0.6),
     )
-    axes.use_sticky_edges = False
     axes.grid(axis="x", alpha=0.3)
