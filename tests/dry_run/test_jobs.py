@@ -92,9 +92,11 @@ def test_a_run_on_mjx_resumes_exactly_and_goes_on_in_native_physics(cli):
     assert summary("parts")["devices"]["physics"] == "mujoco on cpu"
 
 
-@pytest.mark.parametrize("agent", ["sac", "ppo", "tdmpc2"])
-def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_gpu, agent):
-    job = tiny(*PAYLOAD, "trainer.learning_starts=16", "total_steps=64", agent=agent)
+@pytest.mark.parametrize(
+    ("env", "agent"), [(PAYLOAD, "sac"), (PAYLOAD, "ppo"), (PAYLOAD, "tdmpc2"), (["env=joystick"], "ppo")]
+)
+def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_gpu, env, agent):
+    job = tiny(*env, "trainer.learning_starts=16", "total_steps=64", agent=agent)
     assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
     assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
     without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")

@@ -31,9 +31,9 @@ JOBS = VARIANTS | {
     f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in ("sac", "ppo", "tdmpc2")
 }
 JOBS["groups with an LSTM"] = tiny(*SECRET, *LSTM.split(), agent="ppo")
-JOBS["joystick"] = tiny("env=joystick", agent="ppo")
 JOBS["mjx"] = tiny(*ON_MJX)
 JOBS["mjx with derived fields"] = tiny(*ON_MJX, "env.derived=true", agent="ppo")
+JOBS["joystick on mjx"] = tiny("env=joystick", "env.physics=mjx", agent="ppo")
 
 
 @contextlib.contextmanager
