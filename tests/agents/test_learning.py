@@ -27,6 +27,7 @@ def test_sac_learns_a_tiny_task_in_the_tasks_own_units():
 
 
 @pytest.mark.parametrize("agent", ["td3", "redq", "crossq", "flashsac"])
+@pytest.mark.slow
 def test_it_learns_an_action_that_only_pays_at_the_next_step(agent):
     """Only bootstrapping can credit it."""
     result = run([*custom("Delayed"), f"agent={agent}", *JOB.split(), *OWN[agent].split(), "total_steps=2400"])

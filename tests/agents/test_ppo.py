@@ -214,6 +214,7 @@ def test_it_learns_multi_discrete_and_continuous_actions_in_the_tasks_units():
     assert last("other")["state"]["learner.agent.normaliser.variance"].item() == pytest.approx(1 / 3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_lstm_recalls_a_cue_and_an_mlp_cannot():
     job = [*RECALL, *LEARN.split(), "env.delay=2", "env.cues=2", "agent.bptt_horizon=6", "total_steps=12000"]
     job.append("trainer.eval_episodes=64")

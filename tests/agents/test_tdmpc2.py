@@ -205,6 +205,7 @@ def test_a_plan_is_kept_for_the_next_step_and_dropped_with_its_episode():
     assert kept == [[True, True], [False, True], [True, True]]
 
 
+@pytest.mark.slow
 def test_it_learns_a_tiny_task_by_planning():
     job = "total_steps=400 trainer.learning_starts=320 agent.batch_size=64 agent.learning_rate=1e-2 run_dir=run"
     job += " agent.num_samples=64 agent.iterations=3 agent.horizon=1 trainer.eval_episodes=20 trainer.eval_every=0"

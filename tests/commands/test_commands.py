@@ -77,6 +77,7 @@ def test_eval_refuses_bad_input(cli, arguments, words):
     assert words in err
 
 
+@pytest.mark.slow
 def test_multirun_gives_each_job_its_own_folder_and_result(cli):
     status, out, _ = cli("train", "-m", *tiny("seed=0,2", "run_dir=a,b"))
     assert status == 0, out
@@ -95,6 +96,7 @@ def test_a_failed_job_spares_the_rest(cli):
     assert [summary(run)["status"] for run in sorted(Path("outputs").glob("*/*"))] == ["failed", "done"]
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout_and_imports_neither_jax_nor_dynamo(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "noeira_cli", source / "noeira_cli", ignore=shutil.ignore_patterns("__pycache__"))

@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
+from support import ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env, yaml_files
 from noeira_cli.build.learner import fitting_agents
@@ -182,16 +182,16 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
     assert "cpu" in (out + err).lower() and "GPU" in out + err
 
 
-@pytest.mark.parametrize("agent", AGENTS)
-def test_every_env_trains_with_the_agents_that_fit_it(agent):
-    trained = 0
-    for name in sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"}):
-        settings = {"id": "walker-walk"} if name == "dmc" else {}
-        if agent in fitting_agents(make_env(name, **settings)):
-            job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
-            assert run(tiny(*job, "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6
-            trained += 1
-    assert trained
+@pytest.mark.parametrize(
+    "name", sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
+)
+def test_every_env_trains_with_the_agents_that_fit_it(name):
+    settings = {"id": "walker-walk"} if name == "dmc" else {}
+    job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
+    agents = fitting_agents(make_env(name, **settings))
+    assert agents
+    for agent in agents:
+        assert run(tiny(*job, "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6, agent
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(list("\\${}'\",=[] ")), min_size=1)

@@ -103,8 +103,9 @@ def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_
     assert_same_run("gpu", "cpu")
 
 
-def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli):
-    job = tiny(*PAYLOAD, "env.physics=mjx", "device=cuda", "trainer.learning_starts=16", "total_steps=120")
+@pytest.mark.parametrize("env", [PAYLOAD, ["env=joystick"]], ids=["payload", "joystick"])
+def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli, env):
+    job = tiny(*env, "env.physics=mjx", "device=cuda", "trainer.learning_starts=16", "total_steps=120")
     assert cli("train", *job, "run_dir=graphs")[::2] == (0, "")
     assert summary("graphs")["kernels"]["step"] == "CUDA graph"
     assert cli("train", *job, "trainer.cuda_graph=false", "run_dir=eager")[0] == 0

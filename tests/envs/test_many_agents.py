@@ -65,6 +65,7 @@ def test_any_partition_sends_each_agent_its_own_action(order, cuts):
     assert torch.equal(lineup.join(parts), joint)
 
 
+@pytest.mark.slow
 def test_policies_with_different_spaces_each_learn(cli):
     job = "agent=ppo device=cpu env.num_envs=32 agent.bptt_horizon=5 total_steps=6000 network.hidden=[16] run_dir=run"
     job += " agent.update_epochs=2 agent.gamma=0 agent.learning_rate=1e-2 policies.buyers.network.hidden=[12]"

@@ -55,6 +55,7 @@ def test_a_group_that_is_not_finite_is_a_divergence():
 
 
 @pytest.mark.parametrize("agent", LEARN)
+@pytest.mark.slow
 def test_the_critic_learns_from_a_group_that_the_actor_never_sees(agent):
     job = [*custom("Secret"), f"agent={agent}", *LEARN[agent].split(), "network.hidden=[32,32]", "device=cpu"]
     told, blind = (

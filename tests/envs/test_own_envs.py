@@ -102,6 +102,7 @@ def test_a_tasks_arguments_come_from_yaml_or_the_command():
     assert train(load_config(tiny("env=mine", "env.ends=[5]"), config_dir="conf"))["eval_return"] == 5
 
 
+@pytest.mark.slow
 def test_the_knapsack_agent_beats_taking_everything():
     job = "agent=dqn total_steps=16000 trainer.updates_per_step=4 network.hidden=[32,32] agent.critic_lr=3e-3"
     run([*KNAPSACK, *job.split(), "agent.target_every=32", "run_dir=run", "device=cpu"])
@@ -116,6 +117,7 @@ def test_the_knapsack_agent_beats_taking_everything():
     assert torch.equal(policy(env.task.observe()), policy(env.obs))
 
 
+@pytest.mark.slow
 def test_the_guides_code_and_commands_work(cli):
     guide = (ROOT / "docs/own-tasks.md").read_text()
     Path("my_task.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])

@@ -1,5 +1,6 @@
 """PettingZoo's parallel environments."""
 
+import pytest
 import torch
 from support import ROOT, assert_same_run, resumed_equals_whole, rows, run, tiny
 
@@ -25,12 +26,14 @@ def test_agents_are_grouped_and_only_a_termination_takes_one_out_of_the_game():
     assert (steps[-1].final_obs[0, 2, :2].tolist(), steps[-1].obs[0, 2, :2].tolist()) == ([4, 7], [0, 7])
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_workers_change_nothing():
     resumed_equals_whole(JOB)
     run([*JOB, "env.workers=2", "run_dir=workers"])
     assert_same_run("whole", "workers")
 
 
+@pytest.mark.slow
 def test_each_policy_of_the_map_learns():
     more = "policies={first:[0],second:[1],coach:[coach]}", "agent.learning_rate=0.01", "agent.gamma=0.1"
     run([*JOB, *more, "total_steps=480", "trainer.eval_every=0", "env.info_keys=[lap]", "run_dir=run"])

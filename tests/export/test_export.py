@@ -71,6 +71,7 @@ print(json.dumps([returns, json.loads(session.get_modelmeta().custom_metadata_ma
     assert (about["action_space"]["low"], about["action_space"]["high"]) == ([-3], [3])
 
 
+@pytest.mark.slow
 def test_the_torch_file_loads_without_noeira_and_numpy_alone_runs_the_bin_file(cli):
     run(tiny("env=hopper", "agent.learning_rate=0.03", "run_dir=run", agent="ppo"))
     assert cli("export", "checkpoint=run", "out=policy.pt2")[0] == cli("export", "checkpoint=run", "out=p.bin")[0] == 0

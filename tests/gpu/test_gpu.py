@@ -33,7 +33,8 @@ JOBS = VARIANTS | {
 JOBS["groups with an LSTM"] = tiny(*SECRET, *LSTM.split(), agent="ppo")
 JOBS["mjx"] = tiny(*ON_MJX)
 JOBS["mjx with derived fields"] = tiny(*ON_MJX, "env.derived=true", agent="ppo")
-JOBS["joystick on mjx"] = tiny("env=joystick", "env.physics=mjx", agent="ppo")
+REFRESHED_ON_THE_HOST = [f"env.randomize.{key}=null" for key in ("mass", "trunk_mass", "com", "armature")]
+JOBS["joystick on mjx"] = tiny("env=joystick", "env.physics=mjx", *REFRESHED_ON_THE_HOST, agent="ppo")
 
 
 @contextlib.contextmanager

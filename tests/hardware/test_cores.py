@@ -77,6 +77,7 @@ with crowding.sharing_cores(2):
 
 
 @needs_affinity
+@pytest.mark.slow
 def test_torchs_threads_spin_only_while_the_cores_are_free():
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2 or "libgomp" not in Path("/proc/self/maps").read_text():

@@ -122,6 +122,7 @@ def test_the_learner_and_the_policy_stack_frames_as_gymnasiums_wrapper_does():
         ("sac", "agent.critic_lr=3e-3 agent.actor_lr=2e-3 agent.alpha=[[400,1],[800,0.02]] total_steps=1200"),
     ],
 )
+@pytest.mark.slow
 def test_each_agent_learns_from_a_picture_and_a_vector_together(agent, more):
     job = tiny(
         *custom("Dot"), "network.features=8", "agent.gamma=0", *more.split(), "trainer.eval_every=0", agent=agent

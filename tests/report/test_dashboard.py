@@ -114,6 +114,7 @@ def test_a_rising_curve_runs_from_bottom_left_to_top_right():
 
 
 @pytest.mark.parametrize("colour", [True, False])
+@pytest.mark.slow
 def test_a_real_terminal_gets_the_dashboard(colour):
     ours, theirs = pty.openpty()
     environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm", "PYTHONUTF8": "1"}

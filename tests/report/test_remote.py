@@ -123,6 +123,7 @@ def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, cap
     assert [body["status"] for body in server.bodies("/finish")] == ["done"]
 
 
+@pytest.mark.slow
 def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(server):
     server.answer, said = (lambda path: "hang" if "ingest" in path else 200), []
     logger = started(said)

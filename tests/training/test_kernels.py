@@ -191,6 +191,7 @@ def test_the_cache_builds_once_and_replaces_a_damaged_library(monkeypatch, tmp_p
     assert cache.library("other source", build) != path
 
 
+@pytest.mark.slow
 def test_with_no_compiler_it_says_so_once_and_runs_eagerly():
     command = [*NOEIRA, "train", *tiny("trainer.compile=true", "run_dir=run")]
     result = subprocess.run(command, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True)

@@ -44,16 +44,17 @@ def test_a_run_writes_its_folder():
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent):
-    run(tiny("run_dir=a", agent=agent))
+    job = tiny("total_steps=160", agent=agent)
+    run([*job, "run_dir=a"])
     torch.manual_seed(99)
     generator = torch.get_rng_state()
-    run(tiny("run_dir=b", agent=agent))
+    run([*job, "run_dir=b"])
     assert torch.equal(generator, torch.get_rng_state())
     assert_same_run("a", "b")
-    busy = tiny("run_dir=c", "trainer.eval_every=20", "trainer.log_every=8", agent=agent)
+    busy = [*job, "run_dir=c", "trainer.eval_every=20", "trainer.log_every=8"]
     run(busy, should_stop=lambda row: bool(torch.rand(1) > 2))
     assert_same(last("a")["state"], last("c")["state"])
-    run(tiny("run_dir=d", "seed=1", agent=agent))
+    run([*job, "run_dir=d", "seed=1"])
     assert not torch.equal(last("a")["state"]["env.obs"], last("d")["state"]["env.obs"])
 
 

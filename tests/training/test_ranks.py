@@ -46,6 +46,7 @@ def torchrun(*command, nodes=1):
     return outputs
 
 
+@pytest.mark.slow
 def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
     torchrun(str(ROOT / "tests" / "joined_batch.py"))
     first, second = (torch.load(f"node0/rank{rank}.pt") for rank in range(2))

@@ -334,6 +334,7 @@ def test_a_checkpoint_moves_between_physics_back_ends():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, *slow(signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL)])
+@pytest.mark.slow
 def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
     folder = Path("my runs/lr=3e-4,seed=[1] é")
     process = spawn("train", *tiny("total_steps=1e9", f"run_dir={folder}"))
@@ -357,6 +358,7 @@ def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
     assert_same_run("whole", folder)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once():
     process = spawn("train", *tiny(*custom("Slow"), "total_steps=1e9", "run_dir=run"))
     try:
