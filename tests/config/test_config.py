@@ -185,6 +185,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
 @pytest.mark.parametrize(
     "name", sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
 )
+@pytest.mark.slow
 def test_every_env_trains_with_the_agents_that_fit_it(name):
     settings = {"id": "walker-walk"} if name == "dmc" else {}
     job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
