@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
+from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env, yaml_files
 from noeira_cli.build.learner import fitting_agents
@@ -193,6 +193,10 @@ def test_every_env_trains_with_the_agents_that_fit_it(name):
     assert agents
     for agent in agents:
         assert run(tiny(*job, "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6, agent
+
+
+def test_every_agent_fits_a_built_in_env():
+    assert {agent for name in ("cartpole", "pendulum") for agent in fitting_agents(make_env(name))} == set(AGENTS)
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(list("\\${}'\",=[] ")), min_size=1)

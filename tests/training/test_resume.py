@@ -24,7 +24,6 @@ from support import (
     resumed_equals_whole,
     rows,
     run,
-    slow,
     spawn,
     summary,
     tiny,
@@ -333,7 +332,7 @@ def test_a_checkpoint_moves_between_physics_back_ends():
     torch.testing.assert_close(last("run")["state"]["env.obs"], last("native")["state"]["env.obs"], atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, *slow(signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
 @pytest.mark.slow
 def test_a_signalled_process_resumes_with_the_command_it_printed(cli, number):
     folder = Path("my runs/lr=3e-4,seed=[1] é")
