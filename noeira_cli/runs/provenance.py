@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from noeira_cli.files import atomic, write_text
 from noeira_cli.paths import CONF, is_users
+from noeira_cli.runs.git_state import describe_git
 from noeira_cli.secrets_filter import without_secrets
 
 FILE, SOURCE = "provenance.json", "source"
@@ -66,7 +66,7 @@ def describe(sources: Sources, warn: Callable[[str], None]) -> tuple[dict[str, A
     contents = {name: _as_it_runs(file, warn) for file, name in names.items()}
     record = {
         "command": invocation["command"] if invocation else _command(["python", *sys.argv]),
-        **_git(files),
+        **describe_git(names),
         "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
         "code": {part: [names[file] for file in files if file in own] for part, own in sources.code.items()},
         "python_arguments": {name: without_secrets(text) for name, text in sources.python_arguments.items()},
@@ -98,27 +98,6 @@ def _is_from(module: ModuleType, file: Path) -> bool:
 def _own_source() -> str:
     files = sorted(file for file in CONF.parent.rglob("*") if file.suffix in (".py", ".cpp", ".h", ".xml"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _git(files: Sequence[Path]) -> dict[str, Any]:
-    """The state of the repository that holds the user's first file, or else the current folder. None outside one."""
-
-    def git(folder: Path, *arguments: object) -> str | None:
-        try:
-            command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
-            result = subprocess.run([*map(str, command)], capture_output=True, errors="replace", timeout=20)
-        except (OSError, subprocess.TimeoutExpired):
-            return None
-        return None if result.returncode else result.stdout.strip()
-
-    for folder in [*(file.parent for file in files[:1]), Path.cwd()]:
-        if (commit := git(folder, "rev-parse", "HEAD")) and (top := git(folder, "rev-parse", "--show-toplevel")):
-            # Untracked files count only if the run uses them: its own folder is one.
-            inside = [file for file in files if file.is_relative_to(top)]
-            changes = [git(folder, "status", "--porcelain", "--untracked-files=no")]
-            changes += [git(folder, "status", "--porcelain", "--untracked-files=all", "--", *inside)] if inside else []
-            return {"git_commit": commit, "git_dirty": None if None in changes else any(changes)}
-    return {"git_commit": None, "git_dirty": None}
 
 
 def read(folder: Path) -> dict[str, Any]:

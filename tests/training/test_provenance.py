@@ -14,6 +14,7 @@ from support import run, tiny
 from tasks import Match, Tiny
 
 from noeira_cli.fingerprints import Fingerprint
+from noeira_cli.runs.git_state import describe_git
 from noeira_cli.secrets_filter import without_secrets
 
 TASK = """from tasks import Match
@@ -70,6 +71,47 @@ def test_a_run_records_its_command_commit_and_files_and_no_secret(cli, own_task,
     assert "edited after it was imported" in cli("train", *job, "run_dir=dirty", "env.token=sesame")[2]
     assert read("dirty")["files"] == record["files"]
     assert read("dirty")["git_dirty"] is True and "sesame" not in read("dirty")["command"]
+
+
+def repository(folder, *names):
+    """Commits these files in a new repository. Returns the commit, and the files with their names."""
+    git("init", folder)
+    for name in names:
+        Path(folder, name).write_text(name)
+    git("-C", folder, "add", "."), git("-C", folder, "commit", "-m", "first")
+    return git("-C", folder, "rev-parse", "HEAD"), {Path(folder, name).resolve(): name for name in names}
+
+
+@pytest.mark.parametrize("library", ["a library", "z library"])
+def test_the_recorded_commit_does_not_depend_on_where_a_second_repository_lies(library, monkeypatch):
+    own_commit, own = repository("project", "mine.py")
+    library_commit, shared = repository(library, "robots.py", "rewards.py")
+    Path(library, "robots.py").write_text("edited")
+    Path("loose.py").touch()
+    names = dict(sorted((own | shared | {Path("loose.py").resolve(): "loose.py"}).items()))
+    assert describe_git(names) == {
+        "git_commit": library_commit,
+        "git_dirty": True,
+        "git_others": [{"commit": own_commit, "dirty": False, "files": ["mine.py"]}],
+    }
+    monkeypatch.chdir("project")
+    assert describe_git(names) == {
+        "git_commit": own_commit,
+        "git_dirty": False,
+        "git_others": [{"commit": library_commit, "dirty": True, "files": ["rewards.py", "robots.py"]}],
+    }
+    assert describe_git(shared) == {"git_commit": library_commit, "git_dirty": True}
+    assert describe_git({}) == {"git_commit": own_commit, "git_dirty": False}
+
+
+@pytest.mark.parametrize("ignored", ["", "scratch/"])
+def test_a_file_that_the_commit_lacks_makes_it_dirty_only_if_the_run_uses_it(ignored):
+    assert describe_git({}) == {"git_commit": None, "git_dirty": None}
+    Path(".gitignore").write_text(ignored)
+    _, names = repository(".", "mine.py")
+    Path("scratch").mkdir(), Path("scratch/idea.py").touch()
+    assert describe_git(names)["git_dirty"] is False
+    assert describe_git(names | {Path("scratch/idea.py").resolve(): "idea.py"})["git_dirty"] is True
 
 
 @pytest.mark.parametrize(
