@@ -45,7 +45,10 @@ def _agent_ids(tag: str, listed: Any, group_of: list[str]) -> list[int]:
         if item in group_of:
             ids += [agent for agent, name in enumerate(group_of) if name == item]
         elif (ends := re.fullmatch(r"(\d+)(?:-(\d+))?", str(item))) and int(ends[2] or ends[1]) < len(group_of):
-            ids += range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+            first, last = int(ends[1]), int(ends[2] or ends[1])
+            if first > last:
+                raise UsageError(f"policies.{tag} has the range {item}, which runs backwards. Write {last}-{first}.")
+            ids += range(first, last + 1)
         else:
             raise UsageError(
                 f"policies.{tag} names the agent {item}, which the task lacks. Its agents are 0 to "

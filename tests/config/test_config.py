@@ -108,6 +108,7 @@ REFUSALS = {
     "env=tag agent=ppo policies={a:[0,1],b:[3]}": "misses agents 2, 4",
     "env=tag agent=ppo policies={a:[0,1],b:[runners]}": "repeats agent 1, in policies.a and policies.b",
     "env=tag agent=ppo policies={a:[0-5]}": "agents are 0 to 4",
+    "env=tag agent=ppo policies={a:[0,1],b:[4-2]}": "runs backwards. Write 2-4.",
     "env=tag agent=ppo policies.runers.frozen=true": "Did you mean policies.runners?",
     "env=tag agent=ppo policies.runners.frozn=true": "policies.runners.frozen",
     "env=tag agent=ppo policies.runners.agent.gama=0.9": "policy runners: There is no setting agent.gama",

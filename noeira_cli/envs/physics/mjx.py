@@ -55,6 +55,11 @@ class MjxPhysics(Physics):
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
             model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
             warn_once("MJX lacks the PGS solver that this model asks for, so it uses Newton's.")
+        if model.opt.noslip_iterations:
+            warn_once(
+                "MJX lacks the noslip solver that this model asks for, so its contacts slip more than on native "
+                "MuJoCo. Use env.physics=mujoco if that matters."
+            )
         try:
             self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
