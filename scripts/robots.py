@@ -1,6 +1,6 @@
 """Menagerie's Go1 under env=joystick: learning against the clock, PPO against FlashSAC, robustness and deployment.
 
-train:  PPO and FlashSAC with their tuned settings, on three seeds each, and PPO without randomisation on one.
+train:  PPO and FlashSAC with their tuned settings, and PPO without randomisation, on three seeds each.
 report: scores them all on a seed that no run trained or evaluated with, and prints the tables.
 
 Each run has one core, and each core runs one at a time. A finished run is kept under outputs/robots and not run again.
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 OUT = ROOT / "outputs" / "robots"
 NOEIRA = [sys.executable, "-m", "noeira_cli"]
 RUNS = {f"{agent}-{seed}": f"agent={agent} seed={seed}" for agent in ("ppo", "flashsac") for seed in (0, 1, 2)}
-RUNS["nominal-0"] = "agent=ppo seed=0 env.randomize=false"
+RUNS |= {f"nominal-{seed}": f"agent=ppo seed={seed} env.randomize=false" for seed in (0, 1, 2)}
 SCORING = ["episodes=64", "seed=1000", "json=true"]
 STEPPING = 0.02
 """The mean height of a foot at the top of its swing, in metres, from which the robot counts as stepping."""
