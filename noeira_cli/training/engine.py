@@ -1,7 +1,8 @@
 """Runs the training kernels: chooses each one's execution mode, prepares it, and gives it its random stream."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -9,11 +10,12 @@ from noeira_cli.graph_breaks import Call, handling_breaks
 from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.randomness import derive_seed, stream
 from noeira_cli.report.display import Display
+from noeira_cli.training.choices import Choices
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.learners.base import CPU_COMPILES_SOONER, LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.preparation import Prepared, Preparer
-from noeira_cli.training.settings import Settings
+from noeira_cli.training.settings import Settings, Switch
 
 # A step's updates are captured together, up to this many kernels in a graph. More would only take longer to capture.
 MAX_JOINED = 64
@@ -44,6 +46,11 @@ class Engine:
             self.work["step"] = Work(collector.step_envs, 1, WHOLE_STEP)
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
+        self.backends: dict[str, str] = {}
+        """What compiled each kernel that is compiled for a GPU."""
+        self.earlier: Choices | None = None
+        """For a resumed run, the choices that `prepare` keeps."""
+        self._prepared = False
         self.joined: dict[tuple[str, ...], Kernel] = {}
         """The sequences of kernels that are captured as one CUDA graph, by their names."""
         self.preparer = Preparer(settings, self.device)
@@ -63,7 +70,7 @@ class Engine:
         if preparer.graphs:
             # Freeing an earlier run's graph frees its stream's cuBLAS workspace, and torch reuses its streams.
             gc.collect()
-        to_compile = self._worth_compiling(total_steps)
+        to_compile = self._choose_what_to_compile(total_steps, display)
         if env.eager_because and (to_compile or preparer.graphs):
             preparer.record_eager("step", env.eager_because)
         with stream(self.seed, "prepare", device=self.device):
@@ -84,6 +91,30 @@ class Engine:
                 self._join("step", _WHOLE_STEP, capturable | step, display)
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # the warm-up calls before a capture wrote to the replay
+        self._prepared = True
+
+    def prepare_other(self, name: str, owner: torch.nn.Module, kernel: Kernel, display: Display) -> Kernel:
+        """Capture a kernel that the caller runs itself, such as an evaluation's. Call it after `prepare`."""
+        prepared = self.preparer.prepare(name, owner, kernel, False, display)
+        self.execution_modes[name] = prepared.mode
+        return prepared.kernel
+
+    def described_modes(self) -> dict[str, str]:
+        """Each kernel's execution mode, followed by its back end if it has one."""
+        modes, backends = self.execution_modes, self.backends
+        return {name: f"{mode} ({backends[name]})" if name in backends else mode for name, mode in modes.items()}
+
+    def saved(self) -> dict[str, Any]:
+        """The entries that a checkpoint needs beside the collector's state dict."""
+        compiled = {name: self.backends.get(name) for name, mode in self.execution_modes.items() if "compiled" in mode}
+        choices = Choices(self.device.type, compiled) if self._prepared else self.earlier
+        return {"kernels": choices and choices._asdict()}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Load the entry `optimisers` of a checkpoint."""
+
+    def review(self) -> None:
+        """Call this after any code of the user's has run outside the kernels, such as a callback."""
 
     def _start_preparing(self, to_compile: set[str], display: Display) -> dict[str, Prepared]:
         slow = [name for name in self.execution_modes if name in to_compile or self.preparer.graphs]
@@ -95,8 +126,26 @@ class Engine:
             for name in self.execution_modes
         }
 
-    def _worth_compiling(self, total_steps: int) -> set[str]:
-        choice = self.settings.compile
+    def _choose_what_to_compile(self, total_steps: int, display: Display) -> set[str]:
+        """Follow `trainer.compile`. For `auto`, a run that is resumed on the same kind of device does as before."""
+        afresh, earlier = self._worth_compiling(self.settings.compile, total_steps), self.earlier
+        if earlier is None or earlier.device not in (None, self.device.type):
+            return afresh
+        kept = dict(earlier.compiled)
+        if earlier.decided_by is not None:
+            inferred = self._worth_compiling(*earlier.decided_by) - set(earlier.fell_back)
+            kept = dict.fromkeys(inferred, "inductor") | kept
+        self.preparer.earlier_backends = kept
+        if self.settings.compile != "auto":
+            return afresh
+        if slower := [name for name in self.execution_modes if name in afresh and name not in kept]:
+            display.note(
+                f"compile: {', '.join(slower)} not compiled, as before this resume, so that the run goes on exactly. "
+                "trainer.compile=true is faster."
+            )
+        return kept.keys() & self.execution_modes.keys()
+
+    def _worth_compiling(self, choice: Switch, total_steps: int) -> set[str]:
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         iterations *= CPU_COMPILES_SOONER if self.device.type == "cpu" else 1
         return {

@@ -34,6 +34,8 @@ class Preparer:
         self.graphs = device.type == "cuda" and settings.cuda_graph is not False
         self.compile_mode: str = settings.compile_mode
         self.fallbacks: list[Fallback] = []
+        self.earlier_backends: dict[str, str | None] = {}
+        """For a resumed run, the back end that compiled each kernel for a GPU before."""
         self._captured: list[Captured] = []
 
     def prepare(

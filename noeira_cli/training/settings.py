@@ -29,6 +29,7 @@ class Settings:
     stop_at_return: float | None
     max_minutes: Positive | None
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    kernels: Literal["auto", "triton", "inductor"] = "auto"
     processes: Annotated[int, Range(1, 4096, open_high=False)] = 1
     overlap: Switch = "auto"
     best_by: str = "eval_return"

@@ -9,8 +9,9 @@ keep_every: 0  # also keep checkpoints/step-STEP.pt; 0: never
 video_every: 0  # film an episode into videos/; 0: never
 action_masks: true  # false: ignore the environment's
 checkpoint_every: auto  # 20,000, or longer if saving would take over 1.5% of the time; 0: only at the end
-compile: auto  # true, false, or auto: when the run is long enough to repay it
+compile: auto  # true, false, or auto: when the run is long enough to repay it, and on a resume as before
 compile_mode: default  # for a GPU: torch.compile's modes, such as max-autotune
+kernels: auto  # what compiles for a GPU: triton (generated kernels), inductor, or auto: triton where it is right and faster
 cuda_graph: auto  # true, false, or auto: on NVIDIA GPUs
 overlap: auto  # run a step's updates beside its physics, without its transitions; auto: on NVIDIA GPUs
 precision: float32  # of matrix products; or tf32, on a GPU; or bfloat16, in updates and planning
