@@ -18,7 +18,7 @@ from noeira_cli.report.display import command_line
 from noeira_cli.yaml_files import flatten, leaves, read_literal
 
 DEFAULT = "default"
-FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu_untuned"
+FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu"
 """`tuned=fast` stands for one of the other two entries, by the run's device."""
 CNN_FOR_IMAGES = "cnn_for_images"
 """A key of the `network` section. It is false where the user chose an MLP, which images then do not replace."""

@@ -96,8 +96,8 @@ def test_the_fast_recipe_is_the_same_for_every_task():
     [
         ("auto", False, "fast_cpu", 16),
         ("cpu", True, "fast_cpu", 16),
-        ("auto", True, "fast_gpu_untuned", 1_024),
-        ("cuda:1", False, "fast_gpu_untuned", 1_024),
+        ("auto", True, "fast_gpu", 64),
+        ("cuda:1", False, "fast_gpu", 64),
     ],
 )
 def test_the_fast_recipe_follows_the_device(monkeypatch, device, has_gpu, entry, envs):
@@ -160,7 +160,7 @@ def test_a_project_with_a_config_and_a_checkpoints_folder_is_not_taken_for_a_run
 def test_a_table_names_only_real_tasks_and_real_settings(agent):
     known = resolved(f"agent={agent}")
     for task, entry in read_literal(Sources().files("tuned")[agent]).items():
-        assert task in {"default", "fast_cpu", "fast_gpu_untuned", *Sources().files("env")}
+        assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", *Sources().files("env")}
         assert entry.keys() <= known.keys()
 
 

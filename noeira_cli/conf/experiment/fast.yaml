@@ -3,4 +3,4 @@
 defaults:
   - override /agent: flashsac
 
-tuned: fast  # the entry fast_cpu or fast_gpu_untuned of tuned/flashsac.yaml
+tuned: fast  # the entry fast_cpu or fast_gpu of tuned/flashsac.yaml

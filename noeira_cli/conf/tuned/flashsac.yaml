@@ -25,7 +25,7 @@ custom: &unknown
 gymnasium: *unknown
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
-fast_cpu:
+fast_cpu: &fast
   total_steps: 500_000
   env.num_envs: 16
   trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
@@ -40,7 +40,18 @@ fast_cpu:
   network.hidden: [128, 128]
   network.actor_hidden: [64, 64]
   network.widening: null
-fast_gpu_untuned:  # the published settings for a GPU simulator. They have not run on a GPU here
+fast_gpu:  # the same, with wider networks and larger batches. So few environments keep the physics native
+  <<: *fast
+  total_steps: 2_000_000
+  env.num_envs: 64
+  trainer.updates_per_step: ${noeira.times:0.125,${env.num_envs}}
+  trainer.learning_starts: 10_000
+  trainer.log_every: 10_000
+  trainer.eval_every: 50_000
+  agent.batch_size: 512
+  network.hidden: [256, 256]
+  network.actor_hidden: [128, 128]
+fast_gpu_untuned:  # for tuned=: the published settings for a GPU simulator. They have not been tried
   total_steps: 50_000_000
   env.num_envs: 1_024
   trainer.updates_per_step: 2
