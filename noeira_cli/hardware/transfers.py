@@ -28,12 +28,16 @@ class Upload:
             parts = zip(tensors, starts, strict=True)
             return structure.unflatten([packed[at : at + t.nbytes].view(t.dtype).view(t.shape) for t, at in parts])
 
-        self._on_host, self.on_device = views(self._source), views(self._target)
+        self.on_host, self.on_device = views(self._source), views(self._target)
 
     def send(self, values: Mapping[str, Any]) -> None:
-        """Queue the copy. Wait for a `Download` between two sends, so that the first has left the pinned buffer."""
+        """Write `values` into `on_host`, and `start`."""
         for name, value in values.items():
-            assign(self._on_host[name], value)
+            assign(self.on_host[name], value)
+        self.start()
+
+    def start(self) -> None:
+        """Queue the copy. Wait for a `Download` before writing `on_host` again, so that this copy has left it."""
         self._target.copy_(self._source, non_blocking=True)
 
 
@@ -42,14 +46,14 @@ class Download:
 
     def __init__(self, source: Tensor) -> None:
         self._source, self._arrived = source, torch.cuda.Event()
-        self._target = torch.zeros(source.shape, dtype=source.dtype, pin_memory=True)
+        self.on_host = torch.zeros(source.shape, dtype=source.dtype, pin_memory=True)
 
     def start(self) -> None:
         """Queue the copy."""
-        self._target.copy_(self._source, non_blocking=True)
+        self.on_host.copy_(self._source, non_blocking=True)
         self._arrived.record()
 
     def wait(self) -> Tensor:
         """Wait for the copy, and return the values as they were at `start`. The next download overwrites them."""
         self._arrived.synchronize()
-        return self._target
+        return self.on_host

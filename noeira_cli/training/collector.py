@@ -16,6 +16,35 @@ from noeira_cli.training.learners.base import Learner, Outcome
 _RESULTS = ("next_obs", "final_obs", "reward", "terminated", "done", "valid")
 
 
+def _advance(env: Env, actions: Tensor, into: nn.Module) -> None:
+    """Step `env`, and write the results into the buffers of `into` that are named in `_RESULTS`."""
+    step = env.advance(actions)
+    obs, final_obs = step.obs, step.final_obs
+    if env.masked:
+        obs, final_obs = with_mask(obs, env.action_masks()), with_mask(final_obs, env.final_mask)
+    for name, value in zip(_RESULTS, (obs, final_obs, step.reward, *step.endings()), strict=True):
+        assign(getattr(into, name), value)
+
+
+class HostSide(nn.Module):
+    """An env on the host, with the pinned memory through which it reaches a learner on a GPU.
+
+    It holds nothing that is on the GPU, so its step can be compiled for the CPU.
+    """
+
+    command: Tensor
+
+    def __init__(self, env: Env, download: Download, upload: Upload) -> None:
+        super().__init__()
+        self.env, self.download, self.upload = env, download, upload
+        for name, tensor in (upload.on_host | {"command": download.on_host}).items():
+            register(self, name, tensor, persistent=False)
+
+    def step(self) -> None:
+        """Kernel: step the env with the actions that were downloaded, and lay out its results for the upload."""
+        _advance(self.env, self.command, self)
+
+
 class Collector(nn.Module):
     """Holds all of a run's tensors. Its own buffers, on the learner's device, pass data between the kernels.
 
@@ -31,6 +60,7 @@ class Collector(nn.Module):
     terminated: Tensor
     done: Tensor
     valid: Tensor
+    _host: HostSide | None
 
     def __init__(self, env: Env, learner: Learner) -> None:
         super().__init__()
@@ -43,10 +73,11 @@ class Collector(nn.Module):
         kind = torch.int64 if env.discrete else torch.float32
         buffers["command"] = torch.zeros(env.num_envs, *(env.action_space.shape or ()), dtype=kind)
         crosses = device.type == "cuda" and env.device.type == "cpu"
-        self._upload = Upload({name: buffers[name] for name in _RESULTS}, device) if crosses else None
-        for name, tensor in (buffers | (self._upload.on_device if self._upload else {})).items():
+        upload = Upload({name: buffers[name] for name in _RESULTS}, device) if crosses else None
+        for name, tensor in (buffers | (upload.on_device if upload else {})).items():
             register(self, name, each(lambda part: part.to(device), tensor), persistent=False)
-        self._download = Download(self.command) if crosses else None
+        # It is no submodule, or checkpoints would hold the env twice.
+        vars(self)["_host"] = HostSide(env, Download(self.command), upload) if upload else None
         self.env, self.learner = env, learner
 
     @property
@@ -84,23 +115,30 @@ class Collector(nn.Module):
 
     def fetch_actions(self) -> Callable[[], Tensor]:
         """Start moving the actions to the environments' device. Returns a function that waits for them."""
-        if self._download is None:
+        if self._host is None:
             return lambda: self.command.to(self.env.device)
-        self._download.start()
-        return self._download.wait
+        self._host.download.start()
+        return self._host.download.wait
+
+    @property
+    def step_owner(self) -> nn.Module:
+        """The module that holds the tensors of `step_kernel`."""
+        return self._host or self
+
+    @property
+    def step_kernel(self) -> Callable[[], None]:
+        """`step_envs` without its transfers: run it once the actions have been fetched, and then `send_results`."""
+        return self.step_envs if self._host is None else self._host.step
+
+    def send_results(self) -> None:
+        """Start moving the results of `step_kernel` to the learner's device, unless they are there already."""
+        if self._host is not None:
+            self._host.upload.start()
 
     def step_envs(self, actions: Tensor | None = None) -> None:
         """Step the environments, with `actions` if they have been fetched already."""
-        step = self.env.advance(self.fetch_actions()() if actions is None else actions)
-        obs, final_obs = step.obs, step.final_obs
-        if self.env.masked:
-            obs, final_obs = with_mask(obs, self.env.action_masks()), with_mask(final_obs, self.env.final_mask)
-        results = dict(zip(_RESULTS, (obs, final_obs, step.reward, *step.endings()), strict=True))
-        if self._upload is not None:
-            self._upload.send(results)
-        else:
-            for name, value in results.items():
-                assign(getattr(self, name), value)
+        _advance(self.env, self.fetch_actions()() if actions is None else actions, self.step_owner)
+        self.send_results()
 
     @torch.no_grad()
     def store(self) -> None:

@@ -121,6 +121,6 @@ def test_a_race_planted_in_the_overlap_with_mjx(monkeypatch):
 
 def test_a_race_planted_in_the_overlap_with_native_physics(monkeypatch):
     engine = make_engine(tiny("env=half_cheetah"), CUDA)
-    monkeypatch.setattr(Download, "wait", lambda download: download._target)
+    monkeypatch.setattr(Download, "wait", lambda download: download.on_host)
     with pytest.raises(StreamRace):
         play(engine, 1)
