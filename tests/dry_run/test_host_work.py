@@ -10,6 +10,9 @@ from support import ON_MJX, ROOT, make_engine, play, prepared_engine, run, tiny
 from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics.mjx import MjxPhysics
 from noeira_cli.envs.tasks.dmc import task as dmc
+from noeira_cli.kernels.cpu.kernel import CpuKernel
+from noeira_cli.kernels.runner import prepare
+from noeira_cli.observations import each
 from noeira_cli.report.display import Silent
 from noeira_cli.training import loop
 from noeira_cli.training.loop import Loop
@@ -61,17 +64,17 @@ def test_the_updates_are_queued_before_the_host_waits_and_it_does_not_wait_for_t
 
 
 def test_between_log_rows_the_loop_adds_nothing(monkeypatch):
-    iterate, each = Loop._iterate, []
+    iterate, seen = Loop._iterate, []
 
     def counted(self):
         with counting() as counts:
             outcome = iterate(self)
-        each.append(dict(counts))
+        seen.append(dict(counts))
         return outcome
 
     monkeypatch.setattr(Loop, "_iterate", counted)
     run(tiny("env=half_cheetah", "device=cuda", "total_steps=80"))
-    assert each[10:19] == [{"graphs": 3} | TRANSFERS] * 9
+    assert seen[10:19] == [{"graphs": 3} | TRANSFERS] * 9
 
 
 @pytest.mark.parametrize(("agent", "each_step"), [("sac", {}), ("ppo", {}), ("tdmpc2", {"graphs": 1} | TRANSFERS)])
@@ -122,3 +125,20 @@ def test_every_built_in_task_is_captured_around_mjx(name, monkeypatch):
             kernel()
         states.append(engine.collector.env.state_dict() | {"reward": engine.collector.reward})
     torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["hopper", "joystick"])
+def test_a_task_on_the_host_is_compiled_for_the_cpu_and_still_uploads_once(name):
+    job = tiny(f"env={name}", "env.max_episode_steps=3")
+    eager, compiled = make_engine(job, CUDA), make_engine(job, CUDA)
+    compiled.kernels["step"] = prepare(compiled.collector.step_owner, compiled.kernels["step"], compiled=True)
+    assert isinstance(compiled.kernels["step"], CpuKernel)
+    for iteration in range(7):
+        eager.collect(iteration)
+        with counting() as counts:
+            compiled.collect(iteration)
+        assert {kind: counts[kind] for kind in TRANSFERS} == TRANSFERS
+        for result in ("next_obs", "final_obs", "reward", "terminated", "done", "valid"):
+            expected = getattr(eager.collector, result)
+            each(torch.testing.assert_close, getattr(compiled.collector, result), expected)
+        assert compiled.collector.done.tolist() == [iteration % 3 == 2] * 4
