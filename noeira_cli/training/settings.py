@@ -36,6 +36,7 @@ class Settings:
     action_masks: bool = True
     keep_every: Natural = 0
     video_every: Natural = 0
+    eval_workers: Annotated[int, Range(0, 64, open_high=False)] | Literal["auto"] = "auto"
 
     @property
     def save_interval(self) -> int:

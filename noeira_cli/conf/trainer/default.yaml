@@ -4,6 +4,7 @@ learning_starts: 10_000  # random actions, and no updates, until this step
 log_every: 1_000
 eval_every: 10_000  # 0: only at the end
 eval_episodes: 10
+eval_workers: auto  # processes that evaluate beside training; 0: training waits; auto: where cores are free
 best_by: eval_return  # the metric that picks best.pt, such as success_rate; -NAME takes the lowest
 keep_every: 0  # also keep checkpoints/step-STEP.pt; 0: never
 video_every: 0  # film an episode into videos/; 0: never
