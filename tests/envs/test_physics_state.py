@@ -1,5 +1,6 @@
 """All that decides a simulation's next step is kept: against plain MuJoCo, and through a checkpoint."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from support import last, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, make_env
 from noeira_cli.envs.physics.backends import BACKENDS
-from noeira_cli.envs.physics.base import STATE
+from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE
+from noeira_cli.envs.physics.simulations import using_threads
 from noeira_cli.hardware.devices import CPU
 
 MOTOR = '<motor joint="x" ctrlrange="-1 1"/>'
@@ -87,6 +89,49 @@ def test_a_saved_state_goes_on_as_plain_mujoco_does(name):
         np.testing.assert_array_equal(physics.tensors[field][0], getattr(data, field), field)
     restart(physics, True, False)
     assert physics.eq_active[0].all()
+
+
+@pytest.mark.parametrize("integrator", ["Euler", "RK4"])
+def test_late_fields_are_plain_mujocos_with_each_simulations_own_masses(integrator):
+    model = mujoco.MjModel.from_xml_string(xml(top=f'<option integrator="{integrator}"/>'))
+    with using_threads(2):
+        physics = BACKENDS["mujoco"].load()(model, 3, sorted(AFTER_CONSTRAINT), CPU)
+    masses = torch.tensor(model.body_mass) * torch.tensor([[1.0], [2], [3]])
+    physics.set_model_fields({"body_mass": masses})
+    restart(physics, True, True, True)
+    for _ in range(3):
+        physics.step(torch.ones(3, 1), 10)
+    for index, mass in enumerate(masses):
+        model.body_mass[:], data = mass, mujoco.MjData(model)
+        mujoco.mj_setConst(model, data)
+        data.ctrl[:] = 1
+        mujoco.mj_step(model, data, 30)
+        mujoco.mj_rnePostConstraint(model, data)
+        for field in AFTER_CONSTRAINT:
+            assert getattr(data, field).any()
+            np.testing.assert_array_equal(physics.tensors[field][index], getattr(data, field), field)
+
+
+def test_a_field_outlives_its_physics():
+    physics = build("equality")
+    restart(physics, True, True)
+    qpos, expected = physics.qpos, physics.qpos.clone()
+    del physics
+    gc.collect()
+    build("equality").qpos.fill_(7)
+    assert torch.equal(qpos, expected)
+
+
+def test_a_python_callback_and_a_field_of_no_fixed_size_are_refused():
+    model = mujoco.MjModel.from_xml_string(xml())
+    with pytest.raises(UsageError, match="efc_force"):
+        BACKENDS["mujoco"].load()(model, 2, ["efc_force"], CPU)
+    mujoco.set_mjcb_control(lambda model, data: None)
+    try:
+        with pytest.raises(UsageError, match=r"set_mjcb_control\(None\)"):
+            BACKENDS["mujoco"].load()(model, 2, [], CPU)
+    finally:
+        mujoco.set_mjcb_control(None)
 
 
 def job(name):

@@ -9,6 +9,8 @@ import torch
 from mujoco import batch
 from torch import Tensor
 
+from noeira_cli.envs.physics.simulations import Simulations
+
 MAX_STEPS = 100_000
 """The longest episode that can be played again. It bounds the memory of a task that never resets its physics."""
 _PREFIX = "journal."
@@ -25,10 +27,10 @@ class _Step(NamedTuple):
 class Journal:
     """Holds each simulation's start state and all that was written to it since. Playing that again restores it."""
 
-    def __init__(self, simulations: batch.Batch) -> None:
+    def __init__(self, simulations: Simulations) -> None:
         self._batch = simulations
         self._start, self._latest = simulations.state.copy(), simulations.state.copy()
-        self._age = np.zeros(simulations.nsim, np.int64)
+        self._age = np.zeros(simulations.count, np.int64)
         self._steps: deque[_Step] = deque(maxlen=MAX_STEPS)
 
     def restarted(self, chosen: np.ndarray) -> None:
@@ -45,7 +47,7 @@ class Journal:
         self._steps.append(_Step(substeps, written, state.T[written]))
         self._age += 1
         try:
-            self._batch.step(nstep=substeps)
+            self._batch.step(substeps)
         finally:
             self._latest[:] = state
 
@@ -70,12 +72,12 @@ class Journal:
         self._start[:], self._latest[:], self._age[:] = record["start"], record["latest"], record["age"]
         values = np.split(record["values"], np.cumsum(record["written"].sum(axis=1)))
         self._steps = deque(map(_Step, record["substeps"].tolist(), record["written"], values), MAX_STEPS)
-        restart(np.arange(len(self._age), dtype=np.int32), self._start)
+        restart(np.arange(len(self._age)), self._start)
         for index, step in enumerate(self._steps):
-            playing = np.flatnonzero(self._age >= len(self._steps) - index).astype(np.int32)
+            playing = np.flatnonzero(self._age >= len(self._steps) - index)
             self._batch.state[np.ix_(playing, step.written)] = step.values.T[playing]
             try:
-                self._batch.step(playing, step.substeps)
+                self._batch.step(step.substeps, playing)
             except batch.SimulationError:
                 return False
         return np.array_equal(self._batch.state, self._latest, equal_nan=True)

@@ -16,6 +16,7 @@ from mujoco import batch
 from torch import Tensor
 
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
+from noeira_cli.envs.physics.simulations import thread_count
 from noeira_cli.errors import UsageError, first_line, warn_once
 from noeira_cli.graph_breaks import graph_break
 from noeira_cli.paths import cache_dir
@@ -127,7 +128,7 @@ class MjxPhysics(Physics):
 
     @functools.cached_property
     def _host_models(self) -> batch.Batch:
-        return batch.Batch(self.model, self.num_envs, min(torch.get_num_threads(), self.num_envs))
+        return batch.Batch(self.model, self.num_envs, min(thread_count(), self.num_envs))
 
     def _exchange(self, function: Callable[..., jax.Array], *more: Tensor) -> None:
         """Replace the rows with `function(rows, *more, own=each simulation's model arrays)`."""

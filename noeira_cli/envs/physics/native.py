@@ -1,6 +1,6 @@
 """MuJoCo's C engine on a thread pool."""
 
-import copy
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics, has_hidden_state
 from noeira_cli.envs.physics.journal import Journal
 from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.physics.simulations import Simulations
 from noeira_cli.graph_breaks import on_host
 
 _WARNING = mujoco.mjtWarning
@@ -29,14 +30,12 @@ class NativePhysics(Physics):
     def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
         super().__init__(model, num_envs, fields, torch.device("cpu"))
         self._late = [name for name in self.derived if name in AFTER_CONSTRAINT]
-        threads = min(torch.get_num_threads(), num_envs)
         # The AFTER_CONSTRAINT fields are computed from a whole MjData, so each simulation must then keep its own.
-        persistent = bool(self._late) or has_hidden_state(model)
-        self._batch = batch.Batch(model, num_envs, threads, persistent=persistent)
+        self._batch = Simulations(model, num_envs, persistent=bool(self._late) or has_hidden_state(model))
         self._journal = Journal(self._batch) if has_hidden_state(model) else None
-        self._scratch, self._blank = mujoco.MjData(model), self._batch.state[0].copy()
-        self._outputs = {name: self._batch.bind(name) for name in self.derived if name not in self._late}
-        self._arrays = {name: self._batch.bind(name) for name in STATE}
+        self._blank = self._batch.state[0].copy()
+        self._outputs = {name: self._batch.output(name, self.initial[name]) for name in self.derived}
+        self._arrays = {name: self._batch.state_field(name, self.initial[name]) for name in STATE}
         for name in self.derived:
             self._arrays[name] = np.zeros((num_envs, *self.initial[name].shape), self.initial[name].dtype)
         self.tensors = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
@@ -56,23 +55,21 @@ class NativePhysics(Physics):
                     self._journal.step(substeps)
                 else:
                     stage = mujoco.mjtStage.mjSTAGE_VEL if self.fields_are_current else mujoco.mjtStage.mjSTAGE_NONE
-                    self._batch.step(nstep=substeps, stage=stage.value)
+                    self._batch.step(substeps, stage=stage.value)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.
-        if self._batch.warning.any():
-            diverged |= self._batch.warning[:, _FATAL].reshape(self.num_envs, -1).any(axis=1)
-            self._batch.warning[:] = 0
+        if self._batch.warnings.any():
+            diverged |= self._batch.warnings[:, _FATAL].any(axis=1)
+            self._batch.warnings[:] = 0
+        if self._late:
+            with contextlib.suppress(batch.SimulationError):  # only for a simulation that has diverged already
+                self._batch.post_constraint()
         for name, output in self._outputs.items():
             self._arrays[name][:] = output
-        for index in range(self.num_envs if self._late else 0):
-            model = self._batch.get_model(index, self._scratch_model) if self.model_fields else self.model
-            mujoco.mj_rnePostConstraint(model, self._batch.get_data(index, self._scratch))
-            for name in self._late:
-                self._arrays[name][index] = getattr(self._scratch, name)
 
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
-        chosen = np.flatnonzero(mask.numpy()).astype(np.int32)
+        chosen = np.flatnonzero(mask.numpy())
         self._clear(chosen)
         self._arrays["qpos"][chosen] = qpos.numpy()[chosen]
         self._arrays["qvel"][chosen] = qvel.numpy()[chosen]
@@ -86,12 +83,12 @@ class NativePhysics(Physics):
 
     def _clear(self, chosen: np.ndarray) -> None:
         if self._batch.persistent:
-            self._batch.reset(chosen, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
+            self._batch.reset(chosen)
         else:  # a simulation's state is just its row, and writing it directly avoids waking the threads
             self._batch.state[chosen] = self._blank
 
     def _forward(self, chosen: np.ndarray) -> None:
-        if self._outputs:
+        if len(self._outputs) > len(self._late):
             with quiet():
                 self._batch.forward(chosen)
 
@@ -111,18 +108,14 @@ class NativePhysics(Physics):
         loaded = self._batch.state.copy()  # it includes what the task wrote after the last step
         with quiet():
             exact = self._journal.play(state, restart)
-        self._batch.state[:], self._batch.warning[:] = loaded, 0
+        self._batch.state[:], self._batch.warnings[:] = loaded, 0
         if not exact:
             self.inexact_because = "The state of the model's sleeping bodies, IPC contacts or plugins is not restored"
 
     def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
-        values = self._batch.expand(name)
+        values = self._batch.expand(name, nominal)
         values[:] = nominal
         return torch.from_numpy(values)
 
     def _refresh_constants(self, mask: Tensor) -> None:
-        self._batch.set_const(np.flatnonzero(mask.numpy()).astype(np.int32))
-
-    @functools.cached_property
-    def _scratch_model(self) -> mujoco.MjModel:
-        return copy.copy(self.model)
+        self._batch.set_const(np.flatnonzero(mask.numpy()))

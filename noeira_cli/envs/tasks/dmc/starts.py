@@ -12,6 +12,7 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.base import STATE
 from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.physics.simulations import thread_count
 
 
 class Starts:
@@ -20,7 +21,7 @@ class Starts:
     def __init__(self, model: mujoco.MjModel, count: int, fields: Sequence[str]) -> None:
         self.model, self.count = copy.copy(model), count
         self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ACTUATION)
-        self._batch = batch.Batch(self.model, count, min(torch.get_num_threads(), count))
+        self._batch = batch.Batch(self.model, count, min(thread_count(), count))
         self._arrays = {name: self._batch.bind(name) for name in (*STATE, *fields)}
         self._contacts = self._batch.bind("ncon")
         self.qpos, self.qvel, self.act = (torch.from_numpy(self._arrays[name]) for name in ("qpos", "qvel", "act"))
