@@ -16,6 +16,7 @@ from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import GROUPS, Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
 from noeira_cli.config.validate import Config, built_in_class, class_of, to_plain
+from noeira_cli.envs import versions
 from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.report.display import typed
 from noeira_cli.runs import store, trust
@@ -46,6 +47,17 @@ def _with_defaults(saved: Config) -> dict[str, Any]:
     """Flatten a stored config. A setting that was added after it was saved had its default then."""
     defaults = {f"trainer.{field.name}": field.default for field in fields(Settings) if field.default is not MISSING}
     return defaults | flatten(saved)
+
+
+def with_env_version(saved: Config, admitted: Config | None = None) -> Config:
+    """Give a stored config the `env.version` that it was trained with. This imports the task, so admit it first.
+
+    The task is taken from `admitted` if that is given.
+    """
+    config = admitted or saved
+    if config["env"].get("task") == trust.READY_MADE:
+        return saved
+    return saved | {"env": versions.for_stored_run(saved["env"], class_of("env", config))}
 
 
 def apply(config: Config, arguments: Sequence[str]) -> Config:
@@ -82,6 +94,7 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
         saved["logger"] = {}
     config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
     trust.admit(config, overrides.given(arguments), str(path))
+    config = with_env_version(config)
     if "logger" in named:
         composed = compose([f"logger={named['logger']}"], Sources(sources.groups_folder))
         config["logger"] = to_plain(composed).get("logger")
@@ -93,6 +106,9 @@ def with_first_choices(config: Config, saved: Config) -> Config:
     """For `resume=auto`: add to the command's config what the run chose by itself when it began."""
     if saved["agent"]["_target_"] == config["agent"]["_target_"]:  # older runs have the name of the agent's parent
         config = config | {"agent": config["agent"] | {"name": saved["agent"]["name"]}}
+    unversioned = config | {"env": {key: value for key, value in config["env"].items() if key != "version"}}
+    if saved["env"].get("version", 1) == 1 and "version" in (first := with_env_version(unversioned))["env"]:
+        config = first
     if saved["network"]["name"] == "cnn" and config["network"]["_target_"] == built_in_class("network", "mlp"):
         return config | {"network": saved["network"]} if config["network"].get(CNN_FOR_IMAGES, True) else config
     if CNN_FOR_IMAGES not in saved["network"]:
@@ -120,7 +136,8 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
 
 def refuse_changes(config: Config, resumed: store.Opened) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
-    now, before, steps = flatten(config), _with_defaults(resumed.checkpoint["config"]), resumed.steps
+    saved = with_env_version(resumed.checkpoint["config"], config)
+    now, before, steps = flatten(config), _with_defaults(saved), resumed.steps
     fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
     for key in now | before:
         if now.get(key) != before.get(key) and (key.endswith(fixed) or not _MAY_CHANGE.fullmatch(key)):

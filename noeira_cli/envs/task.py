@@ -1,7 +1,7 @@
 """`Task`, the base class that defines an environment's dynamics, rewards and observations."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -50,6 +50,8 @@ class Task(nn.Module):
     """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
     own_observation_space: Space | None = None
     """For a task that flattens another library's observations: their space."""
+    versioned: ClassVar[bool] = False
+    """Whether its argument `version` selects among its own earlier forms, of which the default is the newest."""
     constructed_with: dict[str, str]
     """A description of its constructor's arguments, by which runs that were given tasks in Python are told apart."""
 
