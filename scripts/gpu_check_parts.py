@@ -84,8 +84,11 @@ def graphs(report: Report, settings: list[str], options: argparse.Namespace, dea
 def sweep(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """Acting, stepping and storing. Updates are left out, since they cost the same on both back ends."""
     from noeira_cli.envs.physics.backends import MJX
+    from noeira_cli.hardware.threads import physics_cores
 
-    report.update(auto_takes_mjx_from=MJX.auto_from_envs)
+    cores = physics_cores()
+    threshold = MJX.auto_from_envs(cores)
+    report.update(cores=cores, auto_takes_mjx_from=threshold)
     as_asked, slowest = True, 0.0
     mjx_wins: dict[int, bool] = {}
     for count in map(int, options.sizes.split(",")):
@@ -104,7 +107,8 @@ def sweep(report: Report, settings: list[str], options: argparse.Namespace, dead
         slowest = max(slowest, time.monotonic() - began)
     start = report.found["mjx_wins_from"]
     verdict = f"MJX is faster from {start:,} environments" if start else "MJX is slower even at the largest size"
-    print(f"{verdict}, and env.physics=auto takes it from {MJX.auto_from_envs:,}.")
+    rule = f"takes it from {threshold:,}" if threshold else "never takes it"
+    print(f"{verdict}. On these {cores} cores, env.physics=auto {rule}.")
     return as_asked
 
 

@@ -2,14 +2,16 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from noeira_cli.build.env import (
     announce,
     check_task,
+    choose_backend,
+    describe_auto,
     evaluation_env,
     place,
     reference_copy,
@@ -45,12 +47,16 @@ class EngineBuilder:
     display: Display
     env: Env | None = None
     network: Network | None = None
+    backend: str | None = None
+    """The physics that `auto` keeps to on a GPU: a resumed run's, or the leader's. `build` sets it to what it took."""
 
     def __post_init__(self) -> None:
         self.settings, self._opened = Settings(**self.config["trainer"]), ExitStack()
         launched = self.settings.processes > 1 and "LOCAL_RANK" in os.environ
         # torchrun and the leader give each rank its share already, in OMP_NUM_THREADS.
-        self.threads = self.settings.threads or threads.share(1 if launched else self.settings.processes)
+        sharing = 1 if launched else self.settings.processes
+        self.threads = self.settings.threads or threads.share(sharing)
+        self.physics_threads = self.settings.threads or threads.physics_share(sharing)
         local_rank = int(os.environ["LOCAL_RANK"]) if launched else 0
         self.device, reason, faults = devices.choose(self.config["device"], local_rank)
         if self.device.type == "cuda" and not launched:
@@ -70,7 +76,7 @@ class EngineBuilder:
         deterministic, tf32 = self.settings.deterministic, self.settings.precision == "tf32"
         with (
             self._opened,
-            threads.limited_to(self.threads),
+            threads.limited_to(self.threads, self.physics_threads),
             crowding.sharing_cores(self.threads),
             devices.configured(self.device, deterministic, tf32),
         ):
@@ -87,7 +93,8 @@ class EngineBuilder:
         announce(eval_env.task, config, self.display.note, self.display.warn)
         eval_env.masked = eval_env.masked and self._uses_masks(saved_spaces)
         choose_network(config, eval_env, self.display)
-        refuse_if_too_large(config, eval_env, self.network, self.device, memory_cap)
+        placed = config | {"env": config["env"] | {"physics": self._choose_backend(config["env"]["num_envs"]).name}}
+        refuse_if_too_large(placed, eval_env, self.network, self.device, memory_cap)
         env = self.env or self._opened.enter_context(closing(reference_env(config, config["env"]["num_envs"])))
         env.masked = eval_env.masked
         if env.recipe is None:
@@ -126,18 +133,31 @@ class EngineBuilder:
                     "stays within 2 of its other bound, or in ±1. For another range, give the space real bounds."
                 )
 
+    def _choose_backend(self, num_envs: int) -> backends.Backend:
+        physics = self.config["env"]["physics"]
+        kept = self.backend if physics == "auto" and self.device.type == "cuda" else None
+        return choose_backend(kept or physics, num_envs, self.device)
+
     def _place(self, env: Env) -> Env:
         """Move the env to the best device and physics back end for this learner, and report what `auto` chose."""
-        physics, device = self.config["env"]["physics"], self.device
-        backend = backends.choose(physics, env.num_envs, device)
-        target = stepping_device(env, physics, env.num_envs, device)
+        physics, device, backend = self.config["env"]["physics"], self.device, self._choose_backend(env.num_envs)
+        target = stepping_device(env, backend.name, env.num_envs, device)
         check_task(env, target, self.display.warn)
         if env.task.physics_backend and target.type == "cuda" and self.settings.processes > 1:
             backend.load().use_only(device)
-        env = place(env, physics, target, self.display.warn)
-        if physics == "auto" and device.type == "cuda" and env.task.physics_backend == backend:
-            why = backends.why_chosen(backend, env.num_envs)
-            self.display.note(f"physics: {backend.name} (chosen by env.physics=auto: {why})")
+        slow = env.task.physics_backend and backend.compiles
+        with self.display.busy(f"comparing {backend.title} with native MuJoCo") if slow else nullcontext():
+            env = place(env, physics, target, self.display.warn, backend)
+        if physics == "auto" and env.task.physics_backend == backend:
+            if backend != choose_backend(physics, env.num_envs, device):
+                self.display.note(f"physics: {backend.name} (as before this resume; env.physics changes it)")
+            elif device.type == "cuda":
+                self.display.note(describe_auto(backend, env.num_envs))
+            elif self.backend not in (None, backend.name):
+                self.display.note(
+                    f"physics: {backend.name} (chosen by env.physics=auto: there is no GPU for {self.backend})"
+                )
+        self.backend = env.task.physics_backend and env.task.physics_backend.name
         return env
 
     def _warn_of_unused_settings(self, learner: Learner, env: Env) -> None:
@@ -159,6 +179,13 @@ class EngineBuilder:
         agent_groups = learner.agents()[0].problem.groups
         if dropped := [group.name for group in env.observation_groups if group not in agent_groups]:
             warn(f"agent={agent} has no critic apart from its actor, so it is not given {' and '.join(dropped)}.")
+
+
+def saved_backend(checkpoint: Mapping[str, Any]) -> str | None:
+    """Name the physics back end that a checkpoint was trained on, if its task has one."""
+    state = checkpoint["state"].get("env.task._extra_state")
+    backend = backends.that_saved(state) if isinstance(state, Mapping) else None
+    return backend.name if backend else None
 
 
 def refuse_unknown_best_by(config: Config, engine: Engine, has_callbacks: bool) -> None:

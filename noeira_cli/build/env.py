@@ -23,6 +23,7 @@ from noeira_cli.envs.physics import backends
 from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.envs.tasks.joystick import Joystick
 from noeira_cli.errors import RunError, UsageError, warn_once
+from noeira_cli.hardware import threads
 from noeira_cli.hardware.devices import CPU
 from noeira_cli.kernels.trace import trace
 from noeira_cli.randomness import stream
@@ -159,14 +160,29 @@ def reference_copy(env: Env, episodes: int = MAX_EVAL_ENVS) -> Env:
     return wrap(task, env.num_envs, env.max_episode_steps)
 
 
-def place(env: Env, physics: str, device: torch.device, warn: Warn) -> Env:
-    """Move an env from the CPU to `device`, if it can run there. `auto` tries GPU physics for any number of envs."""
-    task, backend = env.task, backends.choose(physics, math.inf, device)
+def choose_backend(physics: str, num_envs: int, device: torch.device) -> backends.Backend:
+    """The back end that `env.physics` stands for, on this process's cores."""
+    return backends.choose(physics, num_envs, device, threads.physics_cores())
+
+
+def describe_auto(backend: backends.Backend, num_envs: int) -> str:
+    """Say what `env.physics=auto` chose on a GPU, and why."""
+    why = backends.why_chosen(backend, num_envs, threads.physics_cores())
+    return f"physics: {backend.name} (chosen by env.physics=auto: {why})"
+
+
+def place(env: Env, physics: str, device: torch.device, warn: Warn, backend: backends.Backend | None = None) -> Env:
+    """Move an env from the CPU to `device`, if it should run there. `backend` is what `physics` stands for."""
+    task = env.task
     if task.physics_backend is None:
         if physics != "auto":
             name = type(task).__name__
             raise UsageError(f"env.physics={physics} needs a MuJoCo task, and {name} is not one. Use auto.")
         return env.to(device) if env.traceable else env
+    if backend is None:
+        backend = choose_backend(physics, env.num_envs, device)
+        if physics == "auto" and device.type == "cuda" and not backend.on_device:
+            warn(f"{describe_auto(backend, env.num_envs)}. So its tensors are on the CPU.")
     if backend != task.physics_backend:
         try:
             task.place_on(device, backend)
@@ -179,7 +195,7 @@ def place(env: Env, physics: str, device: torch.device, warn: Warn) -> Env:
 
 def stepping_device(env: Env, physics: str, num_envs: int, learner_device: torch.device) -> torch.device:
     """Choose the device that steps `num_envs` of this task: the learner's if that works and is faster, else the CPU."""
-    simulates_there = env.task.physics_backend and backends.choose(physics, num_envs, learner_device).on_device
+    simulates_there = env.task.physics_backend and choose_backend(physics, num_envs, learner_device).on_device
     return learner_device if env.traceable or simulates_there else CPU
 
 

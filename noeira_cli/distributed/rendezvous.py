@@ -14,6 +14,7 @@ from noeira_cli import processes
 from noeira_cli.distributed.ranks import Ranks, under_torchrun
 from noeira_cli.distributed.watchdog import START_TIMEOUT, Watchdog, attempt_prefix
 from noeira_cli.errors import UsageError
+from noeira_cli.hardware.threads import environment
 
 # Followers wait this long for the leader to evaluate or save. The watchdog, not this limit, finds a lost rank.
 PATIENCE = datetime.timedelta(days=1)
@@ -27,7 +28,7 @@ def loopback_interface() -> str:
 
 
 @contextlib.contextmanager
-def joined(size: int, follower_module: str = "", threads: int = 1) -> Iterator[Ranks]:
+def joined(size: int, follower_module: str = "", threads: int = 1, physics_threads: int = 1) -> Iterator[Ranks]:
     """Join the ranks that torchrun started, or else lead `size − 1` local ones, which each run `follower_module`."""
     if dist.is_initialized():
         raise UsageError("This program has a process group of its own. Let noeira make one, or train in one process.")
@@ -43,7 +44,8 @@ def joined(size: int, follower_module: str = "", threads: int = 1) -> Iterator[R
             for name in _INTERFACE_VARIABLES - os.environ.keys():
                 os.environ[name] = loopback_interface()
                 stack.callback(os.environ.pop, name)
-            shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": size, "OMP_NUM_THREADS": threads}
+            shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": size}
+            shared |= environment(threads, physics_threads)
             for other in range(1, size):
                 own = {"RANK": other, "LOCAL_RANK": other, "TORCH_CPP_LOG_LEVEL": "ERROR"}
                 children.append(processes.start(follower_module, None, shared | own))

@@ -113,11 +113,16 @@ class MujocoTask(Task):
             if not isinstance(obs, Tensor):
                 raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
             self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
-        physics = BACKENDS[backend].load()(self.model, self.num_envs, self.physics.derived, device)
-        physics.fields_are_current = self.physics.fields_are_current
-        physics.set_model_fields(self.physics.model_fields)
+        physics = self.build_physics(BACKENDS[backend], device)
         self.physics, self.physics_backend = physics, BACKENDS[backend]
         self.to(physics.device)
+
+    def build_physics(self, backend: Backend, device: torch.device) -> Physics:
+        """Build its simulations on a back end, without stepping them. Raises UsageError if that lacks a feature."""
+        physics = backend.load()(self.model, self.num_envs, self.physics.derived, device)
+        physics.fields_are_current = self.physics.fields_are_current
+        physics.set_model_fields(self.physics.model_fields)
+        return physics
 
     def place_on(self, device: torch.device, backend: Backend) -> None:
         self.attach(backend.name, device)

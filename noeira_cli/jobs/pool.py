@@ -99,7 +99,8 @@ class Pool:
     def start(self, config: dict[str, Any], label: str, quiet: bool = False) -> Child:
         """Start a job from a plain, resolved config. A `quiet` job shows only its warnings and errors."""
         slot, size = self._slots.index(None), len(self._slots)
-        environment = {} if size == 1 else {"OMP_NUM_THREADS": str(threads.share(size))} | gpus_for(slot, config)
+        shares = threads.environment(threads.share(size), threads.physics_share(size))
+        environment = {} if size == 1 else shares | gpus_for(slot, config)
         child = self._slots[slot] = Child(config, environment, f"[{label}] " if quiet or size > 1 else "", quiet)
         if self.signal is not None:  # the signal arrived while the child was being started
             child.process.send_signal(self.signal)

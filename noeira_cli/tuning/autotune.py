@@ -133,9 +133,9 @@ class Autotune:
         found = [device] if device != "auto" else list(dict.fromkeys([devices.choose("auto")[0].type, "cpu"]))
         if class_of("env", self.start).physics_backend is None:
             return [{"device": one} for one in found]
-        places = []
+        places, cores = [], threads.physics_cores()
         for one in found:
-            first = backends.choose(physics, self.start["env"]["num_envs"], torch.device(one)).name
+            first = backends.choose(physics, self.start["env"]["num_envs"], torch.device(one), cores).name
             names = dict.fromkeys([first, *backends.BACKENDS]) if physics == "auto" else [first]
             places += [{"device": one, "env.physics": name} for name in names]
         return places

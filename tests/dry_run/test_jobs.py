@@ -13,13 +13,28 @@ import onnxruntime
 import pytest
 import torch
 from pretend_cuda.memory import suspended
-from support import AGENTS, NOEIRA, PAYLOAD, assert_same_run, custom, hosted, interrupt_at, last, run, summary, tiny
+from support import (
+    AGENTS,
+    NOEIRA,
+    PAYLOAD,
+    TASKS,
+    assert_same_run,
+    custom,
+    hosted,
+    interrupt_at,
+    last,
+    run,
+    summary,
+    tiny,
+)
 
-from noeira_cli import load_policy
+from noeira_cli import load_policy, make_env
 from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
 from noeira_cli.envs.physics import mjx
+from noeira_cli.envs.physics.simulations import using_threads
+from noeira_cli.hardware import threads
 from noeira_cli.report.display import Silent
 
 ON_GPU = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
@@ -45,7 +60,7 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
     out = subprocess.check_output(command, env=with_gpu, stderr=subprocess.STDOUT, text=True)
     assert "warning" not in out.lower()
     assert "device: cuda:0 (chosen by device=auto: found a pretend GPU)" in out
-    assert "physics: mujoco (chosen by env.physics=auto: below 2,048 environments" in out
+    assert "physics: mujoco (chosen by env.physics=auto: with " in out
     assert summary("gpu")["devices"] == ON_GPU
     assert summary("gpu")["kernels"] == dict.fromkeys(["update", "act", "store"], "compiled + CUDA graph")
     assert summary("gpu")["fallbacks"] == []
@@ -112,15 +127,31 @@ def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli, 
     assert_same_run("graphs", "eager")
 
 
-@pytest.mark.parametrize(("count", "physics"), [(32, "mujoco"), (2047, "mujoco"), (2048, "mjx")])
-def test_auto_takes_mjx_only_for_thousands_of_environments_and_says_why(count, physics):
+@pytest.mark.parametrize(
+    ("count", "cores", "physics"), [(1023, 2, "mujoco"), (1024, 2, "mjx"), (1024, 16, "mujoco"), (2048, 32, "mujoco")]
+)
+def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physics, recwarn):
     display, notes = Silent(), []
     display.note = notes.append
-    config = resolve(["env=inverted_pendulum", f"env.num_envs={count}", "replay.capacity=4096"], Sources())
-    engine, _ = EngineBuilder(config, display).build()
+    config = resolve([*custom("Slider"), f"env.num_envs={count}", "replay.capacity=4096"], Sources())
+    with using_threads(cores):
+        engine, _ = EngineBuilder(config, display).build()
+        made = make_env("custom", count, device="cuda", task=f"{TASKS}:Slider")
+    assert made.task.physics.name == physics
+    assert any("tensors are on the CPU" in str(warning.message) for warning in recwarn) == (physics == "mujoco")
     assert engine.collector.env.task.physics.name == physics
     assert notes[-1].startswith(f"physics: {physics} (chosen by env.physics=auto: ")
-    assert f"this run has {count:,}" in notes[-1]
+    assert f"with {cores} cores" in notes[-1]
+
+
+@pytest.mark.parametrize(("first", "later", "physics"), [(1, 32, "mjx on cuda:0"), (32, 1, "mujoco on cpu")])
+def test_a_resume_on_other_cores_keeps_its_physics(cli, monkeypatch, first, later, physics):
+    job = tiny(*custom("Slider"), "device=cuda", "env.num_envs=1024", "replay.capacity=4096", "total_steps=1024")
+    monkeypatch.setattr(threads, "physics_share", lambda processes: first)
+    assert cli("train", *job, "run_dir=run")[0] == 0
+    monkeypatch.setattr(threads, "physics_share", lambda processes: later)
+    assert "as before this resume" in cli("train", "resume=run", "trust=true", "total_steps=2048")[1]
+    assert summary("run")["devices"]["physics"] == physics
 
 
 def test_a_task_that_native_physics_runs_on_the_host_need_not_suit_a_gpu(cli):

@@ -99,7 +99,7 @@ def test_a_captured_planner_scores_as_the_policy_does():
 
 
 def test_mjx_agrees_with_native():
-    native, mjx = make_env("half_cheetah", 4, "mujoco"), make_env("half_cheetah", 4, device="cuda")
+    native, mjx = make_env("half_cheetah", 4, "mujoco"), make_env("half_cheetah", 4, "mjx", "cuda")
     assert mjx.device == CUDA
     native.reset(seed=0)
     torch.manual_seed(0)

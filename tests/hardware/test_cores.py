@@ -9,7 +9,11 @@ import pytest
 import torch
 from support import assert_same_run, run, tiny, wait_for
 
+from noeira_cli.build.engine import EngineBuilder
+from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import Sources
 from noeira_cli.hardware import cgroups, crowding, threads
+from noeira_cli.report.display import Silent
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity")
 
@@ -27,7 +31,7 @@ def busy_process():
         ("0::/pod/job", {"pod/job/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}, 64, 3),
         ("0::/", {"cpu.max": "20000 100000"}, 64, 1),
         ("0::/job", {"job/cpu.max": "600000 100000"}, 4, 4),
-        ("0::/hidden", {"other/cpu.max": "100000 100000"}, 64, 8),
+        ("0::/hidden", {"other/cpu.max": "100000 100000"}, 64, 64),
         ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": 100000, "cpu,cpuacct/cpu.cfs_period_us": 50000}, 64, 2),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 6, 6),
     ],
@@ -42,7 +46,21 @@ def test_threads_follow_the_affinity_and_the_quota(monkeypatch, tmp_path, line, 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert threads.share(1) == expected
+    assert threads.share(1) == min(expected, 8)
+    assert threads.physics_share(1) == expected
+
+
+def test_physics_gets_every_core_and_children_get_their_share_of_them(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 24)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    for more, expected in (([], (8, 24)), (["trainer.threads=3"], (3, 3))):
+        builder = EngineBuilder(resolve(tiny("env=hopper", "env.num_envs=32", *more), Sources()), Silent())
+        with builder.process_settings():
+            assert (builder.threads, builder.build()[0].collector.env.task.physics._batch.threads) == expected
+    for name, value in threads.environment(threads.share(2), threads.physics_share(2)).items():
+        monkeypatch.setenv(name, value)
+    assert threads.physics_share(1) == 12
 
 
 @needs_affinity

@@ -2,7 +2,7 @@
 name: joystick
 task: noeira_cli.envs.tasks.joystick.Joystick
 num_envs: 32
-physics: auto  # mujoco, mjx, or auto: MJX on a GPU from 2,048 environments
+physics: auto  # mujoco, mjx, or auto: MJX on a GPU, with thousands of environments and few cores
 max_episode_steps: 500
 model: null  # null: noeira's own quadruped
 preset: auto  # a robot's settings in preset/; auto: those named as the model's folder is; null: none
@@ -15,7 +15,7 @@ feet: null  # a list of geoms or bodies
 
 control_period: 0.02  # seconds
 timestep: null  # of the physics, rounded to divide the control period; null: the model's
-simplify: true  # only the feet collide, with the ground, and joints have no dry friction
+simplify: true  # only the feet collide, no dry friction, an implicit integrator: each unless the robot would fall
 rough_height: 0.0  # metres; above 0, the floor has bumps this high
 
 # A number, or one for each part of a joint's name, as in {default: 75, ankle: 20}; null: the model's

@@ -1,12 +1,17 @@
 """The physics back ends that `env.physics` can name. No code outside this package names one."""
 
+import math
 import pkgutil
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 if TYPE_CHECKING:
     from noeira_cli.envs.physics.base import Physics
+
+_LEAST_ON_DEVICE = 1_024
+"""With fewer environments, `auto` keeps native physics on any cores: it is the reference, and it starts at once."""
 
 
 class Backend(NamedTuple):
@@ -17,15 +22,23 @@ class Backend(NamedTuple):
     """Its name in messages."""
     target: str
     """Its `Physics` class, as module:Class."""
-    auto_from_envs: int | None = None
-    """`auto` chooses it on a GPU from this many environments. None for a back end that only runs on the host."""
+    envs_per_core: int | None = None
+    """How many environments one core steps natively within the fixed cost of its step. None if it runs on the host."""
+    worth_cores: int = 0
+    """How many cores native physics needs to match its rate on a GPU, once that fixed cost is spread."""
     compiles: bool = False
     """Whether its first step is slow because it compiles."""
 
     @property
     def on_device(self) -> bool:
         """Whether it runs on the learner's device, rather than always on the host."""
-        return self.auto_from_envs is not None
+        return self.envs_per_core is not None
+
+    def auto_from_envs(self, cores: int) -> int | None:
+        """From how many environments it should beat native physics on so many cores. None if it never does."""
+        if self.envs_per_core is None or cores >= self.worth_cores:
+            return None
+        return max(_LEAST_ON_DEVICE, self.envs_per_core * cores * self.worth_cores // (self.worth_cores - cores))
 
     def load(self) -> "type[Physics]":
         """Import its class."""
@@ -35,24 +48,35 @@ class Backend(NamedTuple):
 NATIVE = Backend("mujoco", "native MuJoCo", "noeira_cli.envs.physics.native:NativePhysics")
 """The reference, on which policies are scored."""
 
-# An MJX step of HalfCheetah takes about 11 ms on a GPU however few the environments, and native MuJoCo's takes about
-# 1 ms for 32. The crossover is an estimate, which `make gpu-check ARGS=sweep` measures.
-MJX = Backend("mjx", "MJX", "noeira_cli.envs.physics.mjx:MjxPhysics", auto_from_envs=2_048, compiles=True)
+# An MJX step of HalfCheetah takes about 11 ms on a GPU however few the environments, in which a core steps about 128.
+# Published rates for a humanoid put MJX at half of 64 cores. These are estimates: `make gpu-check ARGS=sweep` measures.
+MJX = Backend("mjx", "MJX", "noeira_cli.envs.physics.mjx:MjxPhysics", envs_per_core=128, worth_cores=32, compiles=True)
 
 BACKENDS = {backend.name: backend for backend in (NATIVE, MJX)}
 
 
-def choose(setting: str, num_envs: float, device: torch.device) -> Backend:
-    """Choose the back end for `env.physics`. On a GPU, `auto` takes the last one whose `auto_from_envs` is reached."""
+def choose(setting: str, num_envs: int, device: torch.device, cores: int) -> Backend:
+    """Choose the back end for `env.physics`. On a GPU, `auto` takes the last one that should beat `cores` cores."""
     if setting != "auto":
         return BACKENDS[setting]
-    fitting = [one for one in BACKENDS.values() if one.auto_from_envs is not None and num_envs >= one.auto_from_envs]
+    fitting = [one for one in BACKENDS.values() if num_envs >= (one.auto_from_envs(cores) or math.inf)]
     return fitting[-1] if fitting and device.type == "cuda" else NATIVE
 
 
-def why_chosen(chosen: Backend, num_envs: int) -> str:
+def why_chosen(chosen: Backend, num_envs: int, cores: int) -> str:
     """The reason for `auto`'s choice on a GPU."""
     rival = chosen if chosen.on_device else next(backend for backend in BACKENDS.values() if backend.on_device)
     side, slower = ("from", NATIVE) if chosen.on_device else ("below", rival)
-    threshold = f"{side} {rival.auto_from_envs:,} environments"
-    return f"{threshold} it should be faster than {slower.title}, and this run has {num_envs:,}"
+    machine = f"with {cores} {'core' if cores == 1 else 'cores'}"
+    if (threshold := rival.auto_from_envs(cores)) is None:
+        return f"{machine} it should be faster than {slower.title} at any size"
+    faster = f"{side} {threshold:,} environments it should be faster than {slower.title}"
+    return f"{machine}, {faster}, and there are {num_envs:,}"
+
+
+def that_saved(state: Mapping[str, Any]) -> Backend | None:
+    """The back end that wrote a task's extra state, if it has physics. Only native MuJoCo's is in float64."""
+    qpos = state.get("qpos")
+    if not isinstance(qpos, torch.Tensor):
+        return None
+    return NATIVE if qpos.dtype == torch.float64 else MJX
