@@ -183,14 +183,20 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
     assert "cpu" in (out + err).lower() and "GPU" in out + err
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
-)
+BUILT_IN_ENVS = sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
+ONE_OF_A_KIND = ("cartpole", "joystick", "pendulum", "tag")
+"""Discrete actions, observation groups, plain torch, many agents. The others are all MuJoCo tasks with flat spaces."""
+
+
+@pytest.mark.parametrize("name", BUILT_IN_ENVS)
 @pytest.mark.slow
-def test_every_env_trains_with_the_agents_that_fit_it(name):
+def test_every_env_trains_and_every_agent_on_each_kind_of_env(name):
     settings = {"id": "walker-walk"} if name == "dmc" else {}
     job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
     agents = fitting_agents(make_env(name, **settings))
+    if name not in ONE_OF_A_KIND:  # they share out the agents
+        alike = [other for other in BUILT_IN_ENVS if other not in ONE_OF_A_KIND]
+        agents = agents[alike.index(name) % len(agents) :: len(alike)]
     assert agents
     for agent in agents:
         assert run(tiny(*job, "total_steps=48", "env.max_episode_steps=3", agent=agent))["updates"] >= 6, agent

@@ -88,10 +88,20 @@ def alive(pid):
     return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
+def impatient_ranks():
+    """Starts two ranks that soon give up a silent one. The limits come with the task, which both ranks import."""
+    Path("impatient.py").write_text(
+        "from noeira_cli.distributed import watchdog\n"
+        "from noeira_cli.envs.tasks.classic import Pendulum\n"
+        "watchdog.SILENT_SECONDS, watchdog.GRACE_SECONDS = 6, 2\n"
+    )
+    return spawn("train", *tiny(*custom("Pendulum", "impatient.py"), TWO, "run_dir=run", "total_steps=1e7"))
+
+
 @pytest.mark.parametrize("victim", ["follower", "leader", "frozen"])
 @pytest.mark.slow
 def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
-    leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
+    leader = impatient_ranks() if victim == "frozen" else spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
     wait_for(Path("run/checkpoints/previous.pt").exists)
     (follower,) = map(int, Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split())
     os.kill(leader.pid if victim == "leader" else follower, signal.SIGSTOP if victim == "frozen" else signal.SIGKILL)
@@ -99,16 +109,16 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_run_resumes(victim):
     wait_for(lambda: not alive(follower))
     assert time.monotonic() - began < 60
     if victim != "leader":
-        cause = "Rank 1 was killed by SIGKILL" if victim == "follower" else "Rank 1 has been silent"
+        cause = "Rank 1 was killed by SIGKILL" if victim == "follower" else "Rank 1 has been silent for 6 s"
         assert leader.returncode == 1, output
         assert f"error: {cause}" in output
         assert summary("run")["status"] == "failed", output
-    assert run(["resume=run"], should_stop=lambda row: True)["steps"] > 80
+    assert run(["resume=run", "trust=true"], should_stop=lambda row: True)["steps"] > 80
 
 
 @pytest.mark.slow
 def test_a_follower_gives_up_a_leader_that_falls_silent():
-    leader = spawn("train", *tiny(TWO, "run_dir=run", "total_steps=1e7"))
+    leader = impatient_ranks()
     try:
         wait_for(Path("run/checkpoints/previous.pt").exists)
         (follower,) = map(int, Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split())
@@ -116,7 +126,7 @@ def test_a_follower_gives_up_a_leader_that_falls_silent():
         wait_for(lambda: not alive(follower), 60)
     finally:
         leader.kill()
-    assert "Rank 0 has been silent" in leader.communicate()[0]
+    assert "Rank 0 has been silent for 6 s" in leader.communicate()[0]
 
 
 def with_short_limits(limits, *arguments):
