@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from noeira_cli import processes
 from noeira_cli.build.engine import EngineBuilder, refuse_unknown_best_by
 from noeira_cli.build.env import ready_made
+from noeira_cli.build.evaluation import evaluation_workers
 from noeira_cli.build.loggers import build_loggers
 from noeira_cli.build.sources import find_sources
 from noeira_cli.build.starting import describe_parent, load_starting_weights
@@ -26,6 +27,7 @@ from noeira_cli.distributed.replication import replicated
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import Task
 from noeira_cli.errors import RunError, UsageError
+from noeira_cli.hardware import threads
 from noeira_cli.networks.factory import Network
 from noeira_cli.report.dashboard import choose_display
 from noeira_cli.report.display import Display, Quiet, Silent
@@ -39,7 +41,7 @@ from noeira_cli.training.engine import Engine
 from noeira_cli.training.filming import Filming
 from noeira_cli.training.loop import Callback, Loop
 from noeira_cli.training.preloading import Demonstrations
-from noeira_cli.training.signals import Signals
+from noeira_cli.training.signals import REQUEUE, Signals
 
 
 def train(
@@ -51,14 +53,17 @@ def train(
     logger: Any = None,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
-    raise_on_interrupt: bool = False,
+    raise_on_interrupt: bool | None = None,
 ) -> dict[str, Any]:
     """Run a job. Returns what summary.json holds, with the logged rows under `rows`.
 
     `should_stop` sees each row. `env` is a Gymnasium environment or a function that builds one, a Task, or comes from
     `make_env`; `network` builds a module from `(inputs, outputs)`; `logger` is an object with `log(row)`, or a list.
     Each of `callbacks` is called with the agent and each row, and may return a dict of numbers to add to the row.
-    `quiet` prints only warnings. Ctrl-C saves the run and returns or, with `raise_on_interrupt`, saves it and raises.
+    `quiet` prints only warnings.
+
+    A signal saves the run. Then Ctrl-C raises KeyboardInterrupt, SIGTERM and SIGHUP raise SystemExit, and a scheduler's
+    warning, SIGUSR1 or SIGUSR2, returns. `raise_on_interrupt` makes them all raise if true, or all return if false.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError("callbacks must be a list of functions, each of which takes (agent, row).")
@@ -68,7 +73,7 @@ def train(
         else:
             given = _Given(batched, network, logger, should_stop, callbacks)
             result = _train(validate(with_ready_made_parts(config, batched, network)), given, quiet)
-    if raise_on_interrupt and result["signal"]:
+    if result["signal"] and (result["signal"] not in REQUEUE if raise_on_interrupt is None else raise_on_interrupt):
         raise KeyboardInterrupt if result["signal"] == signal.SIGINT else SystemExit(128 + result["signal"])
     return result
 
@@ -81,6 +86,12 @@ class _Given(NamedTuple):
     logger: Any
     should_stop: Callable[[Row], bool] | None
     callbacks: Sequence[Callback]
+
+    def needs_waiting(self) -> str | None:
+        """Why training must wait for each evaluation, if one of these makes it."""
+        if self.should_stop is not None or self.callbacks:
+            return f"{'a callback' if self.callbacks else 'should_stop'} needs each score at once"
+        return None if self.env is None else "a worker cannot build an env that was given in Python"
 
 
 def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
@@ -107,13 +118,14 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
 
         # Build the environments, the agent and its replay. Bad input is refused before any file is written.
         builder = EngineBuilder(job if run.resumed else job | {"resume": None}, display, env, network)
-        loggers = build_loggers(job, given.logger)
+        loggers, cores = build_loggers(job, given.logger), threads.usable_cores()
         stack.enter_context(builder.process_settings())
         engine, eval_env = builder.build(saved_spaces=run.resumed.checkpoint["spaces"] if run.resumed else None)
         stack.callback(engine.release)
         refuse_unknown_best_by(job, engine, bool(given.callbacks))
         filming = Filming(eval_env, display.warn) if engine.settings.video_every else None
-        start, sources = provenance.describe(find_sources(job, env, network, given.callbacks), display.warn)
+        code = find_sources(job, env, network, given.callbacks)
+        start, sources = provenance.describe(code, display.warn)
         start |= {"changed": changed} if changed else {}
         demonstrations = None
         if run.resumed:
@@ -126,6 +138,18 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
                 start["preload"] = demonstrations.digest
                 display.note(f"replay.preload: {demonstrations.count:,} transitions")
         signals, ranks = stack.enter_context(Signals()), Ranks()
+        workers = stack.enter_context(
+            evaluation_workers(
+                job,
+                engine,
+                eval_env,
+                display,
+                first_step=run.first_step,
+                cores=cores,
+                needs_waiting=given.needs_waiting(),
+                users_files=code.code["env"],
+            )
+        )
         if size > 1:
             with display.busy(f"gathering {size} ranks"):
                 ranks = stack.enter_context(rendezvous.joined(size, __name__, builder.threads))
@@ -148,6 +172,7 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
             preload=demonstrations.load if demonstrations else None,
             filming=filming,
             folder=run.path,
+            workers=workers,
         )
         with ranks.on_failure(functools.partial(summary.conclude, run, loop, "failed")), display:
             summary.announce(run, loop)

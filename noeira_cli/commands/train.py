@@ -82,7 +82,7 @@ def main(argv: list[str]) -> int:
         config: Any = {} if is_follower() else assemble(arguments, sources)
     srun.refuse_copies((without_location(to_plain(config)), config.get("resume")))
     with invoked_as(["train", *argv], () if resumed_run(arguments) else read):
-        signal = train(config)["signal"]
+        signal = train(config, raise_on_interrupt=False)["signal"]
     return 128 + signal if signal else 0
 
 

@@ -16,7 +16,7 @@ def start_or_continue(config: dict[str, Any]) -> dict[str, Any]:
 
     if config["run_dir"] and is_run(Path(config["run_dir"])) and not is_auto(config["resume"]):
         config = config | {"resume": config["run_dir"] if config["resume"] else "auto"}
-    return train(yaml_files.literal(config))
+    return train(yaml_files.literal(config), raise_on_interrupt=False)
 
 
 def main() -> int:

@@ -15,6 +15,7 @@ from noeira_cli.report.logger import Row
 _INCIDENTAL = (
     *("seed", "run_dir", "resume", "trust", "tuned", "name", "tags", "note", "env.workers", "env.info_keys"),
     *(f"trainer.{key}" for key in ("log_every", "checkpoint_every", "keep_every", "video_every", "best_by")),
+    "trainer.eval_workers",
 )
 
 

@@ -24,14 +24,17 @@ class Run:
         self.config, self._locks, self._warn = folder.without_location(config), locks, warn
         source, self._run_dir = (user_path(config[key]) if config[key] else None for key in ("resume", "run_dir"))
         origin = folder.run_of(source) if source else None
-        self._in_place = origin is not None and (self._run_dir or origin).resolve() == origin.resolve()
-        if origin is not None and self._in_place:
+        self.in_place = origin is not None and (self._run_dir or origin).resolve() == origin.resolve()
+        if origin is not None and self.in_place:
             self.path = origin
             locks.enter_context(folder.locked(origin))
         elif self._run_dir is not None:
             folder.refuse_if_used(self._run_dir)
         self.resumed = open_for_resume(source, config, warn) if source else None
         self.first_step = self.resumed.steps if self.resumed else 0
+        owner = folder.owner_of(self.resumed.path) if self.resumed else None
+        self.earlier_summary = folder.read_summary(owner) if owner else {}
+        """That of the run that it resumes, which `begin` deletes."""
 
     def begin(self, start: dict[str, Any], sources: Mapping[str, bytes]) -> None:
         """Make the folder if it is new, and write the config, identity, provenance and metrics up to the first step.
@@ -39,16 +42,16 @@ class Run:
         `start` and `sources` are what `provenance.describe` gives.
         """
         config, resumed = self.config, self.resumed
-        if not self._in_place:
+        if not self.in_place:
             label = config.get("name") or f"{env_label(config)}-{config['agent']['name']}"
             self.path = self._run_dir or folder.new_folder(label)
             self._locks.enter_context(folder.locked(self.path))
             folder.refuse_if_used(self.path)
-        source = self.path / folder.METRICS if self._in_place else resumed and folder.metrics_of(resumed.path)
+        source = self.path / folder.METRICS if self.in_place else resumed and folder.metrics_of(resumed.path)
         history = list(read_rows(source)) if source else []
         self.identity = Identity.of(self.path)
         self.identity.name = config.get("name") or self.identity.name
-        origin = self.path if self._in_place else resumed and folder.owner_of(resumed.path)
+        origin = self.path if self.in_place else resumed and folder.owner_of(resumed.path)
         earlier = provenance.read(origin) if origin and resumed else {}
         if earlier and (edited := provenance.changes(start, earlier)):
             self._warn(
@@ -57,12 +60,12 @@ class Run:
             )
         self.identity.restart(self.first_step, resumed.checkpoint["progress"]["seconds"] if resumed else 0)
         try:
-            if self._in_place:
+            if self.in_place:
                 keep_newer_work(self.path, resumed, history, config, self._warn)
             (self.path / folder.CHECKPOINTS).mkdir(exist_ok=True)
             self.identity.save(self.path)  # first, so that the folder is a run as soon as it has a config
             write_text(self.path / folder.CONFIG, yaml_files.dump(config))
-            if earlier and origin and not self._in_place and (origin / provenance.SOURCE).is_dir():
+            if earlier and origin and not self.in_place and (origin / provenance.SOURCE).is_dir():
                 shutil.copytree(origin / provenance.SOURCE, self.path / provenance.SOURCE, True, dirs_exist_ok=True)
             provenance.save(self.path, start, sources, earlier, self.first_step)
             (self.path / folder.SUMMARY).unlink(missing_ok=True)  # a live run has none

@@ -58,6 +58,8 @@ def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
         write_text(run.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
     except OSError as error:
         loop.display.warn(f"{run.path / SUMMARY} could not be written ({error.strerror}).")
+    if held := loop.backlog.held():
+        loop.display.note(f"The evaluation of step {held[0]['row']['step']:,} is unfinished. A resume logs from there.")
     _report_ending(summary, loop.saved_at, run, loop.display)
     loop.logger.close(status, reason)
     if summary["fallbacks"]:
@@ -90,6 +92,7 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
         "diverged": progress.diverged,
         "devices": loop.engine.placement(),
         "kernels": loop.engine.execution_modes,
+        "kernel_backends": loop.engine.backends,
         "fallbacks": loop.engine.preparer.fallbacks,
         "run_dir": str(path),
         "versions": versions,

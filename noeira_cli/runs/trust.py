@@ -23,7 +23,7 @@ _KNOWN_TEXT = {
     r"(env|agent|network|replay)\.name|tuned|run_dir|resume": _ANY,  # labels, and paths that the reader clears
     r"name|tags|note|trainer\.best_by": _ANY,
     r"device": r"auto|cpu|cuda(:\d+)?",
-    r"trainer\.(checkpoint_every|compile|compile_mode|cuda_graph|overlap|precision)": _WORD,
+    r"trainer\.(checkpoint_every|compile|compile_mode|cuda_graph|eval_workers|kernels|overlap|precision)": _WORD,
     r"env\.physics|network\.(activation|channels|convolutions|features)|replay\.strategy": _WORD,
     r"agent\.(actor_q|optimizer|batch_size|bptt_horizon|minibatch_size)": _WORD,
     r"(agent|replay)\.\w+": "auto|cosine",  # in place of a number, and in a schedule

@@ -1,9 +1,21 @@
 """What the loop needs from the packages above it: checkpoints from `runs`, and communication from `distributed`."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypedDict, TypeVar
+
+from noeira_cli.report.logger import Row
+from noeira_cli.training.engine import Engine
 
 T = TypeVar("T")
+State = dict[str, Any]
+"""A module's `state_dict`."""
+Snapshot = dict[str, Any]
+"""The entries of a checkpoint that come from the engine. `state` is the collector's."""
+
+
+def snapshot_of(engine: Engine) -> Snapshot:
+    """The engine as it is now. The tensors are its own, and change as it trains."""
+    return {"state": dict(engine.collector.state_dict())} | engine.saved()
 
 
 @dataclass
@@ -31,6 +43,14 @@ class Progress:
     compile_seconds: float = 0.0
 
 
+class HeldRow(TypedDict):
+    """A row that is not logged yet. If it lacks an evaluation, it has the counters and a snapshot of its step."""
+
+    row: Row
+    progress: dict[str, Any] | None
+    snapshot: Snapshot | None
+
+
 class Checkpoints(Protocol):
     """Saves and restores the engine's state. Every rank calls each method, but only the leader `save_best`."""
 
@@ -40,11 +60,14 @@ class Checkpoints(Protocol):
     def restore(self, progress: Progress) -> None:
         """Load that checkpoint into the engine, and adjust `progress` to what could be loaded."""
 
-    def save(self, progress: Progress, final: bool) -> bool:
+    def held_rows(self) -> tuple[list[HeldRow], bool]:
+        """Return that checkpoint's rows that were never logged, and whether they may still become this best.pt."""
+
+    def save(self, progress: Progress, held: list[HeldRow], final: bool) -> bool:
         """Save a checkpoint, and return whether that worked. A failure of the `final` one raises RunError."""
 
-    def save_best(self, progress: Progress) -> bool:
-        """Save the best policy so far, and return whether that worked."""
+    def save_best(self, progress: Progress, snapshot: Snapshot | None) -> bool:
+        """Save `snapshot`, or else the engine as it is, as the best so far. Returns whether that worked."""
 
     def keep(self, progress: Progress) -> None:
         """Save the policy in a file of this step's own."""

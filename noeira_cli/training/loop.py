@@ -1,30 +1,26 @@
 """The training loop: collect, update, then log, evaluate and save when they are due."""
 
 import contextlib
-import functools
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row, is_evaluation
-from noeira_cli.training.best import merit
+from noeira_cli.training.backlog import Backlog
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
-from noeira_cli.training.evaluation import describe_divergence, run_episodes
+from noeira_cli.training.evaluation_workers import EvaluationWorkers
 from noeira_cli.training.filming import Filming
-from noeira_cli.training.gpu_evaluation import GpuPlanner, on_host
 from noeira_cli.training.interfaces import Checkpoints, Progress, RankGroup
-from noeira_cli.training.policies import Policy, TeamPolicy
+from noeira_cli.training.policies import TeamPolicy
+from noeira_cli.training.scores import Scores
 from noeira_cli.training.settings import AUTO_SAVE_SHARE
 from noeira_cli.training.signals import Interrupted, Signals
 
-# After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
-EVALUATION_GRACE_SECONDS = 5
 _DONE = "done", "reached total_steps"
 Callback = Callable[[Any, Row], Mapping[str, Any] | None]
 """Takes the agent and a row that is about to be logged, and may return more entries for it."""
@@ -52,15 +48,16 @@ class Loop:
     """Fills the replay of a run that starts from step 0."""
     filming: Filming | None = None
     folder: Path = Path()
+    workers: EvaluationWorkers | None = None
+    """They evaluate beside training. A run whose callbacks or stopping need each score at once has none."""
 
     def __post_init__(self) -> None:
         self.settings, self.env, self.learner = self.engine.settings, self.engine.collector.env, self.engine.learner
-        self.policy = self.learner.policy()
-        self._planner = None
-        if self.engine.device.type == "cuda" and self.learner.plans_actions and self.ranks.leads:
-            assert isinstance(self.policy, Policy)
-            self._planner = GpuPlanner(self.policy, self.eval_env)
         self.progress = Progress(updates_from=self.learner.learning_starts)
+        self.scores = Scores(
+            self.engine, self.eval_env, self.progress, self.checkpoints, self.signals, self.display, self.ranks.leads
+        )
+        self.policy, self.backlog = self.scores.policy, Backlog(self.scores, self.workers, self._log)
         self.saved_at: int | None = None
         self._saved_updates, self._eval_abandoned = 0, False
         self._started_at = self._time_origin = self._no_save_before = time.monotonic()
@@ -68,28 +65,42 @@ class Loop:
     def run(self) -> tuple[str, str]:
         """Returns the status, `done` or `stopped`, and the reason. Raises RunError if the run fails."""
         if saved := self.checkpoints.saved_progress():
-            self.progress = saved
+            vars(self.progress).update(vars(saved))
             self._time_origin -= self.progress.seconds
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
         try:
             # Only a lone rank may be interrupted here: the others would be left waiting for it.
             with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
                 self._start()
-            outcome = None
-            if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
-                self._save_if_best(self._evaluate())
-                outcome = self._unless_signalled(_DONE)
-            while outcome is None and self.progress.steps < self.total_steps:
-                outcome = self._pretrain() or self._iterate()
+            outcome, caught_up = self._train()
         except Interrupted:
             return "stopped", f"signal {self.signals.number}"
         finally:
             self._timed_progress()
-        if (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
+        if caught_up or (self.saved_at, self._saved_updates) != (self.progress.steps, self.progress.updates):
             self._save(final=True)
         if self.filming is not None:
             self.filming.finish(wait=self.signals.number is None)
         return outcome or _DONE
+
+    def _train(self) -> tuple[tuple[str, str] | None, bool]:
+        """Returns why it ended, and whether it began with rows that its checkpoint held back."""
+        outcome, (held, may_be_best) = None, self.checkpoints.held_rows()
+        self.backlog.restore(held, may_be_best)
+        self._interval_start = time.monotonic(), self.progress.steps
+        try:
+            if self.progress.steps >= self.total_steps:  # it may have been stopped here with no evaluation
+                if not any(one["snapshot"] and one["row"]["step"] == self.progress.steps for one in held):
+                    self._evaluate_unlogged()
+                self._finish_evaluations()
+                outcome = self._unless_signalled(_DONE)
+            while outcome is None and self.progress.steps < self.total_steps:
+                outcome = self._pretrain() or self._iterate()
+        except Exception:
+            self._finish_evaluations()  # a run that fails keeps the rows and best.pt that it would have had by then
+            raise
+        self._finish_evaluations()
+        return outcome, self.ranks.share(bool(held))
 
     def _start(self) -> None:
         if self.progress.steps < self.total_steps:
@@ -101,15 +112,13 @@ class Loop:
             self.checkpoints.restore(self.progress)
         elif self.preload is not None:
             self.preload()
-        self.display.prepared(self.engine.execution_modes)
-        self._interval_start = time.monotonic(), self.progress.steps
+        self.display.prepared(self.engine.described_modes())
 
     def _prepare(self) -> None:
-        engine, planner = self.engine, self._planner
+        engine, planner = self.engine, self.scores.planner
         engine.prepare(self.total_steps, self.display)
         if planner is not None:
-            prepared = engine.preparer.prepare("evaluate", planner, planner.plan, False, self.display)
-            planner.kernel, engine.execution_modes["evaluate"] = prepared.kernel, prepared.mode
+            planner.kernel = engine.prepare_other("evaluate", planner, planner.plan, self.display)
         fallbacks = engine.preparer.fallbacks
         for rank, theirs in enumerate(self.ranks.gather(fallbacks)[1:], 1):
             fallbacks += [one | {"kernel": f"rank {rank}'s {one['kernel']}"} for one in theirs if one not in fallbacks]
@@ -122,8 +131,9 @@ class Loop:
         with self.display.busy(f"training the model for {learner.pretraining:,} updates"):
             while progress.updates < learner.pretraining:
                 progress.updates += self.engine.learn(0, progress.updates)
+                self.backlog.release()
                 if outcome := self._limit_reached():
-                    self._save_if_best(self._evaluate())
+                    self._evaluate_unlogged()
                 if outcome := self._unless_signalled(outcome):
                     return outcome
         self._interval_start = time.monotonic(), progress.steps
@@ -132,12 +142,12 @@ class Loop:
     def _iterate(self) -> tuple[str, str] | None:
         """Run one iteration, and log, evaluate and save if due. Returns the status and reason if the run ends."""
         progress, count = self.progress, self.engine.stride
-        began, iteration = time.monotonic(), progress.steps // count
+        began, iteration = time.monotonic() - self.scores.seconds, progress.steps // count
         progress.updates += self.engine.iterate(iteration, progress.updates, progress.updates_from)
         progress.steps += count
         self.display.advance(progress.steps, progress.updates)
 
-        self._eval_seconds = 0.0
+        self.backlog.release()
         outcome = self._limit_reached()
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
             outcome = self.ranks.share(self._report(outcome))
@@ -152,7 +162,7 @@ class Loop:
             self._save()
         if progress.steps >= progress.updates_from:
             progress.learning_steps += count
-            progress.learning_seconds += time.monotonic() - began - self._eval_seconds
+            progress.learning_seconds += time.monotonic() - self.scores.seconds - began
         return outcome
 
     def _due(self, interval: int) -> bool:
@@ -176,11 +186,23 @@ class Loop:
 
     def _report(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
         """Log one row, with an evaluation if one is due or the run ends here."""
-        row = self._measure()
-        if outcome or self._due(self.settings.eval_every):
-            row |= self._evaluate()
+        row, evaluates = self._measure(), outcome is not None or self._due(self.settings.eval_every)
+        if self.backlog.takes_rows:
+            self.backlog.add(row, self._timed_progress() if evaluates else None)
+            if outcome:
+                self._finish_evaluations()
+            else:
+                self.backlog.release()
+        else:
+            outcome = self._decide_on(row | self._evaluate() if evaluates else row, outcome)
+        self.engine.review()
+        self._interval_start = time.monotonic(), self.progress.steps
+        return outcome
+
+    def _decide_on(self, row: Row, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
+        """Show a finished row to the callbacks and the rules for stopping, and log it."""
         self._call_back(row)
-        self._save_if_best(row)
+        self.scores.save_if_best(row, self._timed_progress())
         target = self.settings.stop_at_return
         if outcome is None and target is not None and row.get("eval_return", -float("inf")) >= target:
             outcome = "done", "reached trainer.stop_at_return"
@@ -188,11 +210,13 @@ class Loop:
             outcome = "stopped", "should_stop returned true"
             if not is_evaluation(row):
                 row |= self._evaluate()
-                self._save_if_best(row)
-        self.logger.log(row)
-        self.display.log(row, self.engine.timer.seconds())
-        self._interval_start = time.monotonic(), self.progress.steps
+                self.scores.save_if_best(row, self._timed_progress())
+        self._log(row, self.engine.timer.seconds())
         return outcome
+
+    def _log(self, row: Row, phases: dict[str, float]) -> None:
+        self.logger.log(row)
+        self.display.log(row, phases)
 
     def _call_back(self, row: Row) -> None:
         """Let each callback add to the row. If one raises, the run is saved before it fails."""
@@ -213,21 +237,11 @@ class Loop:
                 self._save()
             raise
 
-    def _play(self, episodes: int, watch: Callable[[], None] | None = None) -> dict[str, Any]:
-        """Run episodes on the evaluation env. Raises `Interrupted` soon after a signal."""
-        planner, check = self._planner, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
-        with self.engine.timer.phase("evaluate"), contextlib.nullcontext() if planner else on_host(self.policy):
-            self.eval_env.adopt(self.env.task.state_dict())
-            policy, report = planner or self.policy, self.display.progress
-            return run_episodes(policy, self.eval_env, episodes, self.engine.seed, watch, check, report)
-
     def _film(self, filming: Filming) -> None:
-        began = time.monotonic()
         with contextlib.suppress(Interrupted):
             if not filming.failed:
-                self._play(1, filming.capture)
+                self.scores.play(1, filming.capture)
                 filming.save(self.folder, self.progress.steps, self.logger)
-        self._eval_seconds += time.monotonic() - began
 
     def _measure(self) -> Row:
         progress = self.progress
@@ -245,44 +259,23 @@ class Loop:
         return row | self.learner.take_means() | metrics
 
     def _evaluate(self) -> Row:
+        """Score the present policy while training waits."""
         if not self.ranks.leads:
             return {}
-        progress, episodes, began = self.progress, self.settings.eval_episodes, time.monotonic()
         try:
-            result = self._play(episodes)
+            return self.scores.record(self.scores.play(self.settings.eval_episodes), self.progress.steps)
         except Interrupted:
-            self._eval_seconds, self._eval_abandoned = time.monotonic() - began, True
+            self._eval_abandoned = True
             return {}
-        score, diverged, success = result["mean_return"], result["diverged"], result.get("success_rate")
-        progress.eval_return, progress.eval_diverged, progress.eval_success_rate = score, diverged, success
-        if diverged:
-            self.display.warn(f"At step {progress.steps:,}, {describe_divergence(diverged, episodes)}")
-        row: Row = {"eval_diverged": diverged} if diverged else {}
-        if score is not None:
-            row |= {} if success is None else {"eval_success_rate": success}
-            each = {f"{tag}/eval_return": own["mean_return"] for tag, own in result.get("policies", {}).items()}
-            each |= {f"eval_task/{name}": mean for name, mean in result["metrics"].items()}
-            row = {"eval_return": score, "eval_std": result["std_return"]} | each | row
-        self._eval_seconds = time.monotonic() - began
-        return row
 
-    def _save_if_best(self, row: Row) -> None:
-        """Rank an evaluation by `trainer.best_by`, and then by its return. One without that metric ranks lowest."""
-        if "eval_return" not in row:
-            return
-        progress, score, value = self.progress, row["eval_return"], merit(self.settings.best_by, row)
-        if value is None and progress.best_return is None:
-            name = self.settings.best_by.replace("eval_success_rate", "is_success").replace(
-                "success_rate", "is_success"
-            )
-            self.display.warn(f"No evaluation episode gave {name}. Until one does, the return picks best.pt.")
-        ours, best = (-math.inf if one is None or math.isnan(one) else one for one in (value, progress.best_merit))
-        if progress.best_return is None or (ours, score) > (best, progress.best_return):
-            before = replace(progress)
-            progress.best_return, progress.best_diverged = score, int(row.get("eval_diverged", 0))
-            progress.best_success_rate, progress.best_merit = row.get("eval_success_rate"), value
-            if not self.checkpoints.save_best(self._timed_progress()):
-                vars(progress).update(vars(before))
+    def _evaluate_unlogged(self) -> None:
+        """Score a run that ends where no row is due."""
+        self._finish_evaluations()
+        self.scores.save_if_best(self._evaluate(), self._timed_progress())
+
+    def _finish_evaluations(self) -> None:
+        self.backlog.release(leaving=0)
+        self._eval_abandoned |= bool(self.backlog.held())
 
     def _timed_progress(self) -> Progress:
         self.progress.seconds = time.monotonic() - self._time_origin
@@ -293,7 +286,7 @@ class Loop:
         began = time.monotonic()
         with self.engine.timer.phase("save"):
             self.logger.flush()
-            saved = self.checkpoints.save(self._timed_progress(), final)
+            saved = self.checkpoints.save(self._timed_progress(), self.backlog.held(), final)
         if saved:
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
             if self.settings.checkpoint_every == "auto":

@@ -57,7 +57,7 @@ def profile(config: Config, rounds: int, trace: Path, display: Display) -> Profi
         if not on_gpu:
             engine.preparer.compile_mode = "profiled"
         engine.prepare(config["total_steps"], display)
-        display.prepared(engine.execution_modes)
+        display.prepared(engine.described_modes())
         engine.reset()
         steady = _SteadyStateLoop(engine)
         steady.run(1)

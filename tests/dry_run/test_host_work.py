@@ -14,7 +14,7 @@ from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.runner import prepare
 from noeira_cli.observations import each
 from noeira_cli.report.display import Silent
-from noeira_cli.training import loop
+from noeira_cli.training import scores
 from noeira_cli.training.loop import Loop
 
 CUDA = torch.device("cuda", 0)
@@ -79,7 +79,7 @@ def test_between_log_rows_the_loop_adds_nothing(monkeypatch):
 
 @pytest.mark.parametrize(("agent", "each_step"), [("sac", {}), ("ppo", {}), ("tdmpc2", {"graphs": 1} | TRANSFERS)])
 def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
-    episodes, totals = loop.run_episodes, []
+    episodes, totals = scores.run_episodes, []
 
     def counted(policy, env, *arguments, **options):
         with counting() as counts:
@@ -87,7 +87,7 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
         totals.append(counts)
         return result
 
-    monkeypatch.setattr(loop, "run_episodes", counted)
+    monkeypatch.setattr(scores, "run_episodes", counted)
     graphs = f"trainer.cuda_graph={bool(each_step)}"
     run(tiny("env=half_cheetah", "device=cuda", "total_steps=4", "env.max_episode_steps=5", graphs, agent=agent))
     assert totals == [{name: 5 * count for name, count in each_step.items()}]

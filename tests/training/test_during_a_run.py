@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import custom, last, rows, run, summary, tiny
+from support import custom, interrupt_at, last, rows, run, summary, tiny
 
 from noeira_cli import SAC, UsageError
 
@@ -60,15 +60,21 @@ def test_best_by_takes_a_tasks_metric_from_the_evaluation_and_refuses_an_unknown
 
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_ctrl_c_can_end_a_loop_over_seeds_once_the_run_is_saved(number, raised):
+def test_ctrl_c_ends_a_loop_over_seeds_once_the_run_is_saved(number, raised):
     def stop(row):
         os.kill(os.getpid(), number)
 
-    assert run(tiny(), should_stop=stop)["signal"] == number
     with pytest.raises(raised):
         for seed in range(2):
-            run(tiny(f"seed={seed}", f"run_dir={seed}x"), should_stop=stop, raise_on_interrupt=True)
+            run(tiny(f"seed={seed}", f"run_dir={seed}x"), should_stop=stop)
     assert last("0x")["progress"]["steps"] == 40 and not Path("1x").exists()
+    assert summary("0x")["signal"] == run(tiny(), should_stop=stop, raise_on_interrupt=False)["signal"] == number
+
+
+def test_a_schedulers_warning_returns_unless_it_is_asked_to_raise():
+    assert run(tiny(), should_stop=interrupt_at(40))["signal"] == signal.SIGUSR1
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
+        run(tiny(), should_stop=interrupt_at(40), raise_on_interrupt=True)
 
 
 def test_a_task_that_cannot_be_filmed_is_refused_and_a_failed_film_only_warns(cli, monkeypatch):

@@ -35,7 +35,7 @@ from noeira_cli.build.learner import built_in_agents
 from noeira_cli.runs import checkpoint
 from noeira_cli.runs.folder import find_runs
 from noeira_cli.runs.store import Store
-from noeira_cli.training import loop, settings
+from noeira_cli.training import loop, scores, settings
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.evaluation import run_episodes
 
@@ -72,9 +72,9 @@ def test_a_signal_does_not_wait_for_a_slow_evaluation(monkeypatch):
         return run_episodes(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "run_episodes", signalled)
-        patch.setattr(loop, "EVALUATION_GRACE_SECONDS", 0)
-        result = run(tiny("run_dir=run", "total_steps=48"))
+        patch.setattr(scores, "run_episodes", signalled)
+        patch.setattr(scores, "EVALUATION_GRACE_SECONDS", 0)
+        result = run(tiny("run_dir=run", "total_steps=48"), raise_on_interrupt=False)
     assert (result["status"], result["eval_return"], last("run")["progress"]["steps"]) == ("stopped", None, 48)
     assert run(["resume=run"])["eval_return"] == evaluate("run", episodes=2)["mean_return"]
 
@@ -316,7 +316,8 @@ def test_a_finished_run_without_checkpoints_is_not_wiped(cli, part):
 def test_a_resume_that_is_stopped_while_it_compiles_keeps_its_place_and_its_changes(whole, part, monkeypatch, folder):
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "prepare", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-        assert run(["resume=part", f"run_dir={folder}", "total_steps=240"])["status"] == "stopped"
+        stopped = run(["resume=part", f"run_dir={folder}", "total_steps=240"], raise_on_interrupt=False)
+    assert stopped["status"] == "stopped"
     assert last(folder)["progress"]["steps"] == 160
     run([f"resume={folder}"])
     assert_same_run(whole, folder)
