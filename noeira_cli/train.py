@@ -12,7 +12,7 @@ import gymnasium
 from omegaconf import DictConfig
 
 from noeira_cli import processes
-from noeira_cli.build.engine import EngineBuilder, refuse_unknown_best_by
+from noeira_cli.build.engine import EngineBuilder, refuse_unknown_best_by, saved_backend
 from noeira_cli.build.env import ready_made
 from noeira_cli.build.evaluation import evaluation_workers
 from noeira_cli.build.loggers import build_loggers
@@ -118,6 +118,7 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
 
         # Build the environments, the agent and its replay. Bad input is refused before any file is written.
         builder = EngineBuilder(job if run.resumed else job | {"resume": None}, display, env, network)
+        builder.backend = saved_backend(run.resumed.checkpoint) if run.resumed else None
         loggers, cores = build_loggers(job, given.logger), threads.usable_cores()
         stack.enter_context(builder.process_settings())
         engine, eval_env = builder.build(saved_spaces=run.resumed.checkpoint["spaces"] if run.resumed else None)
@@ -152,8 +153,9 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
         )
         if size > 1:
             with display.busy(f"gathering {size} ranks"):
-                ranks = stack.enter_context(rendezvous.joined(size, __name__, builder.threads))
+                ranks = stack.enter_context(rendezvous.joined(size, __name__, builder.threads, builder.physics_threads))
                 ranks.share(job)
+                ranks.share(builder.backend)
                 stack.enter_context(replicated(engine, ranks))
 
         # Train until a limit or a signal, and write the summary however that ends.
@@ -205,7 +207,7 @@ def follow(env: Env | None = None, network: Network | None = None) -> dict[str, 
         job: Any = ranks.share(None)
         if job is None:
             return {"status": "done", "reason": "it was already done", "signal": None, "rank": ranks.rank}
-        builder = EngineBuilder(job, Silent(), env, network)
+        builder = EngineBuilder(job, Silent(), env, network, ranks.share(None))
         with builder.process_settings():
             engine, eval_env = builder.build(ranks.rank)
             with replicated(engine, ranks):

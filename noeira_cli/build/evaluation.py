@@ -7,10 +7,11 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import gymnasium
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 from noeira_cli.build.env import evaluation_env
 from noeira_cli.config.validate import Config
@@ -27,6 +28,18 @@ AUTO_WORKERS = 3
 """On a GPU, the default job's evaluation takes longer than the training between two of them."""
 WORTHWHILE_STEPS = 20_000
 """A worker takes seconds to start. It pays off if its episodes may last this long, one after another."""
+
+
+class _Recipe(NamedTuple):
+    """What a worker needs to build the evaluation env as the run did."""
+
+    config: Config
+    masked: bool
+    registration: EnvSpec | None
+    """That of its Gymnasium id, which the program that trains may have made."""
+    threads: int
+    """Torch's are the run's own number, since the last bits of a matrix product can depend on it."""
+    physics_threads: int
 
 
 @contextmanager
@@ -50,18 +63,18 @@ def evaluation_workers(
     # Any other env may carry something over from one evaluation to the next, so one process must play them all.
     forgets = is_built_in(env.task) and not isinstance(env.task, HostedTask)
     reason = "trainer.eval_workers=0" if asked == 0 else needs_waiting or _obstacle(engine, forgets)
+    free = _free_cores(engine, cores)
     if asked == "auto":
-        free = _free_cores(engine, cores)
         reason = reason or _too_short(engine, env, first_step, config["total_steps"])
         reason = reason or (None if free else "no core is free") or _shared_with_training(engine, users_files)
         count, how = min(free, AUTO_WORKERS), f"chosen by trainer.eval_workers=auto: {_some(free, 'core')} free"
     else:
         count, how = asked, "as asked" if forgets or asked == 1 else "this env's evaluations are played in turn"
     if reason is None:
-        name = str(config["env"].get("id"))
-        recipe = config, env.masked, gymnasium.registry.get(name), torch.get_num_threads()
+        count, registration = count if forgets else 1, gymnasium.registry.get(str(config["env"].get("id")))
+        recipe = _Recipe(config, env.masked, registration, torch.get_num_threads(), max(1, free // count))
         try:
-            workers = EvaluationWorkers(__name__, recipe, count if forgets else 1)
+            workers = EvaluationWorkers(__name__, recipe, count)
         except Unavailable as cause:
             reason = str(cause)
     if workers is None:
@@ -112,15 +125,11 @@ def _some(count: int, noun: str) -> str:
 
 
 @contextmanager
-def _open_env(recipe: Any) -> Iterator[Env]:
-    """In a worker: build the evaluation env as the run did, under the same settings of torch.
-
-    The last bits of a matrix product can depend on the number of threads, so that is the run's too.
-    """
-    config, masked, registration, thread_count = recipe
-    if registration is not None:  # the program that trains may have made it
+def _open_env(recipe: _Recipe) -> Iterator[Env]:
+    config, masked, registration, *thread_counts = recipe
+    if registration is not None:
         gymnasium.registry[registration.id] = registration
-    with threads.limited_to(thread_count), devices.configured(devices.CPU, config["trainer"]["deterministic"], False):
+    with threads.limited_to(*thread_counts), devices.configured(devices.CPU, config["trainer"]["deterministic"], False):
         with stream(config["seed"], "task"):
             env = evaluation_env(config, config["trainer"]["eval_episodes"])
         env.masked = masked

@@ -49,6 +49,8 @@ class LoadedCheckpoint:
 
     def _check_sections(self, *sections: str) -> None:
         admit(self.config, self._given | {"trust": str(self.trust)}, str(self.path), sections)
+        if "env" in sections:
+            self.config = stored.with_env_version(self.config)
         for section in sections:
             self.config[section] = validate_section(section, self.config)
 

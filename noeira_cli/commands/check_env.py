@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config.validate import class_of
     from noeira_cli.envs.checks.behaviour import check_behaviour, check_hosted
     from noeira_cli.envs.hosted.task import HostedTask
+    from noeira_cli.envs.mujoco_task import MujocoTask
     from noeira_cli.envs.physics.backends import BACKENDS
     from noeira_cli.errors import UsageError, warn
     from noeira_cli.report.display import env_label
@@ -51,7 +52,10 @@ def main(argv: list[str]) -> int:
     for backend in BACKENDS.values() if task.physics_backend else ():
         if backend.on_device and config["env"]["physics"] in ("auto", backend.name):
             try:
-                task.place_on(env.device, backend)
+                if config["env"]["physics"] == "auto" and isinstance(task, MujocoTask):
+                    task.build_physics(backend, env.device)  # comparing steps takes a compile, so only when asked
+                else:
+                    task.place_on(env.device, backend)
             except UsageError as error:
                 lines.append(f"{name}: {error}")
     if on_host:

@@ -18,6 +18,7 @@ from noeira_cli.config.arguments import MISSING, check_arguments, check_value
 from noeira_cli.config.habits import referred_to
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
+from noeira_cli.envs import versions
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.backends import BACKENDS
@@ -208,6 +209,8 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
         *["preload"] * (section == "replay"),
     ]
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
+    if section == "env":
+        checked = versions.for_new_run(checked, class_of(section, config))
     _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = imports.absolute(checked[key])
     model = checked.get("model") if section == "env" else None

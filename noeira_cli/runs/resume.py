@@ -15,7 +15,7 @@ from noeira_cli.runs.folder import read_summary, run_of
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.settings import Settings
 
-_OPTIONAL = re.compile(r"env\.metric_sums\.|learner\.(policies\.\d+\.)?meter\.unlisted\.")
+_OPTIONAL = re.compile(r"env\.metric_sums\.|env\.task\._following\.|learner\.(policies\.\d+\.)?meter\.unlisted\.")
 
 
 def open_for_resume(source: Path, config: dict[str, Any], warn: Callable[[str], None]) -> store.Opened | None:

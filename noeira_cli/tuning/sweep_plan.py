@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from noeira_cli import yaml_files
 from noeira_cli.build.learner import built_in_agents, try_agent_on_env
-from noeira_cli.config import overrides
+from noeira_cli.config import overrides, stored
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, class_of, validate
@@ -153,4 +153,4 @@ def saved_plan(folder: Path, trust: bool) -> SweepPlan:
         raise UsageError(f"{folder / FILE} is damaged. Restore it from a copy, or start a new sweep.") from None
     for config in reachable:
         admit(config, {"trust": str(trust)}, str(folder / FILE))
-    return plan
+    return replace(plan, start=stored.with_env_version(plan.start))
