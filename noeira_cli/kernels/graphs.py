@@ -8,6 +8,7 @@ from torch import nn
 
 from noeira_cli.errors import first_line
 from noeira_cli.graph_breaks import Call, graph_break, handling_breaks
+from noeira_cli.kernels.freezing import Inspection
 from noeira_cli.kernels.runner import Kernel, warm_up
 
 
@@ -55,12 +56,15 @@ class Captured:
 
 
 def capture(owner: nn.Module, kernel: Kernel) -> Captured:
-    """Capture a kernel, leaving its state unchanged. It must make no host reads, and not already be a CUDA graph."""
+    """Capture a kernel, leaving its state unchanged. It must make no host reads, and not already be a CUDA graph.
+
+    Raises FrozenStateError if it changes Python state.
+    """
     device = next(owner.buffers()).device
     side = torch.cuda.Stream(device)
     side.wait_stream(torch.cuda.current_stream(device))
     try:
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(side), Inspection(owner).watching():
             warm_up(owner, kernel)
     finally:
         torch.cuda.current_stream(device).wait_stream(side)

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from noeira_cli.envs.task import Task
 from noeira_cli.graph_breaks import host_call_recorder
+from noeira_cli.kernels.freezing import CHANGE_IN_PLACE, Inspection
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,47 @@ def standing_in(owner: nn.Module, stand_ins: dict[Tensor, Tensor]) -> Iterator[N
             table.update(original)
 
 
+@contextmanager
+def _changed_only_in_place(owner: nn.Module, inspection: Inspection) -> Iterator[None]:
+    """Report what the block does to the module's tensors that is no operator, and so cannot be recorded."""
+
+    def described() -> dict[tuple[nn.Module, str], tuple[Any, Any, Any]]:
+        tables = ((module, table) for module in owner.modules() for table in (module._parameters, module._buffers))
+        return {
+            (module, name): (tensor, _memory(tensor), tensor is not None and tensor.requires_grad)
+            for module, table in tables
+            for name, tensor in table.items()
+        }
+
+    before = described()
+    yield
+    after, left = described(), []
+    for (module, name), (old, memory, trained) in before.items():
+        new, new_memory, now_trained = after.get((module, name), (None, None, False))
+        label = f"{inspection.name(module)}.{name}"
+        if new is not old or new_memory != memory:
+            subject = label if new is not old else f"{label}.data"
+            inspection.report(f"It assigns to {{}}, which would be lost. {CHANGE_IN_PLACE}", subject)
+        elif now_trained != trained:
+            inspection.report("It changes {}. Set that once, in __init__, or change it back.", f"{label}.requires_grad")
+        elif trained and new.is_leaf and new.grad is not None:
+            left.append(f"{label}.grad")
+    for label in left[:1]:
+        inspection.report("It leaves gradients for its next call, as in {}. Use torch.autograd.grad.", label)
+
+
+def _memory(tensor: Tensor | None) -> object:
+    if tensor is None or tensor.layout != torch.strided:
+        return None
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def trace(owner: nn.Module, function: Callable[[], None], formulas: dict[Any, Any] | None = None) -> Program:
     """Record `function`, backward passes included, without running it.
 
     It is recorded on fake tensors, so it raises where the function reads a value, makes a shape
-    that depends on data, or uses a tensor that is not a parameter or buffer of `owner`.
+    that depends on data, or uses a tensor that is not a parameter or buffer of `owner`. It raises
+    FrozenStateError if the function changes Python state, and leaves that state as it was, whatever happens.
     `formulas` maps operators to the decompositions that are recorded in their place.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -64,23 +101,28 @@ def trace(owner: nn.Module, function: Callable[[], None], formulas: dict[Any, An
     everything = (value for table in _tables(owner) for value in table.values() if isinstance(value, Tensor))
     state = list(dict.fromkeys([*owner.parameters(), *owner.buffers(), *everything]))
     host_calls: list[Callable[..., None]] = []
+    inspection = Inspection(owner, function)
 
     def record(call: Callable[..., None], *tensors: Tensor) -> None:
         torch.ops.noeira.host_call(len(host_calls), tensors)
         host_calls.append(lambda *real: call(*real))  # a plain function, which a graph can name
 
     def flat(*tensors: Tensor) -> tuple[()]:
-        with standing_in(owner, dict(zip(state, tensors, strict=True))):
+        with standing_in(owner, dict(zip(state, tensors, strict=True))), _changed_only_in_place(owner, inspection):
             function()
         return ()
 
     token = host_call_recorder.set(record)
     try:
-        graph = make_fx(flat, formulas, tracing_mode="fake")(*state)
+        with inspection.watching():
+            graph = make_fx(flat, formulas, tracing_mode="fake")(*state)
     finally:
         host_call_recorder.reset(token)
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.noeira.host_call.default):
         node.target, node.args = host_calls[node.args[0]], tuple(node.args[1])
+    for node in reversed(graph.graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler":  # the marks of `record_function`
+            graph.graph.erase_node(node)
     for node in graph.graph.nodes:
         # Torch records a host read, or a shape that depends on data, as a symbol.
         value = node.meta.get("val")

@@ -1,6 +1,9 @@
 """Runs the training kernels: chooses each one's execution mode, prepares it, and gives it its random stream."""
 
+import contextlib
+import functools
 import gc
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +12,16 @@ import torch
 from noeira_cli.graph_breaks import Call, handling_breaks
 from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.randomness import derive_seed, stream
-from noeira_cli.report.display import Display
+from noeira_cli.report.display import Display, Silent
 from noeira_cli.training.choices import Choices
 from noeira_cli.training.collector import Collector
+from noeira_cli.training.fallbacks import Fallback
 from noeira_cli.training.learners.base import CPU_COMPILES_SOONER, LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.preparation import Prepared, Preparer
 from noeira_cli.training.settings import Settings, Switch
+from noeira_cli.training.state_watch import Source, StateWatch, refusing_changes
+from noeira_cli.training.torch_optimisers import TorchOptimisers
 
 # A step's updates are captured together, up to this many kernels in a graph. More would only take longer to capture.
 MAX_JOINED = 64
@@ -43,14 +49,20 @@ class Engine:
         if collector.simulates_on_gpu:
             self.work["step"] = Work(collector.step_envs, 1, None)
         elif collector.compiles_around_physics:
-            self.work["step"] = Work(collector.step_envs, 1, WHOLE_STEP)
+            self.work["step"] = Work(collector.step_kernel, 1, WHOLE_STEP)
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
         self.backends: dict[str, str] = {}
         """What compiled each kernel that is compiled for a GPU."""
         self.earlier: Choices | None = None
         """For a resumed run, the choices that `prepare` keeps."""
-        self._prepared = False
+        self._owners: dict[str, torch.nn.Module] = {"step": collector.step_owner}
+        """The modules that hold the kernels' tensors, where that is not the collector."""
+        self._watch: StateWatch | None = None
+        self._display: Display = Silent()
+        self._optimisers = TorchOptimisers(self.learner.agents())
+        if settings.processes > 1:
+            self._optimisers.share_gradients()
         self.joined: dict[tuple[str, ...], Kernel] = {}
         """The sequences of kernels that are captured as one CUDA graph, by their names."""
         self.preparer = Preparer(settings, self.device)
@@ -91,13 +103,35 @@ class Engine:
                 self._join("step", _WHOLE_STEP, capturable | step, display)
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # the warm-up calls before a capture wrote to the replay
-        self._prepared = True
+        recorded = {name: self._source(name) for name, mode in self.execution_modes.items() if mode != "eager"}
+        self._display, self._watch = display, StateWatch(collector, recorded, self._thaw, display.warn)
+
+    def _source(self, name: str) -> Source:
+        work = self.work[name]
+        return self._owners.get(name, self.collector), None if work.compile_threshold is None else work.kernel
+
+    def _thaw(self, name: str, cause: str) -> None:
+        """Run a kernel as it is written from now on."""
+        self._display.warn(f"The {name} kernel runs eagerly from now on, and so slower. {cause}")
+        self.preparer.fallbacks.append(
+            Fallback(kernel=name, asked=self.execution_modes[name], ran="eager", cause=cause)
+        )
+        self.kernels[name], self.execution_modes[name] = self.work[name].kernel, "eager"
+        self.backends.pop(name, None)
+        if self.joined.get(_WHOLE_STEP) and name in _WHOLE_STEP:  # the task's step has no graph of its own
+            assert self._watch is not None
+            self.execution_modes["step"] = "eager"
+            self._watch.recorded.pop("step", None)
+        self.joined = {run: whole for run, whole in self.joined.items() if name not in run}
 
     def prepare_other(self, name: str, owner: torch.nn.Module, kernel: Kernel, display: Display) -> Kernel:
         """Capture a kernel that the caller runs itself, such as an evaluation's. Call it after `prepare`."""
         prepared = self.preparer.prepare(name, owner, kernel, False, display)
-        self.execution_modes[name] = prepared.mode
-        return prepared.kernel
+        self.work[name], self._owners[name] = Work(kernel, 0, math.inf), owner
+        self.kernels[name], self.execution_modes[name] = prepared.kernel, prepared.mode
+        if self._watch is not None and prepared.mode != "eager":
+            self._watch.recorded[name] = self._source(name)
+        return functools.partial(self._run, (name,))
 
     def described_modes(self) -> dict[str, str]:
         """Each kernel's execution mode, followed by its back end if it has one."""
@@ -107,24 +141,40 @@ class Engine:
     def saved(self) -> dict[str, Any]:
         """The entries that a checkpoint needs beside the collector's state dict."""
         compiled = {name: self.backends.get(name) for name, mode in self.execution_modes.items() if "compiled" in mode}
-        choices = Choices(self.device.type, compiled) if self._prepared else self.earlier
-        return {"kernels": choices and choices._asdict()}
+        choices = Choices(self.device.type, compiled) if self._watch else self.earlier
+        return {"kernels": choices and choices._asdict(), "optimisers": self._optimisers.saved()}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Load the entry `optimisers` of a checkpoint."""
+        """Load the entry `optimisers` of a checkpoint, after its state dict."""
+        self._optimisers.restore(saved["optimisers"], self._display.warn)
+        if self._watch is not None:
+            self._watch.start()
 
     def review(self) -> None:
         """Call this after any code of the user's has run outside the kernels, such as a callback."""
+        if self._watch is not None:
+            self._watch.review()
+
+    def on_one_rank(self) -> contextlib.AbstractContextManager[None]:
+        """A block for the leader's callbacks. With several ranks, it raises RunError if they change an agent."""
+        if self.settings.processes == 1:
+            return contextlib.nullcontext()
+        own = [name for name in self.execution_modes if name not in self._owners]
+        return refusing_changes(self.collector, [self.work[name].kernel for name in own])
 
     def _start_preparing(self, to_compile: set[str], display: Display) -> dict[str, Prepared]:
-        slow = [name for name in self.execution_modes if name in to_compile or self.preparer.graphs]
-        progress = {name: f" ({index} of {len(slow)})" for index, name in enumerate(slow, 1)}
-        return {
-            name: self.preparer.prepare(
-                name, self.collector, self.kernels[name], name in to_compile, display, progress.get(name, "")
+        slow = [
+            name for name in self.execution_modes if name in to_compile or (self.preparer.graphs and name != "step")
+        ]
+        started = {name: Prepared(self.kernels[name], "eager") for name in self.execution_modes}
+        for index, name in enumerate(slow, 1):
+            owner, kernel, progress = (
+                self._owners.get(name, self.collector),
+                self.kernels[name],
+                f" ({index} of {len(slow)})",
             )
-            for name in self.execution_modes
-        }
+            started[name] = self.preparer.prepare(name, owner, kernel, name in to_compile, display, progress)
+        return started
 
     def _choose_what_to_compile(self, total_steps: int, display: Display) -> set[str]:
         """Follow `trainer.compile`. For `auto`, a run that is resumed on the same kind of device does as before."""
@@ -134,6 +184,8 @@ class Engine:
         kept = dict(earlier.compiled)
         if earlier.decided_by is not None:
             inferred = self._worth_compiling(*earlier.decided_by) - set(earlier.fell_back)
+            if self.device.type == "cuda":
+                inferred.discard("step")  # such a run compiled no step beside a GPU
             kept = dict.fromkeys(inferred, "inductor") | kept
         self.preparer.earlier_backends = kept
         if self.settings.compile != "auto":
@@ -147,11 +199,12 @@ class Engine:
 
     def _worth_compiling(self, choice: Switch, total_steps: int) -> set[str]:
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
-        iterations *= CPU_COMPILES_SOONER if self.device.type == "cpu" else 1
+        on_cpu = self.work.keys() if self.device.type == "cpu" else {"step"}
+        calls = {name: iterations * (CPU_COMPILES_SOONER if name in on_cpu else 1) for name in self.work}
         return {
             name
             for name, (_, rate, threshold) in self.work.items()
-            if threshold is not None and (iterations * rate >= threshold if choice == "auto" else choice)
+            if threshold is not None and (calls[name] * rate >= threshold if choice == "auto" else choice)
         }
 
     def _join(self, name: str, run: tuple[str, ...], capturable: dict[str, Kernel], display: Display) -> None:
@@ -164,12 +217,16 @@ class Engine:
         """Free the compiled and captured kernels, without waiting for the device."""
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.joined.clear()
+        if self._watch is not None:
+            self._watch.recorded.clear()
         self.preparer.release()
 
     def reset(self) -> None:
         """Start every environment's first episode."""
         self.collector.env.reset(self.seed)
         self.collector.synchronise()
+        if self._watch is not None:
+            self._watch.start()
 
     def iterate(self, iteration: int, updates: int, updates_from: int) -> int:
         """Step every env once and, from the step `updates_from` on, update too. Returns the number of updates.
@@ -200,25 +257,29 @@ class Engine:
             ):
                 if randomly:
                     collector.collect(randomly=True)
+                    self._note_python()
                 else:
                     self._run(("collect",) if collector.fused else _WHOLE_STEP)
             return
         with stream(self.seed, "exploration", iteration, self.device), self.timer.phase("act"):
             if randomly:
                 collector.act(randomly=True)
+                self._note_python()
             else:
-                self.kernels["act"]()
+                self._run(("act",))
         actions = collector.fetch_actions()
         if meanwhile is not None:
             meanwhile()
         arrived = actions()
         with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics", on_host=True):
             if collector.compiles_around_physics:
-                self.kernels["step"]()
+                self._run(("step",))
+                collector.send_results()
             else:
                 collector.step_envs(arrived)
+                self._note_python()
         with self.timer.phase("store"):
-            self.kernels["store"]()
+            self._run(("store",))
 
     def _simulate(self, physics: Call, meanwhile: Call | None) -> None:
         """Make a call to a simulator on the GPU, on a second stream if there is other work to do.
@@ -245,8 +306,20 @@ class Engine:
                     self._run(run)
         return count
 
+    def _note_python(self) -> None:
+        if self._watch is not None:
+            self._watch.python_ran = True
+
     def _run(self, run: tuple[str, ...]) -> None:
-        (self.joined.get(run) or in_turn([self.kernels[name] for name in run]))()
+        watch = self._watch
+        if watch is not None and watch.has_users_code and not watch.are_current(run):
+            for name in run:  # one by one, since an eager kernel may change what the next one reads
+                if watch.are_current([name]):
+                    self.kernels[name]()
+                else:
+                    watch.run_eagerly(name, self.kernels[name])
+            return
+        (self.joined.get(run) or (in_turn([self.kernels[name] for name in run]) if run[1:] else self.kernels[run[0]]))()
 
 
 def _runs(names: Sequence[str]) -> list[tuple[str, ...]]:

@@ -10,6 +10,7 @@ from torch import nn
 from noeira_cli.errors import RunError, first_line
 from noeira_cli.kernels.compiler import missing_tool
 from noeira_cli.kernels.cpu.kernel import CpuKernel
+from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.graphs import Captured, CaptureError, capture
 from noeira_cli.kernels.runner import Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
@@ -42,20 +43,26 @@ class Preparer:
         self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display, progress: str = ""
     ) -> Prepared:
         """Compile and capture `kernel` as asked. On failure, try again without compiling, and then run it eagerly."""
-        asked, causes, prepared = execution_mode(compiled, self.graphs), [], Prepared(kernel, "eager")
-        if compiled and (missing := missing_tool(self.device)):
+        device = next(owner.buffers()).device  # a task on the host is compiled for the CPU, wherever the learner is
+        graph = self.graphs and device.type == self.device.type
+        asked, causes, prepared = execution_mode(compiled, graph), [], Prepared(kernel, "eager")
+        if compiled and (missing := missing_tool(device)):
             if not any(entry["cause"].startswith(missing) for entry in self.fallbacks):
                 display.warn(missing)
             compiled, causes = False, [missing]
         for compiling in dict.fromkeys([compiled, False]):
-            if not (compiling or self.graphs):
+            if not (compiling or graph):
                 break
             try:
                 with display.busy(f"{'compiling' if compiling else 'capturing'} the {name} kernel{progress}"):
-                    prepared = self._attempt(owner, kernel, compiling)
+                    prepared = self._attempt(owner, kernel, compiling, graph)
+                break
+            except FrozenStateError as error:  # no other mode would be right either
+                display.warn(f"The {name} kernel runs eagerly, and so slower. {error}")
+                causes.append(str(error))
                 break
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
-                failure = f"The {name} kernel cannot run as '{execution_mode(compiling, self.graphs)}'"
+                failure = f"The {name} kernel cannot run as '{execution_mode(compiling, graph)}'"
                 causes.append(self._warn_or_raise(failure, error, display))
         if causes:
             self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
@@ -75,9 +82,9 @@ class Preparer:
             return Prepared(eager, "eager")
         return started
 
-    def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool) -> Prepared:
+    def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool) -> Prepared:
         ready = prepare(owner, kernel, compiled=compiled, mode=self.compile_mode)
-        if self.graphs:
+        if graph:
             return Prepared(self._capture(owner, ready), execution_mode(compiled, True), ready)
         return Prepared(ready, execution_mode(compiled, False))
 
@@ -109,7 +116,7 @@ class Preparer:
 
     def _warn_or_raise(self, failure: str, error: Exception, display: Display) -> str:
         """Warn, and return the cause. Raises RunError where the run cannot go on in a slower mode."""
-        cause = str(error) if isinstance(error, CaptureError) else first_line(error)
+        cause = str(error) if isinstance(error, CaptureError | FrozenStateError) else first_line(error)
         if isinstance(error, CaptureError) and torch.__version__ < "2.13":
             # Its generator stays marked as capturing, so the next random draw would raise.
             raise RunError(

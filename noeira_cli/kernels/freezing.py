@@ -1,0 +1,198 @@
+"""Refuses to record a kernel whose Python code has effects of its own, which a replay of its operators would lack."""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from noeira_cli.kernels import places
+from noeira_cli.kernels.python_state import Entry, PythonState
+
+KEEP_IN_BUFFER = "Keep such state in a buffer (register_buffer), and change that in place."
+CHANGE_IN_PLACE = "Change a parameter or buffer in place, as with x.copy_(new) or x += step."
+DRAW_FROM_TORCH = "Draw from torch's own generator, as torch.rand_like does."
+_MOST_NAMED = 8
+
+_CLOCKS = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
+_UNREPEATABLE = {*_CLOCKS, os.urandom}
+_LEADS_THERE = {clock.__name__ for clock in _CLOCKS} | {
+    "urandom",
+    "default_rng",
+    "RandomState",
+    "SystemRandom",
+    "secrets",
+}
+
+
+class FrozenStateError(RuntimeError):
+    """A kernel must run as it is written. The message names what a recording would freeze, and the fix."""
+
+
+def listed(names: Iterable[object]) -> str:
+    """Join names for a message, each once, and cut a long list short."""
+    each = list(dict.fromkeys(map(str, names)))
+    if len(each) > _MOST_NAMED:
+        each[_MOST_NAMED - 1 :] = [f"{len(each) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(each[:-1]), each[-1]]))
+
+
+def global_generators() -> list[places.Place]:
+    """Snapshots of the generators that `numpy.random.rand`, `random.random` and their kin draw from."""
+    return [places.in_generator("numpy.random", np.random), places.in_generator("the module `random`", random)]
+
+
+class Inspection:
+    """Around the recording of a kernel: raises FrozenStateError if it changed Python state, and puts that back."""
+
+    def __init__(self, owner: nn.Module, function: Callable[[], Any] | None = None) -> None:
+        self.state = PythonState(owner, function)
+        self._generators = global_generators()
+        self._faults: dict[str, list[object]] = {}
+
+    def report(self, template: str, subject: object) -> None:
+        """Note a fault. Those with one template are told in one sentence, with their subjects in place of `{}`."""
+        self._faults.setdefault(template, []).append(subject)
+
+    def name(self, value: Any) -> str:
+        """What a user calls an object."""
+        return self.state.paths.get(id(value)) or f"a {type(value).__name__}"
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Record or warm up the kernel in this block."""
+        failure = None
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.callback(register_optimizer_step_pre_hook(self._refuse_optimiser).remove)
+                self._protect(stack)
+                if any(_LEADS_THERE.intersection(code.co_names) for code in self.state.users_code):
+                    stack.enter_context(profiled(self._see_call))
+                yield
+        except Exception as error:
+            failure = error
+            self._name_plain_tensor(error)
+        finally:
+            self._report_changes()
+        if self._faults:
+            sentences = (template.format(listed(subjects)) for template, subjects in self._faults.items())
+            raise FrozenStateError(" ".join(sentences)) from failure
+        if failure is not None:
+            raise failure
+
+    def _report_changes(self) -> None:
+        drawn = [Entry(place, None) for place in self._generators if place.differences()]
+        for entry in (*self.state.changes(), *drawn):
+            if entry.place.random:
+                self.report(
+                    f"It draws from {{}}, so it would get the same numbers at every call. {DRAW_FROM_TORCH}", entry
+                )
+            else:
+                self._report_state(entry)
+        self.state.restore()
+        for place, _ in drawn:
+            place.put(place.before)
+
+    def _report_state(self, subject: object) -> None:
+        self.report(f"It changes {{}}, which is Python state, and would stand still. {KEEP_IN_BUFFER}", subject)
+
+    def _protect(self, stack: contextlib.ExitStack) -> None:
+        """Until `stack` closes, keep the kernel from changing what could not be put back."""
+        for value in self.state.found:
+            if isinstance(value, np.ndarray) and value.nbytes > places.LARGEST_COPY and value.flags.writeable:
+                value.flags.writeable = False
+                stack.callback(setattr, value.flags, "writeable", True)
+            elif isinstance(value, functools._lru_cache_wrapper):
+                stack.callback(_forget_if_grown, value, value.cache_info().misses)
+        hidden = {id(value) for value in self.state.found if self.state.is_iterator(value)}
+        for place in self.state.places if hidden else ():
+            if iterators := {key: one for key, one in place.before.items() if id(one) in hidden}:
+                tripwires = {key: _Tripwire(self._report_state, self.name(one)) for key, one in iterators.items()}
+                place.put(place.before | tripwires)
+                stack.callback(_replace, place, tripwires, iterators)
+
+    def _refuse_optimiser(self, optimiser: torch.optim.Optimizer, *_: Any) -> NoReturn:
+        template = "It steps {}, an optimiser of torch.optim, whose state is in Python. Use noeira_cli.Adam."
+        self.report(template, self.name(optimiser))
+        raise FrozenStateError
+
+    def _see_call(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "c_call" and callee in _UNREPEATABLE:
+            while frame.f_back and frame.f_globals.get("__name__") in ("random", "secrets"):
+                frame = frame.f_back
+            if self.state.is_users(frame.f_globals):
+                where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                if callee is os.urandom:
+                    self.report(
+                        f"It draws from a new generator at {{}}, which it would do only once. {DRAW_FROM_TORCH}", where
+                    )
+                else:
+                    self.report("It reads the clock at {}, which would stand still. Count steps instead.", where)
+
+    def _name_plain_tensor(self, error: Exception) -> None:
+        """If tracing met a tensor that had no stand-in, find which in the frames that raised."""
+        if "convert all Tensors to FakeTensors" not in str(error):
+            return
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        values = (value for frame in reversed(frames) for value in frame.f_locals.values())
+        tensor = next((value for value in values if type(value) in (Tensor, nn.Parameter)), None)
+        for place in self.state.places:
+            for key, value in place.before.items():
+                if value is tensor is not None and not place.registered:
+                    label = place.label(key)
+                    if self.state.is_registered(value):
+                        fix = "Reach it through its module at each call, as with module.parameters()."
+                        self.report(f"It uses {{}}, a second reference to a parameter or buffer. {fix}", label)
+                    else:
+                        fix = f'Create it with self.register_buffer("{key if place.named else "NAME"}", ...).'
+                        self.report(f"It uses {{}}, a tensor that is neither a parameter nor a buffer. {fix}", label)
+                    return
+        self.report("It uses {} that is neither a parameter nor a buffer. Create it with register_buffer.", "a tensor")
+
+
+class _Tripwire:
+    """Stands in for an iterator, which could not be wound back."""
+
+    def __init__(self, report: Callable[[str], None], name: str) -> None:
+        self._report = functools.partial(report, name)
+
+    def __iter__(self) -> "_Tripwire":
+        return self
+
+    def __next__(self, *_: Any) -> NoReturn:
+        self._report()
+        raise FrozenStateError
+
+    send = __next__
+
+
+def _replace(place: places.Place, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+    by_id = {id(old[key]): new[key] for key in old}
+    place.put({key: by_id.get(id(value), value) for key, value in place.get().items()})
+
+
+def _forget_if_grown(cached: Any, misses: int) -> None:
+    """Empty a `functools.cache` that may now hold fake tensors."""
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
+
+
+@contextlib.contextmanager
+def profiled(see: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Within the block, `see` is told of every call that this thread makes."""
+    before = sys.getprofile()
+    sys.setprofile(see)
+    try:
+        yield
+    finally:
+        sys.setprofile(before if callable(before) else None)
