@@ -1,7 +1,9 @@
 """Finds changes to Python state while a run trains, and whether a kernel reads what changed."""
 
+import contextlib
 import itertools
 import operator
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -63,7 +65,7 @@ class Changes:
 
 
 class Reads:
-    """What a kernel depends on: the names that the code it runs spells out, and the tensors that it uses.
+    """What a kernel depends on: the tensors and attributes of modules that it uses, and the other names in its code.
 
     Finding them takes a trace, so it is put off until something has changed. They stay true until one of them does.
     """
@@ -71,13 +73,14 @@ class Reads:
     def __init__(self, state: PythonState, owner: nn.Module, kernel: Kernel) -> None:
         self._state, self._names = state, set[Any]()
         self._tensors: set[Entry] = set()
+        self._attributes: set[tuple[int, str]] = set()
         ran: dict[CodeType, dict[str, Any]] = {}
 
         def see(frame: FrameType, *_: Any) -> None:
             ran[frame.f_code] = frame.f_globals
 
         def watched() -> None:
-            with profiled(see):
+            with _noting_attributes(self._attributes), profiled(see):
                 kernel()
 
         try:
@@ -100,4 +103,31 @@ class Reads:
         """Whether a change to `entry` may change what the kernel does."""
         if self._anything or entry.place.registered:
             return self._anything or entry in self._tensors
-        return self._state.is_reached(entry, lambda named: named.key in self._names)
+        return self._state.is_reached(entry, self._mentions)
+
+    def _mentions(self, entry: Entry) -> bool:
+        if entry.place.module is None:
+            return entry.key in self._names
+        return (id(entry.place.module), entry.key) in self._attributes
+
+
+@contextlib.contextmanager
+def _noting_attributes(noted: set[tuple[int, str]]) -> Iterator[None]:
+    """Within the block, note each attribute of a module that is read or set."""
+    kind: Any = nn.Module
+    assign = kind.__setattr__
+
+    def get(module: nn.Module, name: str) -> Any:
+        noted.add((id(module), name))
+        return object.__getattribute__(module, name)
+
+    def put(module: nn.Module, name: str, value: Any) -> None:
+        noted.add((id(module), name))
+        assign(module, name, value)
+
+    kind.__getattribute__, kind.__setattr__ = get, put
+    try:
+        yield
+    finally:
+        del kind.__getattribute__
+        kind.__setattr__ = assign

@@ -47,6 +47,8 @@ class Place:
         """The dict behind it, if its keys change only with its length."""
         self.registered = False
         """Whether it holds a module's parameters or buffers."""
+        self.module: object = None
+        """The module whose attributes it holds, if any."""
         self.random = False
         self.ignored: set[Any] = set()
 

@@ -228,7 +228,7 @@ class PythonState:
             self.paths[id(table.get("_non_persistent_buffers_set"))] = route.path
         if isinstance(table, dict) and kind.__dictoffset__ and (table or not isinstance(value, dict)):
             place = self._add(places.in_dict(label, table, named=True), value, route)
-            place.table = table
+            place.table, place.module = table, value if isinstance(value, nn.Module) else None
             cached = [name for name in table if name in _DERIVED or (not users and "cache" in str(name))]
             self._caches.update(Entry(place, name) for name in (*cached, *_cached_properties(kind)))
         if slots := _slots(kind):

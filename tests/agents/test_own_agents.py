@@ -99,7 +99,7 @@ def test_the_guides_agent_passes_the_checks_and_trains(cli):
     ("setup", "line", "found", "absent"),
     [
         ("pass", "alpha = alpha * float(obs.mean() > -9)", ["mine.py:8: a host read"], ["resume"]),
-        ("self.calls = 0", "self.calls += 1; alpha = alpha * self.calls", ["Traced, it differs", "After a resume"], []),
+        ("self.calls = 0", "self.calls += 1; alpha = alpha * self.calls", ["self.calls is", "After a resume"], []),
         pytest.param(
             "self.register_buffer('n', torch.ones(()), False)",
             "alpha = alpha * self.n.add_(1)",
