@@ -23,7 +23,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 
-from noeira_cli.kernels.compiler import for_gpu
+from noeira_cli.kernels.compiler import with_inductor
 from noeira_cli.kernels.trace import Program
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -110,7 +110,7 @@ def build(program: Program, mode: str = "default") -> Build:
         mock.patch.object(StaticTritonCompileResult, "can_statically_launch", return_value=None),
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block") as tuning,
     ):
-        for_gpu(fake, mode)
+        with_inductor(fake, mode)
     return Build(sources[-1], binaries, tuning.called)
 
 

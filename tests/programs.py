@@ -1,4 +1,4 @@
-"""Programs for the CPU compiler's tests: every rule, and random chains of operations."""
+"""Programs for the compilers' tests: every rule, and random chains of operations."""
 
 import itertools
 import random
@@ -31,6 +31,18 @@ class Cases(nn.Module):
 
     def kept(self):
         return {text: self.get_buffer(f"result_{index}").clone() for index, text in enumerate(self.expressions)}
+
+
+def assert_follows_torch(cases, kernel, **tolerance):
+    torch.manual_seed(1)
+    cases()
+    expected = cases.kept()
+    for name, buffer in cases.named_buffers():
+        if name.startswith("result_"):
+            buffer.fill_(1)
+    torch.manual_seed(1)
+    kernel()
+    torch.testing.assert_close(cases.kept(), expected, equal_nan=True, **tolerance)
 
 
 def slope(function, x):
@@ -111,10 +123,10 @@ PRODUCT_SHAPES = [(1, 1, 2), (5, 3, 7), (8, 17, 16), (13, 40, 33), (70, 23, 64),
 PRODUCT_SHAPES += [(40, 2304, 64), (23, 256, 12), (192, 64, 128)]
 
 
-def products():
+def products(sizes=PRODUCT_SHAPES):
     """Every path through products.cpp: ragged edges, transposes, broadcasts, slices and parts."""
     tensors, expressions = {}, []
-    for (i, (m, k, n)), stack in itertools.product(enumerate(PRODUCT_SHAPES), ((), (2,))):
+    for (i, (m, k, n)), stack in itertools.product(enumerate(sizes), ((), (2,))):
         a, at, b, bt = (f"{name}{i}_{len(stack)}" for name in ("a", "at", "b", "bt"))
         shapes = {a: (m, k), at: (k, m), b: (k, n), bt: (n, k)}
         tensors |= {name: torch.randn(*stack, *shape) for name, shape in shapes.items()}
@@ -130,9 +142,9 @@ class RandomChain(nn.Module):
     Its values stay small whole numbers, so any order of summing is exact, and any difference is a fault.
     """
 
-    def __init__(self, seed, length=40):
+    def __init__(self, seed, length=40, sides=(96, 128, 130)):
         super().__init__()
-        self.seed, self.length, self.side = seed, length, random.Random(seed).choice([96, 128, 130])
+        self.seed, self.length, self.side = seed, length, random.Random(seed).choice(sides)
         generator = torch.Generator().manual_seed(seed)
         for index in range(4):
             self.register_buffer(f"m{index}", torch.randint(-3, 4, (self.side,) * 2, generator=generator).float())

@@ -1,4 +1,4 @@
-"""Compiles a traced program: with Inductor for a GPU, and with the `cpu` package for a CPU."""
+"""Finds the tools that compiling needs, and compiles a traced program with Inductor."""
 
 import functools
 import os
@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.trace import Program
 from noeira_cli.paths import cache_dir
 
@@ -71,17 +70,7 @@ def _options(mode: str) -> dict[str, Any]:
     return _OPTIONS | {key: value for key, value in list_mode_options(mode).items() if "cudagraphs" not in key}
 
 
-def compile_program(program: Program, mode: str = "default") -> Callable[[], Any]:
-    """Compile `program`, or load it from the cache. Its graph may be modified, so do not use it again.
-
-    `mode` is Inductor's, for a GPU. For a CPU, only `profiled` has an effect.
-    """
-    if not program.tensors[0].is_cpu:
-        return for_gpu(program, mode)
-    return CpuKernel(program, find_compiler() or "g++", profiled=mode == "profiled")
-
-
-def for_gpu(program: Program, mode: str = "default") -> Callable[[], Any]:
+def with_inductor(program: Program, mode: str = "default") -> Callable[[], Any]:
     """Compile to GPU functions launched from Python. That needs no CUDA toolkit, and a CUDA graph removes the overhead.
 
     Nothing here is particular to CUDA, so the tests also run it on CPU tensors.

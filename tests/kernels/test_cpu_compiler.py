@@ -9,17 +9,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from programs import LEFT_TO_TORCH, NATIVE, Cases, RandomChain, operands, products
+from programs import LEFT_TO_TORCH, NATIVE, Cases, RandomChain, assert_follows_torch, operands, products
 from support import ROOT, assert_same, make_collector, tiny
 from torch import nn
 
 from noeira_cli.hardware.threads import limited_to
 from noeira_cli.kernels.compiler import find_compiler
-from noeira_cli.kernels.cpu.lowering import decompositions, lower
-from noeira_cli.kernels.cpu.operations import HostCall
-from noeira_cli.kernels.cpu.schedule import schedule
+from noeira_cli.kernels.cpu.builder import CpuBuilder
 from noeira_cli.kernels.cpu.target import this_processor
-from noeira_cli.kernels.cpu.views import Storage, View
+from noeira_cli.kernels.plan.lowering import decompositions, lower
+from noeira_cli.kernels.plan.operations import HostCall
+from noeira_cli.kernels.plan.schedule import schedule
+from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.runner import in_turn, prepare
 from noeira_cli.kernels.trace import trace
 
@@ -33,18 +34,6 @@ def compiled(module, threads=3):
 
 def host_calls(steps):
     return [str(step.function) for step in steps if isinstance(step, HostCall)]
-
-
-def assert_follows_torch(cases, kernel, **tolerance):
-    torch.manual_seed(1)
-    cases()
-    expected = cases.kept()
-    for name, buffer in cases.named_buffers():
-        if name.startswith("result_"):
-            buffer.fill_(1)
-    torch.manual_seed(1)
-    kernel()
-    torch.testing.assert_close(cases.kept(), expected, equal_nan=True, **tolerance)
 
 
 @needs_compiler
@@ -180,8 +169,8 @@ def test_what_cannot_be_compiled_faithfully_is_refused(text):
     if "alias" in text:
         tensors["alias"] = torch.from_numpy(tensors["x"].numpy())
     cases = Cases([text], **tensors)
-    with pytest.raises(NotImplementedError, match=r"compiled for a CPU|share"):
-        lower(trace(cases, cases.forward), this_processor())
+    with pytest.raises(NotImplementedError, match=r"cannot be compiled|share"):
+        lower(trace(cases, cases.forward), CpuBuilder(this_processor()))
 
 
 @needs_compiler
@@ -255,7 +244,7 @@ def test_two_of_pythons_threads_can_run_kernels_at_once():
 
 def test_threads_meet_only_a_few_times_in_the_default_update():
     collector = make_collector(["replay.capacity=1000"])
-    steps = schedule(lower(trace(collector, collector.learner.update, decompositions()), this_processor()))
+    steps = schedule(lower(trace(collector, collector.learner.update, decompositions()), CpuBuilder(this_processor())))
     assert host_calls(steps) == ["aten.randint.default", "aten.randn.default", "aten.randn.default"]
     assert len(steps) <= 3 + 6
 
@@ -288,4 +277,4 @@ def test_views_with_one_period_never_share_an_element_between_parts(first, secon
 def test_a_module_with_no_work_compiles():
     module = nn.Module()
     module.register_buffer("x", torch.zeros(0))
-    assert lower(trace(module, lambda: module.x.add_(1)), this_processor()) == []
+    assert lower(trace(module, lambda: module.x.add_(1)), CpuBuilder(this_processor())) == []

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx.experimental import proxy_tensor
 
-from pretend_cuda import timeline
+from pretend_cuda import interpreter, timeline
 from pretend_cuda.graphs import GENERATOR, GRAPHS, Graph
 from pretend_cuda.memory import CUDA, label, memory_of, on_device, retarget, suspended, tensors_in
 from pretend_cuda.modes import Base, Execution, Placement
@@ -24,7 +24,7 @@ MEMORY = 80 << 30
 @functools.cache
 def install():
     """From now on, this thread has a GPU."""
-    for replace in (_cuda, _tensor_attributes, _autocast, _profiler, _tracing, _jax, _nccl):
+    for replace in (_cuda, _tensor_attributes, _autocast, _profiler, _tracing, _jax, _nccl, interpreter.install):
         replace()
     state.active = True
     Placement().__enter__()

@@ -23,7 +23,7 @@ from torch import nn
 
 from noeira_cli.hardware.transfers import Upload
 from noeira_cli.kernels import cache
-from noeira_cli.kernels.compiler import find_compiler, for_gpu
+from noeira_cli.kernels.compiler import find_compiler, with_inductor
 from noeira_cli.kernels.runner import prepare, warm_up
 from noeira_cli.kernels.trace import trace
 
@@ -74,7 +74,9 @@ def test_compiled_code_reads_tensors_that_were_uploaded_in_one_piece():
     upload, owner = Upload(values, torch.device("cpu")), nn.Module()
     for name, tensor in (upload.on_device | {"out": torch.zeros(3, 5)}).items():
         owner.register_buffer(name, tensor)
-    kernel = for_gpu(trace(owner, lambda: owner.out.copy_(owner.rows * owner.flags[:, None] + owner.reward[:, None])))
+    kernel = with_inductor(
+        trace(owner, lambda: owner.out.copy_(owner.rows * owner.flags[:, None] + owner.reward[:, None]))
+    )
     upload.send(values)
     kernel()
     torch.testing.assert_close(owner.out, values["rows"] * values["flags"][:, None] + values["reward"][:, None])
@@ -140,7 +142,7 @@ def test_the_step_of_a_users_mujoco_task_stays_eager():
 @pytest.mark.slow
 def test_the_gpus_way_of_compiling_follows_eager_and_still_sees_divergence():
     job = tiny(*custom("Explodes"))
-    compiled, eager = play(make_engine(job, way=lambda *kernel: for_gpu(trace(*kernel)))), play(make_engine(job))
+    compiled, eager = play(make_engine(job, way=lambda *kernel: with_inductor(trace(*kernel)))), play(make_engine(job))
     assert eager["env.totals"][-1] == 15
     torch.testing.assert_close(compiled, eager, atol=2e-4, rtol=2e-4)
 

@@ -1,14 +1,17 @@
-"""Collects a program's operations, and lays out its reductions and matrix products so that threads can share them."""
+"""Lays out a program's reductions and matrix products so that threads can share them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from noeira_cli.kernels.cpu.elementwise import literal
-from noeira_cli.kernels.cpu.operations import Call, Combine, Loop, Operation
 from noeira_cli.kernels.cpu.target import Target
-from noeira_cli.kernels.cpu.views import View
+from noeira_cli.kernels.plan.builder import Builder, identity
+from noeira_cli.kernels.plan.formulas import read
+from noeira_cli.kernels.plan.operations import Combine, Native
+from noeira_cli.kernels.plan.views import View
 
 PART_ROWS = 32
 """A sum over a batch is first taken over parts of this many rows, by whichever thread has them in its cache."""
@@ -20,55 +23,37 @@ _WORTH_PACKING_ROWS, _NEAR_ROWS = 128, 256
 """A matrix is read where it lies if few rows multiply it, or if its own rows are this few floats apart."""
 
 
-class Builder:
-    """Its methods append to `operations`."""
+@dataclass(eq=False)
+class Call(Native):
+    """A function of products.cpp, on each matrix of a stack. The views' first axes are two of the stack, then rows."""
+
+    function: Literal["multiply", "pack"]
+    out: View
+    matrices: tuple[View, ...]
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.matrices
+
+    def axes(self) -> list[int]:
+        return sorted((axis for axis in (2, 0, 1) if self.out.shape[axis] > 1), key=lambda axis: -self.out.shape[axis])
+
+    def nanoseconds(self) -> float:
+        if self.function == "pack":
+            return 0.3 * self.out.count
+        return 0.04 * math.prod(self.operands[0].shape) * max(self.out.shape[-1], 16)
+
+
+class CpuBuilder(Builder):
+    """It fixes the order of every sum, and packs weights for the processor's vectors."""
+
+    convolves = True
 
     def __init__(self, target: Target) -> None:
+        super().__init__()
         self.target = target
-        self.operations: list[Operation] = []
-        self._copies: dict[tuple[View, str], View] = {}
-        """Copies in another layout, by their source and that layout. Each serves until its source changes."""
-
-    def add(self, operation: Operation) -> None:
-        """Append an operation, and forget the copies of what it writes."""
-        self.operations.append(operation)
-        for written in (view for view, writes in operation.accesses() if writes):
-            self._copies = {key: copy for key, copy in self._copies.items() if not key[0].overlaps(written)}
-
-    def map(self, out: View, formula: str, *operands: View, combine: Combine | None = None) -> View:
-        """Set each element of `out` to the formula, with the operands broadcast to it. Returns `out`."""
-        if out.count:
-            whole = out.expanded(out.shape)
-            spread = tuple(self._unaliased(operand, whole).expanded(out.shape) for operand in operands)
-            self.add(Loop(whole, formula, spread, combine))
-        return out
-
-    def _unaliased(self, operand: View, out: View) -> View:
-        """The operand, or a copy of it if writing `out` could change an element before it is read."""
-        if any(view.overlaps(out) for view in operand.with_indices()) and operand.expanded(out.shape) != out:
-            return self.copy(View.temporary(operand.shape, operand.dtype), operand)
-        return operand
-
-    def copy(self, out: View, source: View) -> View:
-        """Copy, with broadcasting and conversion."""
-        return self.map(out, "{0}", source)
-
-    def contiguous(self, view: View) -> View:
-        """The view itself if it is contiguous, or else a copy that must only be read."""
-        copy = View.temporary(view.shape, view.dtype)
-        if view.strides == copy.strides and not view.lookups:
-            return view
-        if (view, "contiguous") not in self._copies:
-            self.copy(copy, view)
-            self._copies[view, "contiguous"] = copy
-        return self._copies[view, "contiguous"]
-
-    def fill(self, out: View, value: float) -> View:
-        """Set every element to one number."""
-        return self.map(out, literal(value, out.dtype))
 
     def reduce(self, combine: Combine, source: View, axes: Collection[int], out: View) -> View:
-        """Reduce `source` over `axes` into `out`, which has the size 1 there."""
         rows = max(axes, key=lambda axis: source.shape[axis] * (axis < len(source.shape) - 1), default=0)
         if axes and source.count >= _SMALL_SUM and (rows < len(source.shape) - 1 or out.count == 1):
             parts = _parts(source.shape[rows])
@@ -81,12 +66,11 @@ class Builder:
     def _accumulate(self, combine: Combine, source: View, out: View) -> View:
         if combine == "sum" and out.dtype == torch.float32 and source.count > _LONG_SUM * out.count:
             return self.copy(out, self._accumulate(combine, source, View.temporary(out.shape, torch.float64)))
-        self.fill(out, _identity(combine, out.dtype))
-        self.map(out.expanded(source.shape), "{0}", source, combine=combine)
+        self.fill(out, identity(combine, out.dtype))
+        self.map(out.expanded(source.shape), read(source), combine)
         return out
 
     def product(self, out: View, left: View, right: View) -> None:
-        """Multiply float32 matrices, or stacks of them."""
         out, left, right = (view.expanded((1, 1, *view.shape)[-3:]) for view in (out, left, right))
         stack, rows, columns = out.shape
         depth = left.shape[2]
@@ -123,14 +107,3 @@ class Builder:
 def _parts(rows: int) -> int:
     size = _LONG_PART_ROWS if rows >= _LONG_BATCH and rows % _LONG_PART_ROWS == 0 else PART_ROWS
     return rows // size if rows % size == 0 else 1
-
-
-def _identity(combine: Combine, dtype: torch.dtype) -> float:
-    if combine == "sum":
-        return 0
-    limits: Sequence[float]
-    if dtype == torch.bool:
-        limits = False, True
-    else:
-        limits = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return limits[combine == "min"]

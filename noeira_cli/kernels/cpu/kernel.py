@@ -10,15 +10,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from noeira_cli.kernels.cpu import libraries
-from noeira_cli.kernels.cpu.lowering import lower
-from noeira_cli.kernels.cpu.operations import Call, HostCall
-from noeira_cli.kernels.cpu.schedule import Group, Stage, schedule
+from noeira_cli.kernels.cpu.builder import Call, CpuBuilder
 from noeira_cli.kernels.cpu.source import Source
 from noeira_cli.kernels.cpu.target import this_processor
-from noeira_cli.kernels.cpu.views import View
+from noeira_cli.kernels.plan.crossing import checked_results, rehearse
+from noeira_cli.kernels.plan.lowering import lower
+from noeira_cli.kernels.plan.operations import HostCall
+from noeira_cli.kernels.plan.schedule import Group, Stage, schedule
+from noeira_cli.kernels.plan.views import View
 from noeira_cli.kernels.trace import Program
 
 BLOCK_ROWS = 64
@@ -44,7 +46,9 @@ class CpuKernel:
     def __init__(self, program: Program, compiler: str, profiled: bool = False) -> None:
         target = this_processor()
         self._runtime = libraries.build_runtime(compiler, target)
-        self.steps = schedule(lower(program, target))
+        operations = lower(program, CpuBuilder(target))
+        rehearse(operations)
+        self.steps = schedule(operations)
         self.source = Source(self.steps)
         self._library = libraries.build_kernel(self.source.text, compiler, target)
         self._threads, self._profiled = torch.get_num_threads(), profiled
@@ -124,12 +128,11 @@ class CpuKernel:
 
     def _host_call(self, call: HostCall) -> Callable[[], None]:
         function, places = self._bound(call)
+        place_of = dict(zip(call.results, places, strict=True))
 
         def run() -> None:
-            results = function()
-            for place, result in zip(places, [results] if isinstance(results, Tensor) else results or (), strict=False):
-                if place is not None and place.numel():
-                    place.copy_(result)
+            for view, result in checked_results(call, function()):
+                place_of[view].copy_(result)
 
         return run
 

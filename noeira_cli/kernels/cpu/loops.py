@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from noeira_cli.kernels.cpu.elementwise import C_TYPES, converted
-from noeira_cli.kernels.cpu.operations import Call, Loop, Native
-from noeira_cli.kernels.cpu.schedule import Group, conflicts
-from noeira_cli.kernels.cpu.views import POSITIONS, Storage, View
+from noeira_cli.kernels.cpu.builder import Call
+from noeira_cli.kernels.cpu.expressions import C_TYPES, converted, expression
+from noeira_cli.kernels.plan.operations import Loop, Native, conflicts
+from noeira_cli.kernels.plan.schedule import Group
+from noeira_cli.kernels.plan.views import POSITIONS, Storage, View
 
 _WORTH_VECTORS = 8
 _COMBINED = {"sum": "{} + {}", "max": "larger({}, {})", "min": "smaller({}, {})"}
@@ -46,13 +47,14 @@ def fuse(group: Group) -> list[Nest | Call]:
                         break
         if operation not in position:
             position[operation] = len(steps)
+            assert isinstance(operation, Loop | Call)
             steps.append(Nest(aligned[operation], [operation]) if isinstance(operation, Loop) else operation)
     return steps
 
 
 def _aligned(operation: Native, axis: int, units: int) -> tuple[Native, int | None]:
     """Give a loop an axis of the group's units, and none of size 1, so that loops over the same elements look alike."""
-    if isinstance(operation, Call):
+    if not isinstance(operation, Loop):
         return operation, None
     loop = operation.rearranged(lambda view: view.split(axis, units)) if units > 1 else operation
     kept = [index for index, size in enumerate(loop.out.shape) if size > 1]
@@ -126,7 +128,7 @@ class NestWriter:
 
     def _write(self, loop: Loop) -> None:
         out = loop.out
-        value = converted(loop.formula.format(*map(self._value, loop.operands)), out.dtype)
+        value = expression(loop.formula, self._value)
         if loop.combine is None and not out.lookups:
             self._values[out] = self._define(out.dtype, value)
         elif loop.combine is None:

@@ -1,20 +1,19 @@
-"""Gives each temporary its place in memory, and writes a scheduled program as C++: one function for each group."""
+"""Writes a scheduled program as C++: one function for each group."""
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from noeira_cli.kernels.cpu.elementwise import C_TYPES
+from noeira_cli.kernels.cpu.builder import Call
+from noeira_cli.kernels.cpu.expressions import C_TYPES
 from noeira_cli.kernels.cpu.loops import Nest, NestWriter, fuse
-from noeira_cli.kernels.cpu.operations import Call, HostCall, Operation
-from noeira_cli.kernels.cpu.schedule import Group, Stage
-from noeira_cli.kernels.cpu.views import POSITIONS, Storage, View
+from noeira_cli.kernels.plan.memory import place, temporaries
+from noeira_cli.kernels.plan.operations import HostCall
+from noeira_cli.kernels.plan.schedule import Group, Stage
+from noeira_cli.kernels.plan.views import Storage, View
 
 _HEADERS = [Path(__file__).with_name(name) for name in ("maths.h", "products.h")]
 _FUNCTIONS = {"pack": "((Pack*)table[2])", "multiply": "((Multiply*)table[3])"}
-_LINE, _GAP = 64, 320
-"""The gap keeps arrays whose size is a power of two from competing for the same sets of the cache."""
 
 
 class Source:
@@ -31,14 +30,14 @@ class Source:
         users: Counter[Storage] = Counter()
         for step in steps:
             for user in step if isinstance(step, list) else [step]:
-                users.update(_temporaries(user.axes if isinstance(user, Group) else [user]))
+                users.update(temporaries(user.axes if isinstance(user, Group) else [user]))
         self._shifts = {group: _private(group, users) for group in self.groups}
         private = {storage for shifts in self._shifts.values() for storage in shifts}
         uses = [
-            _temporaries([op for group in step for op in group.axes] if isinstance(step, list) else [step])
+            temporaries([op for group in step for op in group.axes] if isinstance(step, list) else [step])
             for step in steps
         ]
-        self.offsets, self.shared_bytes = _place([[each for each in used if each not in private] for used in uses])
+        self.offsets, self.shared_bytes = place([[each for each in used if each not in private] for used in uses])
         self.scratch_bytes = 0
         self._nests: dict[str, str] = {}
         functions = [self._group(index, group, work[group]) for index, group in enumerate(self.groups)]
@@ -57,7 +56,7 @@ class Source:
             if loop.out.storage in shifts and uses[loop.out.storage] == 1 and not (loop.combine or loop.out.lookups)
         }
         stored = shifts.keys() - unstored
-        offsets, size = _place([[view.storage for view in step if view.storage in stored] for step in views])
+        offsets, size = place([[view.storage for view in step if view.storage in stored] for step in views])
         self.scratch_bytes = max(self.scratch_bytes, size)
 
         def pointer(view: View) -> str:
@@ -83,38 +82,15 @@ class Source:
         return head + " {\n" + "\n".join(lines) + "\n}\n"
 
 
-def _temporaries(operations: Iterable[Operation]) -> list[Storage]:
-    storages = (view.storage for operation in operations for view, _ in operation.accesses())
-    return list(dict.fromkeys(each for each in storages if each.tensor is None and each is not POSITIONS))
-
-
 def _private(group: Group, users: Counter[Storage]) -> dict[Storage, int]:
     """The temporaries that no other group uses and no two threads share, each with the bytes of one unit's rows."""
-    periods: dict[Storage, set[int | None]] = {each: set() for each in _temporaries(group.axes) if users[each] == 1}
+    periods: dict[Storage, set[int | None]] = {each: set() for each in temporaries(group.axes) if users[each] == 1}
     for operation, axis in group.axes.items():
         for view, _ in operation.accesses():
             if view.storage in periods:
                 periods[view.storage].add(view.period(axis) if group.units > 1 else 0)
     agreed = {storage: found.pop() for storage, found in periods.items() if len(found) == 1}
     return {storage: period // group.units for storage, period in agreed.items() if period is not None}
-
-
-def _place(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], int]:
-    """Return an offset for each storage, and the bytes of all. One reuses the place of an equal one that is done."""
-    last_use = {storage: time for time, used in enumerate(uses) for storage in used}
-    free: dict[int, list[int]] = defaultdict(list)
-    offsets: dict[Storage, int] = {}
-    end = 0
-    for time, used in enumerate(uses):
-        for storage in itertools.filterfalse(offsets.__contains__, used):
-            if not free[storage.bytes]:
-                free[storage.bytes].append(end)
-                end += -(-storage.bytes // _LINE) * _LINE + _GAP
-            offsets[storage] = free[storage.bytes].pop()
-        for storage in dict.fromkeys(used):
-            if last_use[storage] == time:
-                free[storage.bytes].append(offsets[storage])
-    return offsets, end
 
 
 def _call(call: Call, pointers: list[str], cut: int | None, units: int) -> str:

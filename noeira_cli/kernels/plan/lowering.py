@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from noeira_cli.kernels.cpu.builder import Builder
-from noeira_cli.kernels.cpu.elementwise import C_TYPES, FORMULAS, UnsupportedError
-from noeira_cli.kernels.cpu.operations import HostCall, Operation
-from noeira_cli.kernels.cpu.rules import RULES, elementwise, with_bfloat16
-from noeira_cli.kernels.cpu.target import Target
-from noeira_cli.kernels.cpu.views import Storage, View
+from noeira_cli.kernels.plan.builder import Builder
+from noeira_cli.kernels.plan.elementwise import FORMULAS
+from noeira_cli.kernels.plan.formulas import DTYPES, UnsupportedError
+from noeira_cli.kernels.plan.operations import HostCall, Operation, leaves, without_dead
+from noeira_cli.kernels.plan.rules import RULES, elementwise, with_bfloat16
+from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.trace import Program
 
 _DECOMPOSED = """
@@ -39,24 +39,18 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()]))
 
 
-def lower(program: Program, target: Target) -> list[Operation]:
+def lower(program: Program, builder: Builder) -> list[Operation]:
     """Return the program's operations in order, without those whose results are never used."""
     _refuse_hidden_aliases(program.tensors)
-    lowering = _Lowering(program, Builder(target))
+    lowering = _Lowering(program, builder)
     for node in program.graph.graph.nodes:
         lowering.visit(node)
-    needed, kept = set[Storage](), []
-    for operation in reversed(lowering.builder.operations):
-        written = (view.storage for view, writes in operation.accesses() if writes)
-        if isinstance(operation, HostCall) or any(each.tensor is not None or each in needed for each in written):
-            needed.update(view.storage for view, _ in operation.accesses())
-            kept.append(operation)
-    return kept[::-1]
+    return without_dead(builder.operations)
 
 
 def _refuse_hidden_aliases(tensors: Sequence[Tensor]) -> None:
     """Tensors that were made from one NumPy array have different storages, so their conflicts would be missed."""
-    borrowed = [tensor.detach() for tensor in tensors if not tensor.untyped_storage().resizable()]
+    borrowed = [tensor.detach() for tensor in tensors if tensor.is_cpu and not tensor.untyped_storage().resizable()]
     for a, b in itertools.combinations(borrowed, 2):
         if a.untyped_storage()._cdata != b.untyped_storage()._cdata and np.shares_memory(a.numpy(), b.numpy()):
             raise NotImplementedError("Two of its buffers share one NumPy array's memory.")
@@ -89,7 +83,7 @@ class _Lowering:
             if node.target is operator.getitem:
                 self._values[node] = arguments[0][arguments[1]]
             elif isinstance(node.target, torch._ops.HigherOrderOperator):
-                raise NotImplementedError(f"The control flow of torch.{node.target} cannot be compiled for a CPU.")
+                raise NotImplementedError(f"The control flow of torch.{node.target} cannot be compiled.")
             elif not isinstance(node.target, torch._ops.OpOverload):
                 self._opaque(node.target, arguments)
             else:
@@ -110,7 +104,7 @@ class _Lowering:
         if not isinstance(fake, Tensor):
             return fake
         if fake.is_conj() or fake.is_neg() or fake.layout != torch.strided:
-            raise NotImplementedError("Sparse tensors and lazy conjugates cannot be compiled for a CPU.")
+            raise NotImplementedError("Sparse tensors and lazy conjugates cannot be compiled.")
         memory = fake.untyped_storage()
         return View.of(fake, self._storages.setdefault(memory._cdata, Storage(memory.nbytes())))
 
@@ -125,7 +119,7 @@ class _Lowering:
         try:
             self._natively(function, ordered, result)
         except UnsupportedError:
-            del self.builder.operations[before:]
+            self.builder.undo(before)
             self._on_host(function, arguments, keywords, ordered, result)
         return result
 
@@ -135,7 +129,7 @@ class _Lowering:
             name = "clone"
         elif namespace != "aten" or any(each.is_out for each in function._schema.arguments):
             raise UnsupportedError
-        if any(view.dtype not in C_TYPES for view in _views((arguments, result))):
+        if any(view.dtype not in DTYPES for view in _views((arguments, result))):
             return with_bfloat16(self.builder, name, result, arguments)
         in_place, name = function._schema.is_mutable, name.removesuffix("_")
         if name.startswith("_foreach_"):
@@ -157,7 +151,7 @@ class _Lowering:
             for view in _views(value)
         ]
         given = {view.storage for view, _ in touched}
-        results = [each if isinstance(each, View) and each.storage not in given else None for each in _flat(result)]
+        results = [each if isinstance(each, View) and each.storage not in given else None for each in leaves(result)]
         touched += [(view, True) for view in _views(result)]  # an `out` argument may have been resized
         draws = torch.Tag.nondeterministic_seeded in function.tags
         touched.append((self._draws if draws else self._calls, True))
@@ -187,9 +181,5 @@ def _in_schema_order(schema: Any, arguments: Sequence[Any], keywords: dict[str, 
     return [*arguments, *(keywords.get(parameter.name, parameter.default_value) for parameter in rest)]
 
 
-def _flat(value: Any) -> list[Any]:
-    return [leaf for each in value for leaf in _flat(each)] if isinstance(value, list | tuple) else [value]
-
-
 def _views(value: Any) -> list[View]:
-    return [each for each in _flat(value) if isinstance(each, View)]
+    return [each for each in leaves(value) if isinstance(each, View)]

@@ -1,7 +1,7 @@
 """Where a tensor's elements lie in memory. Every shape and stride is known when a kernel is compiled."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -134,3 +134,37 @@ class View:
         others = (pair for index, pair in enumerate(zip(self.shape, self.strides, strict=True)) if index != axis)
         reach = self.offset % period + sum((size - 1) * (step % period) for size, step in others)
         return period * self.dtype.itemsize if reach < stride else None
+
+    def walked(self) -> dict[tuple[int, int], int]:
+        """The axes along which its position changes, by their size and stride."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return {(size, stride): axis for axis, (size, stride) in enumerate(axes) if size > 1 and stride}
+
+    def elements(self) -> Hashable | None:
+        """What is equal for two views of the same elements, whatever their order of axes and their broadcasting.
+
+        None if it looks up indices, or has two axes that cannot be told apart.
+        """
+        walked = self.walked()
+        moving = sum(size > 1 and stride != 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        if self.lookups or len(walked) < moving:
+            return None
+        return self.storage, self.dtype, self.offset, frozenset(walked)
+
+    def shared_axes(self, other: "View") -> dict[int, int]:
+        """Its axes that the other has too: an element that is in both views has one index along such a pair.
+
+        One of the two must hold no element twice, as a view that is written does not.
+        """
+        if self.elements() is not None and self.elements() == other.elements():
+            theirs = other.walked()
+            return {axis: theirs[key] for key, axis in self.walked().items()}
+        own, periods = self._periods(), other._periods()
+        return {axis: periods[key] for key, axis in own.items() if key in periods}
+
+    def _periods(self) -> dict[tuple[int, int], int]:
+        """Its axes, by their size and `period`. A lookup counts as an axis that may have any index."""
+        sizes, strides = ([getattr(each, name) for each in self.lookups] for name in ("size", "stride"))
+        whole = replace(self, shape=(*self.shape, *sizes), strides=(*self.strides, *strides), lookups=())
+        periods = ((size, whole.period(axis), axis) for (size, _), axis in self.walked().items())
+        return {(size, period): axis for size, period, axis in periods if period is not None}

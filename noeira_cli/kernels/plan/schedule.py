@@ -1,4 +1,4 @@
-"""Deals operations into stages. Threads meet only between stages.
+"""Deals operations into stages for a CPU. Threads meet only between stages.
 
 Within a stage, operations that depend on each other form a group. If each needs only the same rows of the others, the
 group is cut into blocks of rows, and one thread takes a block through all of it while it is in that thread's cache.
@@ -7,25 +7,15 @@ An operation goes in the first stage that allows this. Then a group moves to the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from noeira_cli.kernels.cpu.operations import HostCall, Native, Operation
-from noeira_cli.kernels.cpu.views import Storage, View
+from noeira_cli.kernels.plan.operations import Conflict, HostCall, Native, Operation, conflicts
 
 MIN_UNITS = 8
 """Joining a group must leave it in at least this many parts, so that as many threads can share it."""
 _SMALL_OPERATION, _SMALL_GROUP = 2_000, 10_000
 """In nanoseconds. Work this small is done by one thread, if that saves a stage."""
-
-
-class Conflict(NamedTuple):
-    """Two operations touch the same memory, and at least one writes it. So they must keep their order."""
-
-    own: View
-    other: Operation
-    theirs: View
 
 
 @dataclass(eq=False)
@@ -62,24 +52,6 @@ def schedule(operations: Sequence[Operation]) -> list[Stage | HostCall]:
     for level, stage in stages.items():
         ordered[level].append(stage)
     return [step for level in sorted(ordered) for step in ordered[level]]
-
-
-def conflicts(operations: Iterable[Operation]) -> dict[Operation, list[Conflict]]:
-    """Each operation's conflicts with those before it."""
-    reads: dict[Storage, list[tuple[Operation, View]]] = defaultdict(list)
-    writes: dict[Storage, list[tuple[Operation, View]]] = defaultdict(list)
-    found = {}
-    for operation in operations:
-        accesses = list(operation.accesses())
-        found[operation] = [
-            Conflict(view, other, theirs)
-            for view, writing in accesses
-            for other, theirs in writes[view.storage] + (reads[view.storage] if writing else [])
-            if view.overlaps(theirs)
-        ]
-        for view, writing in accesses:
-            (writes if writing else reads)[view.storage].append((operation, view))
-    return found
 
 
 class _Scheduler:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.cpu.builder import Builder
-from noeira_cli.kernels.cpu.elementwise import UnsupportedError
-from noeira_cli.kernels.cpu.views import View
+from noeira_cli.kernels.plan.builder import Builder
+from noeira_cli.kernels.plan.formulas import UnsupportedError, read
+from noeira_cli.kernels.plan.views import View
 
 MOST_PATCH_VALUES = 16_384
 """For one image."""
@@ -23,19 +23,23 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 def convolution(builder: Builder, out: View, image: View, weight: View, bias: View | None, *settings: Any) -> None:
     """`aten.convolution`."""
+    if not builder.convolves:
+        raise UnsupportedError
     patches = _matrix(builder, _windows(image, weight, out, *settings))
     rows = View.temporary(out.taking(_CHANNELS_LAST).shape, out.dtype)
     builder.product(_flat(rows, 3), patches, _matrix(builder, weight.taking(_CHANNELS_LAST), 1).taking((1, 0)))
     if bias is None:
         builder.copy(out.taking(_CHANNELS_LAST), rows)
     else:
-        builder.map(out.taking(_CHANNELS_LAST), "{0} + {1}", rows, bias)
+        builder.map(out.taking(_CHANNELS_LAST), read(rows) + read(bias))
 
 
 def convolution_backward(
     builder: Builder, outs: Sequence[Any], gradient: View, image: View, weight: View, _: Any, *settings: Any
 ) -> None:
     """`aten.convolution_backward`: the gradients of the image, the weight and the bias, where they are wanted."""
+    if not builder.convolves:
+        raise UnsupportedError
     *geometry, (of_image, of_weight, of_bias) = settings
     windows, kernels = _windows(image, weight, gradient, *geometry), weight.taking(_CHANNELS_LAST)
     rows = _matrix(builder, gradient.taking(_CHANNELS_LAST))
@@ -45,7 +49,7 @@ def convolution_backward(
         builder.fill(outs[0], 0)
         for row, column in itertools.product(*map(range, weight.shape[2:])):  # windows overlap, but not at one tap
             place, values = (view.narrowed(3, row, 1).narrowed(4, column, 1) for view in (places, patches))
-            builder.map(place, "{0} + {1}", place, values)
+            builder.map(place, read(place) + read(values))
     if of_weight:
         wanted = outs[1].taking((2, 3, 1, 0))
         total = View.temporary(wanted.shape, weight.dtype)

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.cpu.builder import Builder
-from noeira_cli.kernels.cpu.convolutions import convolution, convolution_backward
-from noeira_cli.kernels.cpu.elementwise import FORMULAS, PREDICATES, UnsupportedError, converted, literal
-from noeira_cli.kernels.cpu.operations import Combine
-from noeira_cli.kernels.cpu.views import Lookup, View
+from noeira_cli.kernels.plan.builder import Builder
+from noeira_cli.kernels.plan.convolutions import convolution, convolution_backward
+from noeira_cli.kernels.plan.elementwise import FORMULAS, PREDICATES
+from noeira_cli.kernels.plan.formulas import Apply, Formula, Number, UnsupportedError, apply, read, where
+from noeira_cli.kernels.plan.operations import Combine
+from noeira_cli.kernels.plan.views import Lookup, View
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -39,15 +40,13 @@ def elementwise(builder: Builder, name: str, out: View, arguments: Sequence[Any]
     if name not in FORMULAS or (name == "round" and len(arguments) > 1):
         raise UnsupportedError
     dtype = _promoted(arguments) if name in PREDICATES or (in_place and name != "masked_fill") else out.dtype
-    operands: list[View] = []
 
-    def text(argument: Any) -> Any:
+    def converted(argument: Any) -> Any:
         if isinstance(argument, View):
-            operands.append(argument)
-            return converted(f"{{{len(operands) - 1}}}", dtype)
-        return literal(argument, dtype) if isinstance(argument, int | float) else argument
+            return read(argument).to(dtype)
+        return Number(argument, dtype) if isinstance(argument, int | float) else argument
 
-    builder.map(out, converted(FORMULAS[name](*map(text, arguments)), dtype), *operands)
+    builder.map(out, FORMULAS[name](*map(converted, arguments)).to(dtype))
 
 
 def _promoted(arguments: Sequence[Any]) -> torch.dtype:
@@ -66,12 +65,17 @@ def with_bfloat16(builder: Builder, name: str, out: View, arguments: Sequence[An
     adds = name == "add" and sum(bool(view.shape) for view in operands) == 2 and arguments[2] == 1
     if not (adds or name == "_to_copy") or {view.dtype for view in (out, *operands)} - {torch.float32, torch.bfloat16}:
         raise UnsupportedError
-    terms = (
-        f"from_bfloat16({{{n}}})" if view.dtype == torch.bfloat16 else f"{{{n}}}" for n, view in enumerate(operands)
-    )
-    formula = ("to_bfloat16({})" if out.dtype == torch.bfloat16 else "{}").format(" + ".join(terms))
-    bits = [replace(view, dtype=torch.int16) if view.dtype == torch.bfloat16 else view for view in (out, *operands)]
-    builder.map(bits[0], formula, *bits[1:])
+
+    def widened(view: View) -> Formula:
+        if view.dtype == torch.float32:
+            return read(view)
+        return Apply("from_bfloat16", (read(replace(view, dtype=torch.int16)),), torch.float32)
+
+    total = widened(operands[0]) + widened(operands[1]) if adds else widened(operands[0])
+    if out.dtype == torch.float32:
+        builder.map(out, total)
+    else:
+        builder.map(replace(out, dtype=torch.int16), Apply("to_bfloat16", (total,), torch.int16))
 
 
 @_rule("clone", "_to_copy", "lift_fresh_copy")
@@ -100,7 +104,7 @@ def _arange(builder: Builder, out: View, *arguments: Any) -> None:
     numbers = arguments[:-4]  # the others are the dtype, layout, device and pinning
     start, step = numbers[0] if len(numbers) > 1 else 0, numbers[2] if len(numbers) > 2 else 1
     wide = torch.float64 if out.dtype.is_floating_point else torch.int64
-    builder.map(out, f"{literal(start, wide)} + {literal(step, wide)} * {{0}}", View.counting(out.shape, 0))
+    builder.map(out, Number(start, wide) + Number(step, wide) * read(View.counting(out.shape, 0)))
 
 
 @_rule("flip")
@@ -189,17 +193,17 @@ RULES["all"] = functools.partial(_any, combine="min")
 @_rule("mean")
 def _mean(builder: Builder, out: View, source: View, dims: Any = None, *_: Any) -> None:
     _reduce("sum", builder, out, source, dims)
-    builder.map(out, f"{{0}} / {literal(source.count // max(out.count, 1), out.dtype)}", out)
+    builder.map(out, read(out) / (source.count // max(out.count, 1)))
 
 
 @_rule("linalg_vector_norm")
 def _norm(builder: Builder, out: View, source: View, order: float, dims: Dims, *_: Any) -> None:
     if order != 2:
         raise UnsupportedError
-    value = converted("{0}", out.dtype)
-    squares = builder.map(View.temporary(source.shape, out.dtype), f"{value} * {value}", source)
+    value = read(source).to(out.dtype)
+    squares = builder.map(View.temporary(source.shape, out.dtype), value * value)
     _reduce("sum", builder, out, squares, dims)
-    builder.map(out, "sqrt({0})", out)
+    builder.map(out, apply("sqrt", read(out)))
 
 
 @_rule("native_layer_norm")
@@ -214,13 +218,14 @@ def _layer_norm(
 ) -> None:
     (out, mean, reciprocal), dims = outs, range(-len(shape), 0)
     _mean(builder, mean, x, dims)
-    squares = builder.map(View.temporary(x.shape, x.dtype), "({0} - {1}) * ({0} - {1})", x, mean)
+    centred = read(x) - read(mean)
+    squares = builder.map(View.temporary(x.shape, x.dtype), centred * centred)
     _mean(builder, reciprocal, squares, dims)
-    builder.map(reciprocal, f"1 / sqrt({{0}} + {literal(eps, x.dtype)})", reciprocal)
-    builder.map(out, "({0} - {1}) * {2}", x, mean, reciprocal)
-    for formula, parameter in (("{0} * {1}", scale), ("{0} + {1}", shift)):
+    builder.map(reciprocal, 1 / apply("sqrt", read(reciprocal) + eps))
+    builder.map(out, centred * read(reciprocal))
+    for symbol, parameter in (("*", scale), ("+", shift)):
         if parameter is not None:
-            builder.map(out, formula, out, parameter)
+            builder.map(out, apply(symbol, read(out), read(parameter)))
 
 
 def _position_of(combine: Combine, builder: Builder, out: View, source: View, dim: int | None, _: bool) -> None:
@@ -229,10 +234,9 @@ def _position_of(combine: Combine, builder: Builder, out: View, source: View, di
         raise UnsupportedError
     out, (axis,) = _reduction(out, source, dim)
     best = builder.reduce(combine, source, [axis], View.temporary(out.shape, source.dtype))
-    formula = f"({{0}} == {{1}}) | ({{0}} != {{0}}) ? {{2}} : {source.shape[axis]}"
-    found = builder.map(
-        View.temporary(source.shape, torch.int32), formula, source, best, View.counting(source.shape, axis)
-    )
+    value, position = read(source), read(View.counting(source.shape, axis))
+    formula = where(value.equals(read(best)) | value.differs(value), position, source.shape[axis])
+    found = builder.map(View.temporary(source.shape, torch.int32), formula)
     builder.copy(out, builder.reduce("min", found, [axis], View.temporary(out.shape, torch.int32)))
 
 
@@ -300,7 +304,7 @@ def _write(builder: Builder, out: View, source: View, places: View, values: View
     if len(values.shape) > len(places.shape) or any(each.indices.overlaps(out) for each in places.lookups):
         raise UnsupportedError
     _clone(builder, out, source)
-    builder.map(places, "{0}", values, combine="sum" if adds else None)
+    builder.scatter(places, values, adds)
 
 
 @_rule("index_put")

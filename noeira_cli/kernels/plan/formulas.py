@@ -1,0 +1,129 @@
+"""The value of one element, as a typed expression tree. Each back end has a printer for it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from noeira_cli.kernels.plan.views import View
+
+DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+"""Those that a formula can compute in."""
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+INFIX = ("+", "-", "*", "/", "&", "|", "^", *COMPARISONS)
+
+
+class UnsupportedError(Exception):
+    """No code is generated for this use of an operator, so torch runs it."""
+
+
+def _infix(symbol: str, reflected: bool = False) -> Callable[["Formula", "Formula | float"], "Formula"]:
+    return lambda own, other: apply(symbol, other, own) if reflected else apply(symbol, own, other)
+
+
+class Formula:
+    """Python's operators build larger ones. `==` and `!=` are `equals` and `differs`, so that it can be a key."""
+
+    dtype: torch.dtype
+
+    __add__, __sub__, __mul__, __truediv__ = _infix("+"), _infix("-"), _infix("*"), _infix("/")
+    __radd__, __rsub__ = _infix("+", reflected=True), _infix("-", reflected=True)
+    __rmul__, __rtruediv__ = _infix("*", reflected=True), _infix("/", reflected=True)
+    __and__, __or__, __xor__ = _infix("&"), _infix("|"), _infix("^")
+    __lt__, __le__, __gt__, __ge__ = _infix("<"), _infix("<="), _infix(">"), _infix(">=")
+    equals, differs = _infix("=="), _infix("!=")
+
+    def __neg__(self) -> "Formula":
+        return apply("negate", self)
+
+    def to(self, dtype: torch.dtype) -> "Formula":
+        """Convert, as torch does: any value but 0 is true."""
+        return self if dtype == self.dtype != torch.bool else Apply("convert", (self,), dtype)
+
+    def nodes(self) -> Iterator["Formula"]:
+        """Yield each of its parts once, from left to right."""
+        seen, stack = set(), [self]
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                yield node
+                stack += reversed(node.arguments) if isinstance(node, Apply) else ()
+
+    def views(self) -> tuple[View, ...]:
+        """The views that it reads, once each."""
+        return tuple(dict.fromkeys(node.view for node in self.nodes() if isinstance(node, Read)))
+
+    def substituted(self, change: Callable[[View], "View | Formula"]) -> "Formula":
+        """The same formula, with each view that it reads replaced."""
+        changed = functools.cache(lambda view: read(change(view)))
+
+        @functools.cache
+        def visit(node: Formula) -> Formula:
+            if isinstance(node, Apply):
+                return Apply(node.function, tuple(map(visit, node.arguments)), node.dtype)
+            return changed(node.view) if isinstance(node, Read) else node
+
+        return visit(self)
+
+
+@dataclass(eq=False)
+class Read(Formula):
+    """An element of a view."""
+
+    view: View
+
+    def __post_init__(self) -> None:
+        self.dtype = self.view.dtype
+
+
+@dataclass(eq=False)
+class Number(Formula):
+    """A constant. It raises UnsupportedError if the dtype cannot hold it."""
+
+    value: float
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if self.dtype == torch.bool:
+            self.value = int(bool(self.value))
+        elif self.dtype.is_floating_point:
+            self.value = float(self.value)
+        elif torch.iinfo(self.dtype).min <= self.value <= torch.iinfo(self.dtype).max:
+            self.value = int(self.value)
+        else:
+            raise UnsupportedError
+
+
+@dataclass(eq=False)
+class Apply(Formula):
+    """One of `INFIX`, `convert`, `where`, `negate`, `invert`, or a function that every back end defines."""
+
+    function: str
+    arguments: tuple[Formula, ...]
+    dtype: torch.dtype
+
+
+def read(source: View | Formula) -> Formula:
+    """The formula for a view's elements."""
+    return Read(source) if isinstance(source, View) else source
+
+
+def apply(function: str, *arguments: Formula | float) -> Formula:
+    """Apply a function in the widest dtype of its arguments. A plain number takes that dtype."""
+    alike = _promoted(arguments)
+    return Apply(function, alike, torch.bool if function in COMPARISONS else alike[0].dtype)
+
+
+def where(condition: Formula, chosen: Formula | float, otherwise: Formula | float) -> Formula:
+    """One of two values. Both may be computed."""
+    alike = _promoted((chosen, otherwise))
+    return Apply(
+        "where", (condition if condition.dtype == torch.bool else condition.differs(0), *alike), alike[0].dtype
+    )
+
+
+def _promoted(arguments: tuple[Formula | float, ...]) -> tuple[Formula, ...]:
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in arguments if isinstance(each, Formula)))
+    typed = (each if isinstance(each, Formula) else Number(each, dtype) for each in arguments)
+    return tuple(each if each.dtype == dtype else each.to(dtype) for each in typed)
