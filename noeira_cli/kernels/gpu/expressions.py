@@ -104,20 +104,13 @@ class Code:
 
 def _form(node: Apply) -> str:
     function, dtype = node.function, node.arguments[0].dtype
+    if function == "convert" and dtype == node.dtype:
+        return "{}"
     if function == "convert":
-        return (
-            "{}"
-            if dtype == node.dtype
-            else "{} != 0"
-            if node.dtype == torch.bool
-            else f"{{}}.to({type_name(node.dtype)})"
-        )
-    if dtype == torch.bool and function in _BOOLEAN_FORMS:
-        return _BOOLEAN_FORMS[function]
-    own = _FLOAT32_FORMS if dtype == torch.float32 else {} if dtype.is_floating_point else _INTEGER_FORMS
-    return (
-        own.get(function) or _FORMS.get(function) or f"libdevice.{function}({', '.join(['{}'] * len(node.arguments))})"
-    )
+        return "{} != 0" if node.dtype == torch.bool else f"{{}}.to({type_name(node.dtype)})"
+    own = {torch.float32: _FLOAT32_FORMS, torch.float64: {}, torch.bool: _BOOLEAN_FORMS}.get(dtype, _INTEGER_FORMS)
+    in_libdevice = f"libdevice.{function}({', '.join(['{}'] * len(node.arguments))})"
+    return (_FORMS | own).get(function, in_libdevice)
 
 
 # The functions that Triton and libdevice lack, in terms of those that they have.
