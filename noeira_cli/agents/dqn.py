@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
+from noeira_cli.agents.exploration import Exploration
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import without_illegal
@@ -37,6 +38,8 @@ class Argmax(nn.Module):
     strides: Tensor
     mask_columns: Tensor
     """For each combination, the column of each of its choices in a mask."""
+    fallback: Tensor
+    """A dimension with no legal choice takes its first, which this ranks between legal and illegal."""
 
     def __init__(self, values: nn.Module, choices: tuple[int, ...], masked: bool = False) -> None:
         super().__init__()
@@ -49,6 +52,8 @@ class Argmax(nn.Module):
                 *itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(choices)]))
             )
             self.register_buffer("mask_columns", torch.tensor(list(columns)), persistent=False)
+            firsts = torch.tensor([0, *itertools.accumulate(choices)][:-1])
+            self.register_buffer("fallback", 0.5 * (self.mask_columns == firsts), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.choices(self.best(self.values(obs), obs))
@@ -56,7 +61,8 @@ class Argmax(nn.Module):
     def best(self, scores: Tensor, obs: Tensor) -> Tensor:
         """Return the legal combination with the highest score, [B, 1]."""
         if self.masked:
-            scores = without_illegal(scores, obs[:, self.mask_columns].amin(2))
+            legal = obs[:, self.mask_columns].float().maximum(self.fallback).sum(2)
+            scores = without_illegal(scores, legal == legal.amax(1, keepdim=True))
         return scores.argmax(dim=-1, keepdim=True)
 
     def choices(self, combination: Tensor) -> Tensor:
@@ -98,7 +104,7 @@ class DQN(OffPolicyAgent):
             )
         self.gamma, self.batch_size, self.double_q = gamma, batch_size, double
         self.target_every, self.max_grad_norm = target_every, max_grad_norm
-        self.lr, self.epsilon = Schedule(critic_lr), Schedule(epsilon)
+        self.lr, self.epsilon = Schedule(critic_lr), Exploration(epsilon, "epsilon")
         cnn, inputs = networks.cnn, problem.observation_size
         values = networks.critic(inputs if cnn is None else cnn.outputs(inputs), self.count + dueling)
         values = values if cnn is None else nn.Sequential(cnn, values)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
 from noeira_cli.agents.critics import q_values, regression
+from noeira_cli.agents.exploration import Exploration
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
@@ -37,7 +38,8 @@ class TD3(OffPolicyAgent):
     ) -> None:
         super().__init__(problem, networks)
         self.actor_lr, self.critic_lr = Schedule(actor_lr), Schedule(critic_lr)
-        self.exploration_noise, self.target_noise = Schedule(exploration_noise), Schedule(target_noise)
+        self.exploration_noise = Exploration(exploration_noise, "exploration_noise")
+        self.target_noise = Schedule(target_noise)
         self.gamma, self.tau, self.batch_size, self.actor_delay = gamma, tau, batch_size, actor_delay
         self.target_noise_clip = target_noise_clip
 

@@ -74,7 +74,7 @@ def evaluation_workers(
         count, registration = count if forgets else 1, gymnasium.registry.get(str(config["env"].get("id")))
         recipe = _Recipe(config, env.masked, registration, torch.get_num_threads(), max(1, free // count))
         try:
-            workers = EvaluationWorkers(__name__, recipe, count)
+            workers = EvaluationWorkers(__name__, recipe, count, engine.settings.max_minutes)
         except Unavailable as cause:
             reason = str(cause)
     if workers is None:

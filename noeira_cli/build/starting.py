@@ -18,6 +18,8 @@ from noeira_cli.training.learners.team import TeamLearner
 from noeira_cli.yaml_files import flatten
 
 _LISTED = 6
+_ADDED_LATER = (".pixel_scales", ".steps_explored")
+"""Buffers that older checkpoints lack."""
 
 
 def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str], None]) -> LoadedCheckpoint | None:
@@ -55,7 +57,7 @@ def _load(
     def shape(state: dict[str, Any], name: str) -> Any:
         return list(state[name].shape) if name in state else "absent"
 
-    pairs = {name: (shape(theirs, name), shape(own, name)) for name in own | theirs}
+    pairs = {name: (shape(theirs, name), shape(own, name)) for name in own | theirs if not name.endswith(_ADDED_LATER)}
     activations = [
         (policies.own_config(one, tag) if tag else one)["network"].get("activation") for one in (source.config, config)
     ]

@@ -275,7 +275,11 @@ def _refuse_mismatched_parts(config: Config) -> None:
     if issubclass(network, FlashNetwork) and not issubclass(agent, FlashSAC):
         raise UsageError(f"network={names['network']} is for agent=flashsac. Use that agent, or network=mlp.")
     if issubclass(network, CNN) and not agent.reads_images:
-        raise UsageError(f"agent={names['agent']} does not fit network=cnn. Use agent=ppo, agent=dqn or agent=sac.")
+        raise UsageError(
+            f"agent={names['agent']} does not fit network=cnn, which reads images, and which network.frame_stack, "
+            "shift, channels, features and convolutions select. Drop those, or use agent=ppo, agent=dqn or agent=sac. "
+            "To stack a Gymnasium environment's vectors, use env.wrappers=[{FrameStackObservation:{stack_size:4}}]."
+        )
     if agent.replay_kind == "rollouts" and config["network"].get("dropout"):
         raise UsageError("network.dropout would make PPO's policy differ from the one that acted. Use 0.")
     if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:

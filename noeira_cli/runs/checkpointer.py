@@ -54,8 +54,9 @@ class Checkpointer(Checkpoints):
             )
         if cause := collector.env.task.inexact_because:
             self.display.warn(f"{cause}, so this is not an exact continuation.")
-        if not collector.env.task.restored:
+        elif not collector.env.task.restored:
             self.display.warn("The environment does not repeat itself from a seed, so its episodes start afresh.")
+        if not collector.env.task.restored:
             self.engine.reset()
             learner.end_episodes()
 

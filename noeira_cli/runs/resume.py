@@ -15,7 +15,10 @@ from noeira_cli.runs.folder import read_summary, run_of
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.settings import Settings
 
-_OPTIONAL = re.compile(r"env\.metric_sums\.|env\.task\._following\.|learner\.(policies\.\d+\.)?meter\.unlisted\.")
+_OPTIONAL = re.compile(
+    r"env\.metric_sums\.|env\.task\._following\.|learner\.(policies\.\d+\.)?meter\.unlisted\."
+    r"|learner\..*\.(pixel_scales|steps_explored)$"
+)
 
 
 def open_for_resume(source: Path, config: dict[str, Any], warn: Callable[[str], None]) -> store.Opened | None:

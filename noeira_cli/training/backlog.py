@@ -58,12 +58,12 @@ class Backlog:
         """Take a row and, if it is to be `evaluated`, the counters of its step. The policy is copied now."""
         entry = _Entry({"row": row, "progress": None, "snapshot": None}, self.engine.timer.seconds())
         if evaluated is not None:
-            self.release(leaving=self.workers.count + QUEUED - 1 if self.workers else 0)
             with self.scores.timed():
                 entry.held["progress"] = asdict(evaluated)
                 entry.held["snapshot"] = snapshot = _copied(snapshot_of(self.engine))
             self._submit(entry, snapshot["state"])
         self._entries.append(entry)
+        self.release(leaving=self.workers.count + QUEUED if self.workers else 0)
 
     def restore(self, rows: list[HeldRow], may_be_best: bool) -> None:
         """Take over a checkpoint's backlog, and log it."""

@@ -6,6 +6,7 @@ started. So each worker is a new Python, which builds an env of its own and is s
 
 import contextlib
 import io
+import math
 import os
 import queue
 import signal
@@ -24,8 +25,10 @@ import torch
 
 from noeira_cli import imports, processes
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.hosted.waiting import Abandoned, giving_up_when
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.training.evaluation import run_episodes
+from noeira_cli.training.interfaces import OUT_OF_TIME
 
 CLOSING_SECONDS = 5
 """How long a worker gets to close its env, before it is killed."""
@@ -36,10 +39,14 @@ class Unavailable(Exception):
 
 
 class EvaluationWorkers:
-    """`count` processes that run `module`, which calls `serve`. Each builds its env from `recipe`."""
+    """`count` processes that run `module`, which calls `serve`. Each builds its env from `recipe`.
 
-    def __init__(self, module: str, recipe: Any, count: int) -> None:
-        self.count, self._recipe = count, _packed(recipe)
+    After `max_minutes`, a worker gives up an environment that does not answer, as the run does.
+    """
+
+    def __init__(self, module: str, recipe: Any, count: int, max_minutes: float | None) -> None:
+        deadline = time.monotonic() + 60 * (max_minutes or math.inf)  # all processes share that clock
+        self.count, self._recipe = count, _packed((recipe, deadline))
         self._requests: queue.SimpleQueue[tuple[Future, bytes] | None] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[str]] = []
         for _ in range(count):
@@ -66,7 +73,7 @@ class EvaluationWorkers:
             processes.end(self._children.pop(), CLOSING_SECONDS)
 
     def _relay(self, child: "subprocess.Popen[str]", connection: Connection) -> None:
-        """Pass requests to one worker. Its reply is a result, or the cause of a failure as text."""
+        """Pass requests to one worker. Its reply is a result, the cause of a failure, or how its env hung."""
 
         def ask(message: bytes) -> Any:
             try:
@@ -86,6 +93,10 @@ class EvaluationWorkers:
                     future.set_exception(Unavailable(f"a worker could not start. {fault}"))
                 elif isinstance(reply := ask(message), str):
                     future.set_exception(RunError(reply))
+                elif isinstance(reply, tuple):
+                    hang = Abandoned(OUT_OF_TIME, "")
+                    hang.args = reply
+                    future.set_exception(hang)
                 else:
                     future.set_result(reply)
 
@@ -116,22 +127,28 @@ def serve(open_env: Callable[[Any], contextlib.AbstractContextManager[Env]]) -> 
     with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
         message = connection.recv_bytes()
         try:
+            recipe, deadline = _unpacked(message)
+            stack.enter_context(giving_up_when(lambda: OUT_OF_TIME if time.monotonic() >= deadline else None))
             with contextlib.redirect_stderr(io.StringIO()):  # the run has given the same warnings already
-                env = stack.enter_context(open_env(_unpacked(message)))
-        except Exception as error:
+                env = stack.enter_context(open_env(recipe))
+        except (Exception, Abandoned) as error:
             connection.send(_cause(error))
             return
         connection.send(None)
         while True:
-            message = connection.recv_bytes()
-            try:
-                policy, task, episodes, seed = _unpacked(message)
-                env.adopt(task)
-                reply: dict[str, Any] | str = run_episodes(policy, env, episodes, seed)
-            except Exception as error:
-                reply = _cause(error)
-            connection.send(reply)
+            connection.send(_reply(connection.recv_bytes(), env))
 
 
-def _cause(error: Exception) -> str:
+def _reply(message: bytes, env: Env) -> dict[str, Any] | str | tuple[str, ...]:
+    try:
+        policy, task, episodes, seed = _unpacked(message)
+        env.adopt(task)
+        return run_episodes(policy, env, episodes, seed)
+    except Abandoned as hang:
+        return hang.args
+    except Exception as error:
+        return _cause(error)
+
+
+def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, UsageError | RunError) else imports.user_error(error)

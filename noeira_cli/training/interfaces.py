@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypedDict, TypeVar
 from noeira_cli.report.logger import Row
 from noeira_cli.training.engine import Engine
 
+OUT_OF_TIME = "reached trainer.max_minutes"
 T = TypeVar("T")
 State = dict[str, Any]
 """A module's `state_dict`."""

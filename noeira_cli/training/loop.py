@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
+from noeira_cli.envs.hosted.waiting import Abandoned, giving_up_when
+from noeira_cli.errors import RunError
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger, Row, is_evaluation
 from noeira_cli.training.backlog import Backlog
@@ -15,7 +17,7 @@ from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
 from noeira_cli.training.evaluation_workers import EvaluationWorkers
 from noeira_cli.training.filming import Filming
-from noeira_cli.training.interfaces import Checkpoints, Progress, RankGroup
+from noeira_cli.training.interfaces import OUT_OF_TIME, Checkpoints, Progress, RankGroup
 from noeira_cli.training.policies import TeamPolicy
 from noeira_cli.training.scores import Scores
 from noeira_cli.training.settings import AUTO_SAVE_SHARE
@@ -68,11 +70,21 @@ class Loop:
             vars(self.progress).update(vars(saved))
             self._time_origin -= self.progress.seconds
             self.saved_at, self._saved_updates = self.progress.steps, self.progress.updates
+        started = False
         try:
-            # Only a lone rank may be interrupted here: the others would be left waiting for it.
-            with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
-                self._start()
-            outcome, caught_up = self._train()
+            with giving_up_when(self._reason_to_stop):
+                # Only a lone rank may be interrupted here: the others would be left waiting for it.
+                with self.signals.interruptible() if self.ranks.size == 1 else contextlib.nullcontext():
+                    self._start()
+                started = True
+                outcome, caught_up = self._train()
+        except Abandoned as hang:
+            if self.ranks.size > 1:  # the other ranks are waiting elsewhere, so they cannot save together
+                raise RunError(str(hang)) from None
+            self.display.warn(str(hang))
+            if not started:
+                return "stopped", hang.reason
+            outcome, caught_up = ("stopped", hang.reason), False
         except Interrupted:
             return "stopped", f"signal {self.signals.number}"
         finally:
@@ -171,10 +183,19 @@ class Loop:
     def _limit_reached(self) -> tuple[str, str] | None:
         if self.progress.steps >= self.total_steps:
             return _DONE
-        minutes = self.settings.max_minutes
-        if minutes is not None and self.ranks.highest(int(time.monotonic() - self._started_at >= 60 * minutes)):
-            return "stopped", "reached trainer.max_minutes"
+        if self.settings.max_minutes is not None and self.ranks.highest(int(self._out_of_time())):
+            return "stopped", OUT_OF_TIME
         return None
+
+    def _out_of_time(self) -> bool:
+        minutes = self.settings.max_minutes
+        return minutes is not None and time.monotonic() - self._started_at >= 60 * minutes
+
+    def _reason_to_stop(self) -> str | None:
+        """Why this rank may wait no longer for an environment. Another thread calls it too."""
+        if self.signals.number is not None:
+            return f"signal {self.signals.number}"
+        return OUT_OF_TIME if self._out_of_time() else None
 
     def _unless_signalled(self, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
         """Return `outcome`, or `stopped` after a signal. A run whose last evaluation was cut short is not done."""
@@ -191,8 +212,6 @@ class Loop:
             self.backlog.add(row, self._timed_progress() if evaluates else None)
             if outcome:
                 self._finish_evaluations()
-            else:
-                self.backlog.release()
         else:
             outcome = self._decide_on(row | self._evaluate() if evaluates else row, outcome)
         self.engine.review()
@@ -201,7 +220,9 @@ class Loop:
 
     def _decide_on(self, row: Row, outcome: tuple[str, str] | None) -> tuple[str, str] | None:
         """Show a finished row to the callbacks and the rules for stopping, and log it."""
-        self._call_back(row)
+        if self.callbacks:
+            with self.engine.on_one_rank():
+                self._call_back(row)
         self.scores.save_if_best(row, self._timed_progress())
         target = self.settings.stop_at_return
         if outcome is None and target is not None and row.get("eval_return", -float("inf")) >= target:

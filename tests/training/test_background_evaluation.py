@@ -18,7 +18,6 @@ from noeira_cli import RunError
 from noeira_cli.build import evaluation
 from noeira_cli.training import backlog, evaluation_workers
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import run_episodes
 
 BESIDE, WAITS = "trainer.eval_workers=2", "trainer.eval_workers=0"
 OFTEN = tiny(
@@ -37,7 +36,7 @@ def paced(monkeypatch):
     class Paced:
         lags, obliging, signal_at, now, waits, flying = (0,), True, None, 0, [], []
 
-        def __init__(self, module, recipe, count):
+        def __init__(self, module, recipe, count, max_minutes):
             self.count, self.stack, self.submitted = count, contextlib.ExitStack(), 0
             self.env = self.stack.enter_context(evaluation._open_env(recipe))
 
@@ -54,9 +53,7 @@ def paced(monkeypatch):
     def finish(chosen):
         for due, future, workers, message in Paced.flying:
             if not future.done() and chosen(due, future):
-                policy, task, episodes, seed = evaluation_workers._unpacked(message)
-                workers.env.adopt(task)
-                future.set_result(run_episodes(policy, workers.env, episodes, seed))
+                future.set_result(evaluation_workers._reply(message, workers.env))
 
     def iterate(engine, iteration, *arguments, real=Engine.iterate):
         Paced.now = iteration + 1
