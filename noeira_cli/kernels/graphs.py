@@ -9,11 +9,7 @@ from torch import nn
 from noeira_cli.errors import first_line
 from noeira_cli.graph_breaks import Call, graph_break, handling_breaks
 from noeira_cli.kernels.freezing import Inspection
-from noeira_cli.kernels.runner import Kernel, warm_up
-
-
-class CaptureError(RuntimeError):
-    """A kernel failed while CUDA was recording it, rather than in its warm-up."""
+from noeira_cli.kernels.runner import CaptureError, Kernel, warm_up
 
 
 class Captured:

@@ -94,6 +94,8 @@ class Engine:
             for name in started:
                 prepared = preparer.finish(name, started[name], self.kernels[name], display)
                 self.kernels[name], self.execution_modes[name] = prepared.kernel, prepared.mode
+                if prepared.backend is not None:
+                    self.backends[name] = prepared.backend
                 if prepared.captured_from is not None:
                     capturable[name] = prepared.captured_from
             for run in dict.fromkeys(run for plan in self.learner.plans() for run in _runs(plan)):

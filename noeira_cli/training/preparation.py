@@ -11,8 +11,8 @@ from noeira_cli.errors import RunError, first_line
 from noeira_cli.kernels.compiler import missing_tool
 from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.freezing import FrozenStateError
-from noeira_cli.kernels.graphs import Captured, CaptureError, capture
-from noeira_cli.kernels.runner import Kernel, in_turn, prepare
+from noeira_cli.kernels.graphs import Captured, capture
+from noeira_cli.kernels.runner import CaptureError, GpuKernel, Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
 from noeira_cli.training.fallbacks import Fallback, execution_mode
 from noeira_cli.training.settings import Settings
@@ -25,6 +25,8 @@ class Prepared(NamedTuple):
     mode: str
     captured_from: Kernel | None = None
     """For a CUDA graph, the kernel that was captured, so that it can be captured again together with others."""
+    backend: str | None = None
+    """What compiled it, if that was for a GPU."""
 
 
 class Preparer:
@@ -55,7 +57,7 @@ class Preparer:
                 break
             try:
                 with display.busy(f"{'compiling' if compiling else 'capturing'} the {name} kernel{progress}"):
-                    prepared = self._attempt(owner, kernel, compiling, graph)
+                    prepared = self._attempt(name, owner, kernel, compiling, graph, display)
                 break
             except FrozenStateError as error:  # no other mode would be right either
                 display.warn(f"The {name} kernel runs eagerly, and so slower. {error}")
@@ -82,11 +84,33 @@ class Preparer:
             return Prepared(eager, "eager")
         return started
 
-    def _attempt(self, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool) -> Prepared:
-        ready = prepare(owner, kernel, compiled=compiled, mode=self.compile_mode)
-        if graph:
-            return Prepared(self._capture(owner, ready), execution_mode(compiled, True), ready)
-        return Prepared(ready, execution_mode(compiled, False))
+    def _attempt(
+        self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool, display: Display
+    ) -> Prepared:
+        asked, because = self._backend_for(name)
+        ready = prepare(
+            owner, kernel, compiled=compiled, mode=self.compile_mode, backend=asked, capture=capture if graph else None
+        )
+        backend, mode = None, execution_mode(compiled, graph)
+        if isinstance(ready, GpuKernel):
+            backend = ready.backend
+            if because := ready.because or because:
+                display.note(f"The {name} kernel is compiled by Inductor, not generated, because {because}.")
+        return (
+            Prepared(self._capture(owner, ready), mode, ready, backend)
+            if graph
+            else Prepared(ready, mode, None, backend)
+        )
+
+    def _backend_for(self, name: str) -> tuple[str, str | None]:
+        """The back end to ask for on a GPU and, where that makes Inductor of `auto`, the reason."""
+        if self.settings.kernels != "auto":
+            return self.settings.kernels, None
+        if earlier := self.earlier_backends.get(name):
+            return earlier, "it was so before this resume" if earlier == "inductor" else None
+        if self.settings.processes > 1:
+            return "inductor", "all ranks must take the same back end, and a trial on each card might not agree"
+        return "auto", None
 
     def join(self, name: str, owner: nn.Module, kernels: Sequence[Kernel], display: Display) -> Kernel | None:
         """Capture several kernels in one CUDA graph. Returns None if that fails."""

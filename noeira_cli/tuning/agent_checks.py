@@ -15,8 +15,9 @@ from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, class_of
 from noeira_cli.envs.checks.calls import Watcher
-from noeira_cli.envs.checks.state import host_random_state
 from noeira_cli.errors import RunError, UsageError, describe_error
+from noeira_cli.kernels.changes import Changes
+from noeira_cli.kernels.freezing import DRAW_FROM_TORCH, FrozenStateError, global_generators, listed
 from noeira_cli.kernels.runner import prepare
 from noeira_cli.paths import is_users
 from noeira_cli.report.display import Silent
@@ -67,11 +68,11 @@ def check_agent(config: Config) -> tuple[list[str], list[str]]:
 
 
 def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
-    eager, watcher, host_random = build(), Watcher(), host_random_state()
-    attributes = _plain_attributes(eager)
+    eager, watcher = build(), Watcher()
+    changes, generators = Changes(*eager.learner.agents()), global_generators()
     with watcher:
         updates = _play(eager, 0, 0)
-    halfway = _state(eager)
+    halfway, optimisers = _state(eager), copy.deepcopy(eager.saved())
     _play(eager, _HALF, updates)
     expected = _state(eager)
     eager.learner.check_finite()
@@ -80,11 +81,10 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
     # A user's task has a command of its own, check-env.
     own = [f for f in watcher.findings.values() if eager.collector.env.eager_because is None]
     faults = [str(finding) for finding in own if is_users(Path(finding.where.rpartition(":")[0]))]
-    for attribute, now in _plain_attributes(eager).items():
-        if now != attributes.get(attribute):
-            faults.append(f"self.{attribute} is Python state that changes, which a kernel would freeze. {_BUFFERS}")
-    if host_random != host_random_state():
-        faults.append("It draws from numpy or `random`, which a kernel would freeze. Use torch.rand_like and its kin.")
+    if changed := [entry for entry in changes.take() if not entry.place.registered]:
+        faults.append(f"Python state changes, which keeps a kernel eager: {listed(changed)}. {_BUFFERS}")
+    if any(place.differences() for place in generators):
+        faults.append(f"It draws from numpy or `random`, which keeps a kernel eager. {DRAW_FROM_TORCH}")
 
     traced = build()
     try:
@@ -92,12 +92,14 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
             traced.kernels[name] = (
                 traced.kernels[name] if name == "step" else prepare(traced.collector, traced.kernels[name])
             )
+    except FrozenStateError as error:
+        faults += [] if faults else [f"The {name} kernel can only run eagerly. {error}"]
     except Exception as error:
         faults += [] if faults else [f"{_where(error)}: it cannot be traced ({describe_error(error)}). {_BUFFERS}"]
     else:
         _play(traced, _HALF, _play(traced, 0, 0))
         if differing := _first_difference(expected, _state(traced), 1e-4):
-            cause = "A Python counter, a branch on one, or a tensor that is assigned anew is frozen when it is traced."
+            cause = "Whatever is not a torch operator runs only once, when it is traced."
             faults.append(f"Traced, it differs from eager code in {differing}. {cause} {_BUFFERS}")
 
     resumed = build()
@@ -105,23 +107,12 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
     for tensor, saved in zip(resumed.learner.replay_tensors(), halfway[1], strict=True):
         tensor.copy_(saved)
     resumed.collector.synchronise()
+    resumed.restore(optimisers)
     _play(resumed, _HALF, updates)
     if differing := _first_difference(expected, _state(resumed), 0):
-        cause = (
-            "Some state is not in its checkpoint: a plain attribute, an optimiser of torch.optim, or an unsaved buffer."
-        )
+        cause = "Some state is not in its checkpoint: a plain attribute, or an unsaved buffer."
         faults.append(f"After a resume it differs in {differing}. {cause} {_BUFFERS}")
     return faults, list(eager.learner.take_means())
-
-
-def _plain_attributes(engine: Engine) -> dict[str, str]:
-    """A text for each of the agent's attributes that holds data, and is neither a parameter nor a buffer."""
-    found = {}
-    for path, module in engine.learner.agents()[0].named_modules():
-        for name, value in vars(module).items():
-            if name not in vars(torch.nn.Module()) and isinstance(value, int | float | list | dict | torch.Tensor):
-                found[f"{path}.{name}".lstrip(".")] = repr(value)
-    return found
 
 
 def _play(engine: Engine, first: int, updates: int) -> int:

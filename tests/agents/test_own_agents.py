@@ -99,7 +99,7 @@ def test_the_guides_agent_passes_the_checks_and_trains(cli):
     ("setup", "line", "found", "absent"),
     [
         ("pass", "alpha = alpha * float(obs.mean() > -9)", ["mine.py:8: a host read"], ["resume"]),
-        ("self.calls = 0", "self.calls += 1; alpha = alpha * self.calls", ["self.calls is", "After a resume"], []),
+        ("self.calls = 0", "self.calls += 1; alpha = alpha * self.calls", ["agent.calls", "After a resume"], []),
         pytest.param(
             "self.register_buffer('n', torch.ones(()), False)",
             "alpha = alpha * self.n.add_(1)",
@@ -107,7 +107,14 @@ def test_the_guides_agent_passes_the_checks_and_trains(cli):
             ["Traced"],
             marks=pytest.mark.slow,
         ),
-        ("self.calls = 0", "self.calls += 1", ["self.calls is Python state"], ["Traced"]),
+        ("self.calls = 0", "self.calls += 1", ["keeps a kernel eager: agent.calls"], ["Traced"]),
+        pytest.param(
+            "self.register_buffer('n', torch.ones(()))",
+            "self.n.data = self.n + 1",
+            ["assigns to agent.n.data"],
+            ["resume"],
+            marks=pytest.mark.slow,
+        ),
         ("pass", "obs @ obs", ["mine.py:8: it failed"], []),
     ],
 )

@@ -9,9 +9,11 @@ import torch
 from support import ROOT, assert_same, custom, last, make_engine, resumed_equals_whole, rows, run, tiny
 
 from noeira_cli.errors import RunError
+from noeira_cli.kernels.runner import GpuKernel
 from noeira_cli.kernels.trace import trace
 from noeira_cli.networks import replicas
-from noeira_cli.training import preparation
+from noeira_cli.report.display import Display
+from noeira_cli.training import choices, preparation
 
 FILE = ROOT / "tests" / "stateful.py"
 
@@ -129,6 +131,12 @@ def stop_soon(row):
     return True
 
 
+@pytest.fixture
+def only_pretend_to_compile(monkeypatch, traced_for_compiled):
+    monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
+
+
+@pytest.mark.usefixtures("only_pretend_to_compile")
 @pytest.mark.parametrize("stored", ["now", "released", "released and killed"])
 @pytest.mark.parametrize(("first", "then", "mode"), [(80, 10**6, "eager"), (8000, 120, "compiled")])
 def test_a_resume_keeps_what_auto_chose(stored, first, then, mode):
@@ -144,6 +152,7 @@ def test_a_resume_keeps_what_auto_chose(stored, first, then, mode):
         )
 
 
+@pytest.mark.usefixtures("only_pretend_to_compile")
 def test_a_released_run_that_fell_back_stays_eager_until_the_user_chooses(capsys):
     run(job("Pull", "trainer.compile=auto", "total_steps=8000", "run_dir=run"), should_stop=stop_soon)
     fallback = {"kernel": "update", "asked": "compiled", "ran": "eager", "cause": "no compiler"}
@@ -154,3 +163,45 @@ def test_a_released_run_that_fell_back_stays_eager_until_the_user_chooses(capsys
         run(["resume=run", "trust=true", "trainer.compile=true"], should_stop=stop_soon)["kernels"]["update"]
         == "compiled"
     )
+
+
+@pytest.fixture
+def verdicts(monkeypatch, traced_for_compiled):
+    """Stands in for a GPU's compilers. Each kernel for which `auto` is asked takes the next back end in this list."""
+    taken = []
+
+    def prepare(owner, kernel, backend, **_):
+        if backend != "auto":
+            return GpuKernel(kernel, backend)
+        return GpuKernel(kernel, taken[0], "it is slow" if taken.pop(0) == "inductor" else None)
+
+    monkeypatch.setattr(preparation, "prepare", prepare)
+    return taken
+
+
+def test_a_resume_takes_the_back_ends_that_the_run_had_unless_the_user_chooses(verdicts, capsys):
+    verdicts += ["triton", "inductor"]
+    begun = run(job("Pull", "trainer.compile=true", "run_dir=run"), should_stop=stop_soon)
+    out = capsys.readouterr().out
+    assert begun["kernel_backends"] == {"update": "triton", "collect": "inductor"}
+    assert "kernels: update compiled (triton), collect compiled (inductor)" in out
+    assert [line for line in out.splitlines() if "Inductor" in line] == [
+        "The collect kernel is compiled by Inductor, not generated, because it is slow."
+    ]
+    verdicts += ["inductor", "triton"]
+    assert run(["resume=run", "trust=true"], should_stop=stop_soon)["kernel_backends"] == begun["kernel_backends"]
+    forced = run(["resume=run", "trust=true", "trainer.kernels=triton"], should_stop=stop_soon)
+    assert set(forced["kernel_backends"].values()) == {"triton"}
+
+
+def test_several_ranks_all_take_inductor_and_say_so(verdicts, capsys):
+    engine = make_engine(job("Pull", "trainer.compile=true", "trainer.processes=2"))
+    engine.prepare(240, Display())
+    assert set(engine.backends.values()) == {"inductor"}
+    assert "all ranks must take the same back end" in capsys.readouterr().out
+
+
+def test_a_released_run_that_compiled_on_a_gpu_used_inductor():
+    checkpoint = {"config": {"total_steps": 9, "trainer": {"compile": "auto"}}}
+    ended = {"devices": {"learner": "cuda:0"}, "kernels": {"update": "compiled + CUDA graph", "act": "CUDA graph"}}
+    assert choices.recorded(checkpoint, ended)[:2] == ("cuda", {"update": "inductor"})
