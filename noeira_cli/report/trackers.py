@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from requests.utils import get_netrc_auth
 
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.report import names
 from noeira_cli.report.logger import Logger, Row, RunInfo, measurements
 from noeira_cli.yaml_files import unflatten
 
@@ -36,6 +37,7 @@ class Tracker(Logger):
             raise UsageError(f"logger={name} needs the `{name}` extra. Run: pip install {name}")
         self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)
         self._videos: deque[tuple[Path, int]] = deque()
+        self._renamed: set[str] = set()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name=f"noeira-{self.package}", daemon=True)
 
@@ -53,6 +55,16 @@ class Tracker(Logger):
     def finish(self, status: str) -> None:
         """End the tracker's run."""
         raise NotImplementedError
+
+    def _as(self, name: str, fitted: str) -> str:
+        """Return the name that fits the service, and say so the first time if it differs."""
+        if fitted != name and name not in self._renamed:
+            self._renamed.add(name)
+            self.run.note(f"{self.package} cannot take the name {name!r}, so there it is {fitted!r}")
+        return fitted
+
+    def _within(self, name: str, limit: int) -> str:
+        return self._as(name, names.fitted(name, limit))
 
     def start(self, run: RunInfo) -> None:
         self.run = run
@@ -161,7 +173,7 @@ class WeightsAndBiases(Tracker):
     ) -> None:
         super().__init__()
         project = project or os.environ.get("WANDB_PROJECT", "noeira")
-        self._names = {"project": project, "entity": entity, "group": group}
+        self._project, self._entity, self._group = project, entity, group
         self._waiting_video: dict[str, Any] = {}
         self._mode = mode or os.environ.get("WANDB_MODE", "online")
 
@@ -174,10 +186,12 @@ class WeightsAndBiases(Tracker):
                 "wandb is not logged in, so it logs offline. Run wandb login, then wandb sync on the run's wandb/."
             )
         self._run = wandb.init(
-            **self._names,
+            project=self._as(self._project, names.wandb_project(self._project)),
+            entity=self._entity,
+            group=self._group and self._within(self._group, names.WANDB_NAME),
             id=run.identity.id,
-            name=run.identity.name,
-            tags=run.config.get("tags") or None,
+            name=self._within(run.identity.name, names.WANDB_NAME),
+            tags=[self._within(tag, names.WANDB_TAG) for tag in run.config.get("tags") or () if tag] or None,
             notes=run.config.get("note"),
             dir=run.folder.absolute(),
             config=unflatten(run.config),
@@ -234,23 +248,25 @@ class MLflow(Tracker):
 
     def open(self) -> None:
         client = self._client = self.library.MlflowClient(self._uri)
-        identity = self.run.identity
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        identity, title = self.run.identity, self._within(self._experiment, names.MLFLOW_NAME)
+        found, name = client.get_experiment_by_name(title), self._within(identity.name, names.MLFLOW_NAME)
+        experiment = found.experiment_id if found else client.create_experiment(title)
         earlier = client.search_runs([experiment], f"tags.noeira_run_id = '{identity.id}'")
         tags = {"noeira_run_id": identity.id}
-        run = earlier[0] if earlier else client.create_run(experiment, run_name=identity.name, tags=tags)
+        run = earlier[0] if earlier else client.create_run(experiment, run_name=name, tags=tags)
         self._id = run.info.run_id
         client.update_run(self._id, "RUNNING")
         self._logged = max((metric.step for metric in client.get_metric_history(self._id, "updates")), default=-1)
         # A parameter can be set only once, so what a resume changes becomes a tag.
-        config, entities = {key: str(value) for key, value in self.run.config.items()}, self.library.entities
-        stored = run.data.params
+        config = {self._key(key): str(value)[: names.MLFLOW_PARAMETER] for key, value in self.run.config.items()}
+        stored, entities = run.data.params, self.library.entities
         params = [entities.Param(key, value) for key, value in config.items() if key not in stored]
         changed = [entities.RunTag(key, value) for key, value in config.items() if stored.get(key, value) != value]
-        labels = {f"tag.{_mlflow_key(tag)}": tag for tag in self.run.config.get("tags") or ()}
-        labels |= {"mlflow.runName": identity.name, "mlflow.note.content": self.run.config.get("note")}
-        changed += [entities.RunTag(key, value) for key, value in labels.items() if value]
+        labels = {"mlflow.runName": name, "mlflow.note.content": self.run.config.get("note")}
+        for tag in self.run.config.get("tags") or ():
+            key = "tag." + re.sub(r"[^\w-]", "_", tag)[:200]
+            labels[names.fitted(tag, names.MLFLOW_KEY, key) if key in labels else key] = tag
+        changed += [entities.RunTag(key, value[: names.MLFLOW_TAG]) for key, value in labels.items() if value]
         client.log_batch(self._id, params=params, tags=changed)
 
     def write_video(self, path: Path, step: int) -> None:
@@ -258,7 +274,9 @@ class MLflow(Tracker):
 
     def write(self, rows: list[Row]) -> None:
         metrics = [
-            self.library.entities.Metric(name, value, round(1000 * self.run.identity.unix_time(row)), row["step"])
+            self.library.entities.Metric(
+                self._key(name), value, round(1000 * self.run.identity.unix_time(row)), row["step"]
+            )
             for row in rows
             if row["step"] > self._logged
             for name, value in measurements(row).items()
@@ -268,7 +286,5 @@ class MLflow(Tracker):
     def finish(self, status: str) -> None:
         self._client.set_terminated(self._id, {"done": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
 
-
-def _mlflow_key(text: str) -> str:
-    """MLflow allows few characters in a key."""
-    return re.sub(r"[^\w-]", "_", text)[:200]
+    def _key(self, name: str) -> str:
+        return self._as(name, names.mlflow_key(name))

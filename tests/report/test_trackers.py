@@ -12,12 +12,15 @@ from unittest import mock
 
 import pytest
 import requests
+from hypothesis import example, given
+from hypothesis import strategies as st
 from server import Server
 from support import NOEIRA, custom, rows, run, tiny, wait_for
 
-from noeira_cli.report import trackers
+from noeira_cli.report import names, trackers
 
 LABELS = ["name=first try", "tags=[v2,a/b]", "note=lr, then [tau]"]
+ODD_NAMES = ["speed (m/s)", "speed [m/s]", "../a//b/", "x" * 300]
 FILMED = [*custom("Grey"), "trainer.video_every=120"]
 
 
@@ -25,11 +28,11 @@ def series(folder, name):
     return [(row["step"], pytest.approx(row[name], rel=1e-6)) for row in rows(folder) if name in row]
 
 
-def crash_and_resume(*arguments):
+def crash_and_resume(*arguments, **options):
     """Steps 80 to 160 are logged twice."""
-    run(tiny("run_dir=run", *arguments), should_stop=lambda row: row["step"] == 160)
+    run(tiny("run_dir=run", *arguments), should_stop=lambda row: row["step"] == 160, **options)
     Path("run/checkpoints/last.pt").unlink()
-    run(["resume=run", "total_steps=280", "trust=true"])
+    run(["resume=run", "total_steps=280", "trust=true"], **options)
 
 
 def test_tensorboard():
@@ -99,9 +102,10 @@ def test_wandb_offline_beside_tensorboard_with_one_run_for_each_job(tmp_path):
 @pytest.mark.slow
 def test_wandb_resumes_offline_with_a_nested_config_and_a_stopped_run_is_not_finished(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    job = tiny("run_dir=run", "logger=wandb", f"tags=[{'t' * 70},ok]", "logger.wandb.project=a/b")
     script = f"""
 from noeira_cli import load_config, train
-train(load_config({tiny("run_dir=run", "logger=wandb")}), lambda row: True)
+train(load_config({job}), lambda row: True)
 train(load_config(["resume=run"]))
 """
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | homes, capture_output=True, text=True)
@@ -112,6 +116,7 @@ train(load_config(["resume=run"]))
     start = [record.run for record in records if record.HasField("run")][-1]
     assert json.loads({item.key: item.value_json for item in start.config.update}["agent"])["gamma"] == 0.99
     assert start.resume
+    assert [len(tag) for tag in start.tags] == [64, 2] and start.project.startswith("a_b-")
 
 
 @pytest.mark.parametrize(("key", "mode"), [("k" * 40, "online"), (None, "offline")])
@@ -157,7 +162,13 @@ def mlflow_server(tmp_path):
 def test_mlflow_on_a_real_server(mlflow_server, cli):
     from mlflow import MlflowClient
 
-    crash_and_resume("logger=mlflow", f"logger.mlflow.tracking_uri={mlflow_server}", *LABELS, *FILMED)
+    crash_and_resume(
+        "logger=mlflow",
+        f"logger.mlflow.tracking_uri={mlflow_server}",
+        *LABELS,
+        *FILMED,
+        callbacks=[lambda agent, row: {name: index for index, name in enumerate(ODD_NAMES)}],
+    )
     client = MlflowClient(mlflow_server)
     (tracked,) = client.search_runs([client.get_experiment_by_name("noeira").experiment_id])
     assert (tracked.info.status, tracked.data.params["agent.gamma"]) == ("FINISHED", "0.99")
@@ -168,11 +179,27 @@ def test_mlflow_on_a_real_server(mlflow_server, cli):
         "videos/step-120.mp4",
         "videos/step-240.mp4",
     ]
+    assert [tracked.data.metrics[names.mlflow_key(name)] for name in ODD_NAMES] == list(range(len(ODD_NAMES)))
     history = client.get_metric_history(tracked.info.run_id, "critic_loss")
     assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
     status, _, err = cli("train", "resume=run", *custom("Grey"))
     assert status == 2, err
     assert "tracking_uri" in err
+
+
+@given(st.text(st.sampled_from("./ a(é") | st.characters(), max_size=12), st.sampled_from([1, 40]))
+@example("..a", 1)
+@pytest.mark.slow
+def test_every_name_passes_the_services_own_checks(text, repeats):
+    import wandb
+    from mlflow.utils import validation
+
+    name = text * repeats
+    validation._validate_metric(key := names.mlflow_key(name), 1.0, 0, 0)
+    validation._validate_param(key, "")
+    assert key == names.mlflow_key(key)  # so a name that fits is left alone
+    assert wandb.Settings.validate_run_tags([tag := names.fitted(name, names.WANDB_TAG)]) == (tag,)
+    assert wandb.Settings.validate_project(project := names.wandb_project(name), None) == project
 
 
 def test_a_tracker_that_fails_does_not_stop_training(cli):
