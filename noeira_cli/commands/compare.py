@@ -91,23 +91,24 @@ def _print(paths: list[Path], options: Options) -> "Comparison":
 
 
 def _load(paths: list[Path], options: Options) -> "list[Run]":
-    from noeira_cli.report.grouping import Run, distinguishing
+    from noeira_cli.report.grouping import Run
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.runs import provenance
-    from noeira_cli.runs.folder import METRICS, find_runs, read_config, read_summary
+    from noeira_cli.runs.folder import METRICS, find_runs, is_trial, read_config, read_summary
     from noeira_cli.yaml_files import flatten
 
     runs, wanted = [], set(as_list(options.tags))
     for folder in {folder.resolve(): folder for path in paths for folder in find_runs(path)}.values():
         config, status = flatten(read_config(folder)), read_summary(folder).get("status", "unfinished")
         if wanted <= set(as_list(config.get("tags"))):
-            runs.append(Run(folder, config, list(read_rows(folder / METRICS)), status, provenance.read(folder)))
+            rows, record = list(read_rows(folder / METRICS)), provenance.read(folder)
+            runs.append(Run(folder, config, rows, status, record, is_trial(folder)))
     if not runs:
         raise UsageError(f"No run there has the tags {', '.join(sorted(wanted))}. noeira runs lists each run's tags.")
     names = {name for run in runs for row in run.rows for name in row}
     if options.metric != Options.metric and options.metric not in names:
         raise UsageError(f"No run has the metric {options.metric}. {suggest(options.metric, names, 'metric=')}")
-    keys = {key for run in runs for key in (*run.config, *distinguishing(run.config, run.provenance))}
+    keys = {key for run in runs for key in (*run.config, *run.distinctions)}
     for name in as_list(options.ignore):
         if name not in ("code", "noeira", "python") and not any(f"{key}.".startswith(f"{name}.") for key in keys):
             raise UsageError(f"ignore={name} is not a setting of these runs. {suggest(name, keys)}")

@@ -15,7 +15,7 @@ RETURN = "eval_return"
 
 
 class Estimate(NamedTuple):
-    """A figure over seeds, and its 95% interval. One seed gives no interval."""
+    """A figure over seeds, and its 95% interval. One seed, in any environment, gives no interval."""
 
     value: float
     low: float | None
@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
     def of(cls, strata: Sequence[np.ndarray], statistic: Statistic) -> "Estimate":
         """From each environment's scores by seed."""
         value, low, high = interval(strata, statistic).tolist()
-        return cls(value, low, high) if any(len(scores) > 1 for scores in strata) else cls(value, None, None)
+        return cls(value, low, high) if all(len(scores) > 1 for scores in strata) else cls(value, None, None)
 
 
 @dataclass(frozen=True)

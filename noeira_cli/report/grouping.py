@@ -28,6 +28,13 @@ class Run:
     rows: list[Row]
     status: str
     provenance: dict[str, Any] = field(default_factory=dict)
+    is_trial: bool = False
+    """Whether it is a sweep's. A sweep picks its luckiest trial, so one is never a seed of the runs that confirm it."""
+
+    @property
+    def distinctions(self) -> dict[str, str]:
+        """All that keeps it from being pooled with another run."""
+        return distinguishing(self.config, self.provenance) | ({"sweep": "trial"} if self.is_trial else {})
 
     @property
     def env(self) -> str:
@@ -90,10 +97,7 @@ def _short(digests: set[str]) -> str:
 
 def group(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
     """Group runs that differ only in their seed, and in any `ignored` keys or sections."""
-    settings = [
-        {k: v for k, v in distinguishing(run.config, run.provenance).items() if not _is_among(k, ignored)}
-        for run in runs
-    ]
+    settings = [{k: v for k, v in run.distinctions.items() if not _is_among(k, ignored)} for run in runs]
     agents = [str(run.config.get("agent.name", "?")) for run in runs]
     pairs = list(zip((run.env for run in runs), agents, strict=True))
 
@@ -134,7 +138,7 @@ def _varying(pairs: Sequence[tuple[str, str]], settings: Sequence[Mapping[str, s
     varying: dict[str, set[str]] = {agent: set() for _, agent in pairs}
     for key in {key for one in settings for key in one}:
         of_the_task = key.startswith(("env.", "python.env", "code.env")) and key != "env.num_envs"
-        everywhere = key == "noeira" or key.startswith(("code.agent", "python.network", "python.callbacks"))
+        everywhere = key in ("noeira", "sweep") or key.startswith(("code.agent", "python.network", "python.callbacks"))
         values: dict[tuple[str, str | None], set[str | None]] = {}
         for (env, agent), one in zip(pairs, settings, strict=True):
             values.setdefault(("" if everywhere else env, None if of_the_task else agent), set()).add(one.get(key))

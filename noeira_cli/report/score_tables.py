@@ -57,6 +57,8 @@ class Comparison:
         if self.aggregates:
             spans = "; ".join(f"{env} {number(low)} and {number(high)}" for env, (low, high) in self.ranges.items())
             notes.append(f"Normalised scores of 0 and 1 are: {spans}.")
+            if any(one.estimate.low is None for one in self.aggregates):
+                notes.append("A method with only one seed on some environment has no interval for its aggregate.")
             methods = dict.fromkeys(result.group.method for result in self.results)
             if lacking := [name for name in methods if name not in {one.method for one in self.aggregates}]:
                 notes.append(f"Not scored on every environment, so with no aggregate: {'; '.join(lacking)}.")

@@ -19,7 +19,12 @@ from noeira_cli.errors import UsageError, suggest, warn
 OUTPUTS = Path("outputs")
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
-SET_ASIDE, _LOCK = "set-aside", ".lock"
+SET_ASIDE, SWEEP, _LOCK = "set-aside", "sweep.yaml", ".lock"
+
+
+def is_trial(run: Path) -> bool:
+    """Whether a run is one of a sweep's trials."""
+    return run.resolve().name.startswith("trial-") and (run.resolve().parent / SWEEP).is_file()
 
 
 def is_run(path: Path) -> bool:

@@ -15,13 +15,13 @@ from noeira_cli.files import write_text
 from noeira_cli.jobs.request import Request
 from noeira_cli.paths import is_auto, user_path
 from noeira_cli.ranges import Count
-from noeira_cli.runs.folder import refuse_if_used, without_location
+from noeira_cli.runs.folder import SWEEP, refuse_if_used, without_location
 from noeira_cli.runs.trust import admit
 from noeira_cli.tuning import space as spaces
 from noeira_cli.tuning.space import Dimension
 from noeira_cli.tuning.variation import varied
 
-FILE = "sweep.yaml"
+FILE = SWEEP
 EVALUATIONS = 10
 """The minimum number of evaluations in a trial, so that pruning has a curve to judge."""
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import os
 import pty
 import re
@@ -65,8 +66,16 @@ def test_the_interval_matches_scipys():
     assert bootstrap(values) == pytest.approx([values.mean(), *expected], rel=0.03)
 
 
+def weighted_iqm(*envs):
+    """Repeats each environment's scores until all have as many, and again so that the cut falls between two."""
+    runs, common = sum(map(len, envs)), math.lcm(*map(len, envs))
+    ordered = np.sort(np.concatenate([np.repeat(env, runs * common // len(env)) for env in envs]))
+    cut = len(ordered) // runs * (runs // 4)
+    return ordered[cut : len(ordered) - cut].mean()
+
+
 REFERENCES = {
-    "iqm": lambda *envs: stats.trim_mean(np.concatenate(envs), 0.25),
+    "iqm": weighted_iqm,
     "mean": lambda *envs: np.mean([env.mean() for env in envs]),
     "median": lambda *envs: np.median([env.mean() for env in envs] if len(envs) > 1 else envs[0]),
 }
@@ -82,6 +91,35 @@ def test_each_statistic_and_its_stratified_interval_match_scipys(name, sizes):
     value, *ours = interval(envs, name)
     assert value == pytest.approx(REFERENCES[name](*envs))
     assert ours == pytest.approx(theirs.confidence_interval, abs=0.12 * (ours[1] - ours[0]))
+
+
+def test_with_equal_seeds_the_iqm_is_scipys_trimmed_mean():
+    envs = list(np.random.default_rng(3).exponential(size=(3, 5)))
+    assert interval(envs, "iqm")[0] == pytest.approx(stats.trim_mean(np.concatenate(envs), 0.25))
+
+
+@pytest.mark.parametrize("stat", REFERENCES)
+@pytest.mark.parametrize("seeds", [(6, 2), (2, 6), (3, 1)])
+def test_each_environment_weighs_the_same_and_one_seed_gives_no_interval(cli, stat, seeds):
+    for env, score, count in zip(("easy", "hard"), (1, 0), seeds, strict=True):
+        for seed in range(count):
+            write_run(f"s/{env}{seed}", seed, [score], env=env)
+    Path("ranges.yaml").write_text("easy: [0, 1]\nhard: [0, 1]\n")
+    out = cli("compare", "s", f"stat={stat}", "normalize=ranges.yaml", "out=t.json")[1]
+    written, alone = json.loads(Path("t.json").read_text()), 1 in seeds
+    assert written["aggregates"][0]["value"] == pytest.approx(0.5)
+    assert [one["low"] is None for one in (*written["groups"], *written["aggregates"])] == [False, alone, alone]
+    assert ("no interval for its aggregate" in out) == alone
+
+
+def test_a_sweeps_winner_is_not_a_seed_of_the_runs_that_confirm_it(cli):
+    write_run("sweep/trial-003", 0, [100])
+    Path("sweep/sweep.yaml").touch()
+    for seed in (1, 2):
+        write_run(f"sweep/again-{seed}", seed, [10])
+    rows = {row[0]: row[1:3] for row in table(cli("compare", "sweep")[1])}
+    assert rows == {"agent=sac": ["2", "10 [10, 10]"], "sweep=trial": ["1", "100"]}
+    assert table(cli("compare", "sweep", "ignore=sweep")[1])[0][1] == "3"
 
 
 def test_seeds_are_scored_at_a_common_step_and_marked(cli):
