@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -60,15 +61,22 @@ def _annotations(target: Callable[..., Any]) -> dict[str, Any]:
     chain = [vars(one)["__init__"] for one in target.__mro__ if "__init__" in vars(one)] if constructs else [target]  # type: ignore[attr-defined]
     kinds: dict[str, Any] = {}
     for function in chain:
-        try:
-            hints = typing.get_type_hints(function, include_extras=True)
-        except (NameError, TypeError):  # a user's annotations need not resolve
-            hints = {}
         parameters = inspect.signature(function).parameters
-        kinds = {name: hints.get(name, Any) for name in parameters} | kinds
+        kinds = {name: _resolved(function, name) for name in parameters} | kinds
         if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
             break
     return kinds
+
+
+def _resolved(function: Any, name: str) -> Any:
+    """One argument's type. A user's annotation need not resolve, and one that does not must not hide the others."""
+    function = inspect.unwrap(function)
+    alone: Any = types.SimpleNamespace(__annotations__={name: getattr(function, "__annotations__", {}).get(name, Any)})
+    try:
+        scope = getattr(function, "__globals__", None) or vars(sys.modules[function.__module__])
+        return typing.get_type_hints(alone, scope, include_extras=True)[name]
+    except (NameError, TypeError, AttributeError, KeyError):
+        return Any
 
 
 def explain_unknown_argument(section: str, target: type, error: TypeError) -> None:
@@ -82,13 +90,44 @@ def check_value(key: str, value: Any, kind: Any) -> Any:
     """Return `value` as the type `kind`: 1e6 becomes a whole number where one is needed."""
     try:
         return _adapter(_strict(kind)).validate_python(value)
-    except ValidationError:
+    except ValidationError as error:
         shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
+        causes = (one.get("ctx", {}).get("error") for one in error.errors())
+        if broken := next((cause for cause in causes if isinstance(cause, _BrokenConstraint)), None):
+            raise UsageError(f"{key} must be what its annotation allows, not {shown}. {broken}.") from None
         raise UsageError(f"{key} must be {describe(kind)}, not {shown}.") from None
 
 
+class _BrokenConstraint(ValueError):
+    """A value breaks one of pydantic's own constraints. The message is pydantic's."""
+
+
+def _is_pydantics(part: Any) -> bool:
+    """Whether a part of an annotation is one of pydantic's constraints, validators or models, or holds one."""
+    own = type(part).__module__.startswith(("pydantic", "annotated_types"))
+    return own or hasattr(part, "__get_pydantic_core_schema__") or any(map(_is_pydantics, typing.get_args(part)))
+
+
 def _strict(kind: Any) -> Any:
-    """Translate an annotation into a strict pydantic type that yields plain data. An unknown class accepts anything."""
+    """Translate an annotation into a strict pydantic type that yields plain data, and keeps pydantic's constraints."""
+    if typing.get_origin(kind) in (Union, types.UnionType) or not _is_pydantics(kind):
+        return _plain(kind)
+    judge: TypeAdapter = TypeAdapter(
+        list[kind], config={"arbitrary_types_allowed": True}
+    )  # a model alone takes no config
+
+    def check(value: Any) -> Any:  # what pydantic would turn the value into cannot be stored in a config
+        try:
+            judge.validate_python([value])
+        except ValidationError as error:
+            raise _BrokenConstraint(error.errors()[0]["msg"]) from None
+        return value
+
+    return Annotated[_plain(kind), AfterValidator(check)]
+
+
+def _plain(kind: Any) -> Any:
+    """The type, with noeira's own ranges and rules. An unknown class accepts anything."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         rules = [rule for rule in parts if isinstance(rule, Range | Rule)]
