@@ -20,7 +20,7 @@ from noeira_cli.build.sources import find_sources
 from noeira_cli.build.starting import describe_parent, load_starting_weights
 from noeira_cli.config import stored, tuned
 from noeira_cli.config.ready_made import as_plain_config, with_ready_made_parts
-from noeira_cli.config.validate import Config, reads_preload, validate
+from noeira_cli.config.validate import Config, reads_preload, refuse_unread, unread_keys, validate
 from noeira_cli.distributed import rendezvous
 from noeira_cli.distributed.ranks import Ranks, count_ranks, is_follower, under_torchrun
 from noeira_cli.distributed.replication import replicated
@@ -105,9 +105,12 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
             job = stored.with_first_choices(job, run.resumed.checkpoint["config"])
             run.config = without_location(job)
         if run.resumed:
+            refuse_unread(job, run.resumed.checkpoint["config"])
             stored.refuse_changes(job, run.resumed)
         else:
             display.note(tuned.describe(job))
+            if idle := unread_keys("agent", job):
+                display.note(f"agent: {job['agent']['name']} does not read the defaults for {', '.join(idle)}")
         changed = stored.changes_to_learning(job, run.resumed.checkpoint["config"]) if run.resumed else {}
         if job is not asked and (ended := requeue.finished(job)):
             requeue.refuse_other_settings(run.path, changed)
@@ -132,7 +135,7 @@ def _train(asked: Config, given: _Given, quiet: bool) -> dict[str, Any]:
         if run.resumed:
             resume.refuse_other_shapes(engine.collector, run.resumed)
         else:
-            if parent := load_starting_weights(job, engine.learner, display.warn):
+            if parent := load_starting_weights(job, engine.learner, display):
                 start["init_from"] = describe_parent(parent)
                 display.note(f"init_from: {parent.path}, at step {parent.steps:,}. Its policy acts from the first step")
             if demonstrations := _demonstrations(job, engine):

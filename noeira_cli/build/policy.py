@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
+
 from noeira_cli.build.env import evaluation_env, place
 from noeira_cli.build.learner import Role, build_agent, roles_of
 from noeira_cli.build.lineup import line_up
 from noeira_cli.config import overrides, stored
-from noeira_cli.config.validate import built_in_class, validate_section
+from noeira_cli.config.validate import built_in_class, refuse_unread, validate_section
 from noeira_cli.envs import spaces
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.lineup import Lineup
@@ -53,6 +55,8 @@ class LoadedCheckpoint:
             self.config = stored.with_env_version(self.config)
         for section in sections:
             self.config[section] = validate_section(section, self.config)
+        if self._given:
+            refuse_unread(self.config, self.checkpoint["config"], sections)
 
     def _state(self, prefix: str) -> dict[str, Any]:
         state = self.checkpoint["state"]
@@ -94,6 +98,11 @@ class LoadedCheckpoint:
             return None
         groups = {name: Group(group["size"], *spaces.pair_from_plain(group)) for name, group in groups.items()}
         return line_up(self.config, groups)
+
+    def spaces_of(self, tag: str | None) -> tuple[Space, Space]:
+        """The observation and action spaces that the policy `tag`, or a single-agent run's, was trained on."""
+        lineup = self.lineup()
+        return lineup.sides[tag].spaces if lineup and tag else spaces.pair_from_plain(self.checkpoint["spaces"])
 
     def agent_state(self, tag: str | None) -> dict[str, Any]:
         """Return the saved state dict of the policy `tag`'s agent, or of the only agent in a single-agent run."""

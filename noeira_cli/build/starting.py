@@ -1,15 +1,23 @@
 """Starts a new run from another's weights: `init_from`, and a policy's own `checkpoint`."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict
+
 from noeira_cli.agents.base import Agent
+from noeira_cli.agents.exploration import Exploration
 from noeira_cli.build.policy import LoadedCheckpoint
 from noeira_cli.config import policies
+from noeira_cli.config.unread import is_inherited
 from noeira_cli.config.validate import Config
+from noeira_cli.envs import spaces
 from noeira_cli.errors import UsageError
-from noeira_cli.report.display import env_label
+from noeira_cli.report.display import Display, env_label
 from noeira_cli.report.grouping import distinguishing
 from noeira_cli.runs import provenance
 from noeira_cli.runs.folder import BEST, LAST, owner_of, read_summary
@@ -22,17 +30,62 @@ _ADDED_LATER = (".pixel_scales", ".steps_explored")
 """Buffers that older checkpoints lack."""
 
 
-def load_starting_weights(config: Config, learner: Learner, warn: Callable[[str], None]) -> LoadedCheckpoint | None:
+def load_starting_weights(config: Config, learner: Learner, display: Display) -> LoadedCheckpoint | None:
     """Load each agent's weights and normalisers, and none of its optimisers' state. Returns `init_from`, opened."""
-    shared = LoadedCheckpoint(config["init_from"], (), False, warn) if config.get("init_from") else None
+    shared = LoadedCheckpoint(config["init_from"], (), False, display.warn) if config.get("init_from") else None
     entries = policies.entries(config["policies"])
-    for tag in learner.lineup.tags if isinstance(learner, TeamLearner) else [None]:
-        agent = learner.member(tag).agent if isinstance(learner, TeamLearner) and tag else learner.agents()[0]
+    tags: Sequence[str | None] = learner.lineup.tags if isinstance(learner, TeamLearner) else [None]
+    for tag, member in zip(tags, learner.agent_learners(), strict=True):
+        source, setting = shared, "init_from"
         if tag and (own := entries.get(tag, {}).get("checkpoint")):
-            _load(agent, tag, LoadedCheckpoint(own, (), False, warn), config, f"policies.{tag}.checkpoint", warn)
-        elif shared is not None:
-            _load(agent, tag, shared, config, "init_from", warn)
+            source, setting = LoadedCheckpoint(own, (), False, display.warn), f"policies.{tag}.checkpoint"
+        if source is not None:
+            _load(member.agent, tag, source, config, setting, display.warn)
+            _refuse_other_meanings(source.spaces_of(tag), member.spaces, f"{setting}: the policy in {source.path}")
+            _continue_exploring(member.agent, source, config, display)
     return shared
+
+
+def _refuse_other_meanings(there: tuple[Space, Space], here: tuple[Space, Space], policy: str) -> None:
+    """Weights of the right shapes may still stand for other actions, or read their inputs in another order."""
+    ranges = [_action_ranges(pair[1]) for pair in (there, here)]
+    if ranges[0].shape != ranges[1].shape:
+        raise UsageError(f"{policy} acts in {there[1]}, and this task in {here[1]}. Use a task with the same actions.")
+    if len(differing := np.flatnonzero(~np.isclose(*ranges, rtol=1e-6, atol=1e-9).all(1))):
+        then, now = ("from {:.6g} to {:.6g}".format(*one[differing[0]]) for one in ranges)
+        raise UsageError(
+            f"{policy} was trained with other action bounds, so its actions would change: action {differing[0]} runs "
+            f"{then} there, and {now} here. Use the bounds that it was trained with, and any env.action_scale."
+        )
+    orders = [list(pair[0].keys()) if isinstance(pair[0], Dict) else [] for pair in (there, here)]
+    if orders[0] != orders[1] and set(orders[0]) == set(orders[1]):
+        raise UsageError(f"{policy} reads its observations as {', '.join(orders[0])}. Give them in that order.")
+
+
+def _action_ranges(space: Space) -> np.ndarray:
+    """[actions, 2]: the lowest and the highest that an agent's outputs stand for."""
+    actions = spaces.actions_for(space)
+    if isinstance(actions, spaces.BoxActions):
+        return np.stack([actions.low, actions.high], 1)
+    return np.stack([actions.start, actions.start + actions.sizes - 1], 1)
+
+
+def _continue_exploring(agent: Agent, source: LoadedCheckpoint, config: Config, display: Display) -> None:
+    """Take up each schedule of exploration at the source's step, unless the user has given this run one of its own."""
+    for schedule in (module for module in agent.modules() if isinstance(module, Exploration)):
+        key, setting = schedule.key, config["agent"].get(schedule.key)
+        if (
+            setting is not None
+            and setting != source.config["agent"].get(key)
+            and not is_inherited("agent", key, config)
+        ):
+            schedule.steps_explored.zero_()
+            continue
+        schedule.steps_explored += source.steps
+        if len(schedule.steps) > 1:
+            value = float(schedule(torch.zeros_like(schedule.steps_explored)))
+            step = f"step {int(schedule.steps_explored):,} of its schedule"
+            display.note(f"agent.{key}: goes on from {step}, at {value:.3g}. One of your own would start at step 0")
 
 
 def describe_parent(parent: LoadedCheckpoint) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
@@ -18,6 +18,7 @@ from noeira_cli.config.arguments import MISSING, check_arguments, check_value
 from noeira_cli.config.habits import referred_to
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
+from noeira_cli.config.unread import is_inherited, keys_read
 from noeira_cli.envs import versions
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.mujoco_task import MujocoTask
@@ -92,13 +93,44 @@ _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
 
 
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
-    """The keys of a section that go to its class."""
+    """The keys of a section that go to its class. A user's agent is spared the inherited ones that it does not read."""
+    spared = unread_keys(section, config) if section == "agent" else ()
+    return {key: value for key, value in _offered(section, config).items() if key not in spared}
+
+
+def _offered(section: str, config: Config) -> dict[str, Any]:
     own = {"name", CNN_FOR_IMAGES, PARTS[section][0], *_OWN_KEYS.get(section, {})}
     if section == "env":
         own |= _robot_keys(config)
     if section == "replay" and reads_preload(config):
         own.add("preload")
     return {key: value for key, value in config[section].items() if key not in own}
+
+
+def unread_keys(section: str, config: Config) -> list[str]:
+    """The keys of a section that are for its class, which is a user's and does not read them."""
+    if config[section].get(PARTS[section][0]) == READY_MADE:
+        return []
+    part = class_of(section, config)
+    read = None if part.__module__.startswith("noeira_cli.") else keys_read(part)
+    return [key for key in _offered(section, config) if read is not None and key not in read]
+
+
+def refuse_unread(config: Config, saved: Config | None = None, sections: Collection[str] = PARTS) -> None:
+    """Raise for a key that the user set and that nothing reads. What a `saved` run has already is let through."""
+    for tag in (None, *(config.get("policies") or ())):
+        now, before = (policies.own_config(one, tag) if one and tag else one or {} for one in (config, saved))
+        for section in sections:
+            for key in unread_keys(section, now):
+                kept = key in before.get(section, {}) and before[section][key] == now[section][key]
+                if not (kept or is_inherited(section, key, now)):
+                    raise _not_read(section, key, class_of(section, now), PARTS[section][2])
+
+
+def _not_read(section: str, key: str, part: type, positional: int = 0) -> UsageError:
+    known = (keys_read(part) or frozenset()) - {"self", *list(inspect.signature(part).parameters)[:positional]}
+    hint = suggest(str(key), known, f"{section}.") if known else "It takes none."
+    return UsageError(f"There is no setting {section}.{key}: {part.__name__} does not read it. {hint}")
 
 
 def _robot_keys(config: Config) -> set[str]:
@@ -158,8 +190,11 @@ def validate(given: Config) -> Config:
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
-    config["logger"] = {name: _validate_logger(name, entry) for name, entry in (config["logger"] or {}).items()}
+    is_new, loggers = not config["resume"] or is_auto(config["resume"]), config["logger"] or {}
+    config["logger"] = {name: _validate_logger(name, entry, is_new) for name, entry in loggers.items()}
     config["policies"] = policies.entries(config["policies"]) or None
+    if is_new:
+        refuse_unread(config)
     _settle_labels(config)
     _refuse_mismatched_parts(config)
     _refuse_contradictions(config)
@@ -240,11 +275,14 @@ def logger_class_and_arguments(name: str, entry: dict[str, Any]) -> tuple[Any, d
     return imports.locate(f"logger.{name}._target_", entry["_target_"], Logger), arguments
 
 
-def _validate_logger(name: str, entry: Any) -> dict[str, Any]:
+def _validate_logger(name: str, entry: Any, is_new: bool) -> dict[str, Any]:
     if not isinstance(entry, dict) or "_target_" not in entry:
         raise UsageError(f"There is no setting logger.{name}. Choose loggers with logger=NAME: see noeira list.")
     target, arguments = logger_class_and_arguments(name, entry)
-    return entry | check_arguments(f"logger.{name}", arguments, target)
+    checked = check_arguments(f"logger.{name}", arguments, target)
+    if is_new and (read := keys_read(target)) is not None and (unread := checked.keys() - read):
+        raise _not_read(f"logger.{name}", min(unread), target)
+    return entry | checked
 
 
 def _refuse_stray_keys(config: Config) -> None:

@@ -1,12 +1,15 @@
 """`init_from`, `eval record=`, `replay.preload` and `resume=auto`."""
 
+import contextlib
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, MultiDiscrete
 from support import SECRET, VARIANTS, assert_same_run, custom, hosted, interrupt_at, last, make_engine, run, slow, tiny
+from tasks import Match
 
 from noeira_cli import UsageError, evaluate, load_policy
 from noeira_cli.training.preloading import Demonstrations
@@ -59,13 +62,69 @@ def test_what_does_not_fit_is_named_before_any_file_is_written(change, words):
     assert not Path("second").exists()
 
 
+def matching(actions, observations=None):
+    task = Match(4) if observations is None else Named(4)
+    task.action_space, task.observation_space = actions, observations or task.observation_space
+    return task
+
+
+class Named(Match):
+    def observe(self):
+        return {"a": self.x, "b": -self.x}
+
+
+UNIT = Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize(
+    ("agent", "first", "second", "words"),
+    [
+        ("sac", [UNIT], [Box(-5, 5, (1,))], "from -1 to 1 there, and from -5 to 5 here"),
+        ("ppo", [UNIT], [Box(0, 2, (1,))], "from -1 to 1 there, and from 0 to 2 here"),
+        ("sac", [UNIT], [Box(-np.inf, np.inf, (1,))], None),
+        ("dqn", [MultiDiscrete([2, 3])], [MultiDiscrete([3, 2])], "from 0 to 1 there, and from 0 to 2 here"),
+        ("sac", [UNIT, Dict([("a", UNIT), ("b", UNIT)])], [UNIT, Dict([("b", UNIT), ("a", UNIT)])], "as a, b"),
+    ],
+)
+def test_weights_that_would_mean_something_else_are_refused(agent, first, second, words):
+    run(tiny("total_steps=4", "run_dir=first", agent=agent), env=matching(*first))
+    with pytest.raises(UsageError, match=words) if words else contextlib.nullcontext():
+        run(tiny("total_steps=4", "init_from=first", "run_dir=second", agent=agent), env=matching(*second))
+    assert Path("second").exists() == (words is None)
+
+
+def test_another_action_scale_is_refused():
+    run(tiny("env=joystick", "total_steps=4", "run_dir=first"))
+    with pytest.raises(UsageError, match=r"other action bounds.*env\.action_scale"):
+        run(tiny("env=joystick", "env.action_scale=0.3", "init_from=first"))
+
+
+def test_dqn_goes_on_exploring_as_it_did_unless_it_is_given_a_schedule():
+    """The default ε falls by 0.96 in 10,000 steps. Each row holds that of one step."""
+
+    def epsilon(*arguments):
+        job = tiny("total_steps=44", "trainer.log_every=4", "trainer.eval_every=0", *arguments, agent="dqn")
+        return run(job)["rows"][-1]["epsilon"]
+
+    assert epsilon("run_dir=first") == pytest.approx(1 - 0.96 * 44 / 10_000)
+    old = last("first")
+    del old["state"]["learner.agent.epsilon.steps_explored"]  # as the first release wrote it
+    torch.save(old | {"progress": old["progress"] | {"steps": 5_000}}, "old.pt")
+    assert epsilon("init_from=old.pt", "run_dir=second") == pytest.approx(1 - 0.96 * 5_044 / 10_000)
+    assert epsilon("init_from=second") == pytest.approx(1 - 0.96 * 5_088 / 10_000)
+    assert run(["resume=second", "total_steps=48"])["rows"][-1]["epsilon"] == pytest.approx(1 - 0.96 * 5_048 / 10_000)
+    assert epsilon("init_from=second", "agent.epsilon=[[0,0.5],[100,0]]") == pytest.approx(0.5 - 0.005 * 44)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tag", "flashsac", "tdmpc2", "pufferlib", "pixels", "groups", "dqn"])
 def test_every_kind_of_agent_starts_from_a_run_and_samples(cli, name):
     first = run([*VARIANTS[name], "run_dir=first", "total_steps=80"])
     run([*VARIANTS[name], "init_from=first", "run_dir=second", "total_steps=4", "seed=1"])
     if name != "flashsac":
-        assert evaluate("second", 2, trust=True)["mean_return"] == pytest.approx(first["eval_return"], rel=0.1, abs=0.1)
+        assert evaluate("second", 2, trust=True, seed=0)["mean_return"] == pytest.approx(
+            first["eval_return"], rel=0.1, abs=0.1
+        )
     status, out, err = cli("eval", "checkpoint=first", "sample=true", "episodes=2", "json=true", "trust=true")
     assert status == 0, err
     assert json.loads(out)["actions"] == "sampled"
