@@ -39,7 +39,7 @@ from noeira_cli.networks.optim import trainable as trainable
 from noeira_cli.ranges import Count, Device, Seed
 from noeira_cli.replay.uniform import Batch as Batch
 from noeira_cli.train import train as train
-from noeira_cli.training.evaluation import run_episodes
+from noeira_cli.training.evaluation import UNSEEN_SEED, run_episodes
 from noeira_cli.training.policies import Acting
 
 _ENVS_FOR_A_POLICY = 8
@@ -62,7 +62,7 @@ def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network
 def evaluate(
     checkpoint: str | Path | torch.nn.Module,
     episodes: int = 10,
-    seed: int = 0,
+    seed: int | None = None,
     *,
     env: Env | Task | gymnasium.Env | Callable[..., gymnasium.Env] | None = None,
     trust: bool = False,
@@ -71,8 +71,10 @@ def evaluate(
 
     A task that reports `is_success` adds `success_rate`. If every episode diverged, the returns are None.
     A checkpoint is scored on its own task unless `env` is given. A policy needs `env`.
+    `seed` gives the episodes that a run of that seed is scored on. By default they are ones that no run has seen.
     """
-    episodes, seed = check_value("episodes", episodes, Count), check_value("seed", seed, Seed)
+    episodes = check_value("episodes", episodes, Count)
+    seed = UNSEEN_SEED if seed is None else check_value("seed", seed, Seed)
     if isinstance(checkpoint, torch.nn.Module):
         if env is None:
             raise UsageError("To score a policy, pass env=make_env(...) too.")

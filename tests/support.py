@@ -150,7 +150,7 @@ def resumed_equals_whole(job):
     assert run(["resume=parts", "trust=true"], should_stop=interrupt_at(200))["status"] == "stopped"
     assert run(["resume=parts", "trust=true"])["status"] == "done"
     assert_same_run("whole", "parts")
-    assert evaluate("parts", episodes=2, trust=True)["mean_return"] == whole["eval_return"]
+    assert evaluate("parts", episodes=2, trust=True, seed=0)["mean_return"] == whole["eval_return"]
     return whole
 
 

@@ -4,7 +4,7 @@ Scores a policy with no exploration, on native MuJoCo.
 
   checkpoint=PATH   a run's folder (its last.pt), or a checkpoint file
   episodes=10
-  seed=0
+  seed=N            the episodes that a run of this seed is scored on; by default, others that no run has seen
   video=gait.mp4    film the first episode, as .mp4 or .gif; it needs no display
   render=true       play the first episode in MuJoCo's viewer
   record=FILE.npz   write the episodes' transitions, which replay.preload reads
@@ -41,7 +41,7 @@ class Options:
 
     checkpoint: str
     episodes: Count = 10
-    seed: Seed = 0
+    seed: Seed | None = None
     video: str | None = None
     record: str | None = None
     sample: bool = False
@@ -106,7 +106,8 @@ def _score_all(files: list[Path], changes: list[str], options: Options) -> int:
         ]
         print_table(["step", "mean return", "deviation", *["success"] * rated, "checkpoint"], rows)
         print(
-            f"{options.episodes} episodes each, with {results[0]['actions']} actions and seed {options.seed}", *changes
+            f"{options.episodes} episodes each, with {results[0]['actions']} actions, {_which_episodes(options)}",
+            *changes,
         )
     if unscored := [result["checkpoint"] for result in results if result["mean_return"] is None]:
         raise RunError(f"Every episode diverged for {', '.join(unscored)}, so there is no score.")
@@ -122,7 +123,7 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
     from noeira_cli.replay import demonstrations
     from noeira_cli.report import video
     from noeira_cli.report.display import env_label, write_line
-    from noeira_cli.training.evaluation import describe_divergence, run_episodes
+    from noeira_cli.training.evaluation import UNSEEN_SEED, describe_divergence, run_episodes
     from noeira_cli.training.recording import Recorder
 
     target = None if options.video is None else video.check_target(user_path(options.video))
@@ -140,7 +141,8 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
         film = video.Film(env.task, target.suffix if target else None) if target or options.render else None
         watch = film.capture if film and (target or env.task.scene()) else None
         report = functools.partial(write_line, sys.stderr)
-        result = run_episodes(policy, env, options.episodes, options.seed, watch, report=report, recorder=recorder)
+        seed = UNSEEN_SEED if options.seed is None else options.seed
+        result = run_episodes(policy, env, options.episodes, seed, watch, report=report, recorder=recorder)
 
     steps = trained.checkpoint["progress"]["steps"]
     actions = "planned" if class_of("agent", trained.config).plans else "deterministic"
@@ -179,12 +181,18 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
     return result
 
 
+def _which_episodes(options: Options) -> str:
+    if options.seed is None:
+        return "on episodes that no run selected on"
+    return f"on the episodes of seed {options.seed}, which pick the best.pt of a run with that seed"
+
+
 def _print_scores(result: dict[str, Any], options: Options, actions: str) -> None:
     episodes = f"{options.episodes} episodes" + (f" ({result['diverged']} diverged)" if result["diverged"] else "")
     print(f"mean return {result['mean_return']:.1f} ± {result['std_return']:.1f} over {episodes}")
     if "success_rate" in result:
         print(f"success rate {result['success_rate']:.0%}")
-    print(f"with {actions} actions and seed {options.seed}")
+    print(f"with {actions} actions, {_which_episodes(options)}")
     if result["metrics"]:
         print("means:", "  ".join(f"{name} {mean:.4g}" for name, mean in result["metrics"].items()))
     for tag, own in result.get("policies", {}).items():

@@ -18,6 +18,8 @@ from noeira_cli.training.policies import Acting, TeamPolicy
 from noeira_cli.training.recording import Recorder
 
 MAX_EVAL_ENVS = 64
+UNSEEN_SEED = 2**64
+"""No run can have this seed, so its episodes have picked no best.pt, stopped no run and won no sweep."""
 
 
 @torch.no_grad()

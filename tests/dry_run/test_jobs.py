@@ -68,7 +68,7 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
 
     without_gpu("train", *MAIN_JOB, "trainer.overlap=true", "total_steps=192", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
-    scored = json.loads(cli("eval", "checkpoint=gpu", "json=true", "device=cuda")[1])
+    scored = json.loads(cli("eval", "checkpoint=gpu", "json=true", "seed=0", "device=cuda")[1])
     assert scored["mean_return"] == summary("gpu")["eval_return"]
 
     assert "device: cpu" in without_gpu("train", "resume=gpu", "total_steps=224", "trainer.compile=false")

@@ -100,4 +100,4 @@ def test_a_run_that_was_begun_without_masks_goes_on_and_is_scored_without_them()
     torch.save(saved, "run/checkpoints/last.pt")
     result = run(["resume=run", "trust=true", "total_steps=120"])
     assert result["rows"][-1]["mean_reward"] < 0
-    assert evaluate("run", 2, trust=True)["mean_return"] == result["eval_return"]
+    assert evaluate("run", 2, trust=True, seed=0)["mean_return"] == result["eval_return"]

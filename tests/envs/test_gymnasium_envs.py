@@ -40,7 +40,7 @@ def test_a_class_in_a_file_trains_under_its_name_and_opens_from_another_folder(c
     assert "sac on Walk:" in out and folder.name.startswith("Walk-sac-")
     monkeypatch.chdir(folder)
     assert "env.entry_point=" in cli("eval", f"checkpoint={folder}")[2]
-    assert evaluate(folder, 2, trust=True)["mean_return"] == summary(folder)["eval_return"]
+    assert evaluate(folder, 2, trust=True, seed=0)["mean_return"] == summary(folder)["eval_return"]
 
 
 def test_a_module_in_the_current_folder_is_found_and_the_run_is_named_after_the_id(cli, monkeypatch):
@@ -74,7 +74,7 @@ def test_python_takes_a_class_a_factory_or_an_environment(given_as):
     result = run(tiny("env=gymnasium", "run_dir=python"), env=given_as)
     run(tiny(*hosted("Walk"), "run_dir=named"))
     assert_same_run("python", "named")
-    assert evaluate("python", 2, env=given_as)["mean_return"] == result["eval_return"]
+    assert evaluate("python", 2, env=given_as, seed=0)["mean_return"] == result["eval_return"]
     assert run(["resume=python", "total_steps=280"], env=given_as)["steps"] == 280
 
 
@@ -170,7 +170,8 @@ def test_success_and_named_numbers_are_logged_and_the_rest_of_info_is_harmless(c
     )
     assert f"({rate:.0%} success)" in out
     assert (
-        json.loads(cli("eval", "checkpoint=run", "episodes=20", "trust=true", "json=true")[1])["success_rate"] == rate
+        json.loads(cli("eval", "checkpoint=run", "episodes=20", "trust=true", "json=true", "seed=0")[1])["success_rate"]
+        == rate
     )
     assert f"{rate:.0%}" in cli("compare", "run")[1]
 

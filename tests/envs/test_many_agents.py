@@ -77,7 +77,7 @@ def test_policies_with_different_spaces_each_learn(cli):
     assert last("run")["state"]["learner.policies.1.agent.policy.network.actor.weights.0"].shape == (1, 12)
     sellers = {"age": torch.zeros(2, 1), "sign": torch.tensor([[-0.6, 0.6], [0.6, -0.6]])}
     assert policy["sellers"](sellers).tolist() == [3, 4]
-    scores = json.loads(cli("eval", "checkpoint=run", "trust=true", "json=true")[1])["policies"]
+    scores = json.loads(cli("eval", "checkpoint=run", "trust=true", "json=true", "seed=0")[1])["policies"]
     assert {tag: own["mean_return"] for tag, own in scores.items()} == {
         tag: row[f"{tag}/eval_return"] for tag in ("sellers", "buyers")
     }

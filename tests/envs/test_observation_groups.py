@@ -89,7 +89,7 @@ def test_no_action_depends_on_a_critic_only_group_and_the_export_takes_only_the_
         assert not torch.equal(engines[0].learner.value, engines[1].learner.value)
 
     result = run([*job, "total_steps=80", "run_dir=run"])
-    assert evaluate("run", episodes=2, trust=True)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, trust=True, seed=0)["mean_return"] == result["eval_return"]
     assert cli("export", "checkpoint=run", "format=bin")[0] == 0
     about, obs = json.loads(Path("policy.json").read_text()), secret_env(9).reset(seed=0)
     layout = [(entry["name"], entry["start"]) for entry in about["observation_layout"]]

@@ -204,7 +204,7 @@ def test_the_gymnasium_adapter_keeps_final_observations_and_both_kinds_of_ending
 )
 def test_gymnasium_ids_train_and_evaluate(name, agent):
     result = run(tiny("env=gymnasium", f"env.id={name}", "run_dir=run", agent=agent))
-    assert evaluate("run", episodes=2)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, seed=0)["mean_return"] == result["eval_return"]
 
 
 def robot(*edits):
@@ -247,7 +247,7 @@ def test_a_robot_is_paid_for_speed_and_ends_when_it_tips():
 def test_a_robots_run_opens_from_another_folder(monkeypatch):
     result = run(tiny("env=locomotion", f"env.model={robot()}", "run_dir=run"))
     monkeypatch.chdir("my robots")
-    assert evaluate("../run", episodes=2)["mean_return"] == result["eval_return"]
+    assert evaluate("../run", episodes=2, seed=0)["mean_return"] == result["eval_return"]
 
 
 @pytest.mark.parametrize(
@@ -279,7 +279,7 @@ def test_a_robot_without_a_floor_or_a_way_to_travel_is_refused():
 
 def test_evaluation_scores_the_task_that_was_trained():
     result = run(tiny(*custom("SharedGoal"), "run_dir=run"))
-    scores = [result["eval_return"], evaluate("run", episodes=3, trust=True)["mean_return"]]
+    scores = [result["eval_return"], evaluate("run", episodes=3, trust=True, seed=0)["mean_return"]]
     assert scores == pytest.approx([result["rows"][-1]["episode_return"]] * 2)
 
 

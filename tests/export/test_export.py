@@ -66,7 +66,7 @@ for obs in np.array({starts}):
 print(json.dumps([returns, json.loads(session.get_modelmeta().custom_metadata_map["noeira"])]))
 """
     returns, about = alone(script, "torch", "noeira_cli")
-    assert returns == evaluate("run", episodes=4)["returns"]
+    assert returns == evaluate("run", episodes=4, seed=0)["returns"]
     assert (about["actuators"], about["joints"], about["control_period"]) == (["slide"], ["slider", "hinge"], 0.04)
     assert (about["action_space"]["low"], about["action_space"]["high"]) == ([-3], [3])
 

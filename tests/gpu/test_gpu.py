@@ -122,7 +122,7 @@ def test_learning_starts():
 def test_native_physics_feeds_a_gpu_learner_and_the_run_moves_between_devices():
     result = run(tiny("env=hopper", "device=cuda", "run_dir=run", "total_steps=80"))
     assert result["devices"] == {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
-    assert evaluate("run", episodes=2)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, seed=0)["mean_return"] == result["eval_return"]
     for device, steps in (("cpu", 100), ("cuda", 120)):
         assert run(["resume=run", f"device={device}", f"total_steps={steps}"])["steps"] == steps
     assert last("run")["state"]["learner.replay.added"] == 120

@@ -254,12 +254,12 @@ def test_a_subclass_adds_a_term_with_its_own_weight_and_mean():
 
 def test_a_run_resumes_exactly_and_eval_gives_its_errors(cli):
     whole = resumed_equals_whole([*JOB, "env.push_seconds=0.1", "env.command_seconds=0.1"])
-    scores = json.loads(cli("eval", "checkpoint=whole", "episodes=2", "json=true")[1])
+    scores = json.loads(cli("eval", "checkpoint=whole", "episodes=2", "json=true", "seed=0")[1])
     assert scores["metrics"]["speed_error"] == whole["rows"][-1]["eval_task/speed_error"] > 0
     assert scores["metrics"]["yaw_error"] > 0 and scores["success_rate"] == 1 and scores["overrides"] == {}
 
     def scored(*changes):
-        _, out, err = cli("eval", "checkpoint=whole", "episodes=2", "json=true", *changes)
+        _, out, err = cli("eval", "checkpoint=whole", "episodes=2", "json=true", "seed=0", *changes)
         return json.loads(out)["returns"], err
 
     nominal, heavy = "env.randomize=false", "env.randomize.trunk_mass=1.3"

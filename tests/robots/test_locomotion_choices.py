@@ -252,7 +252,7 @@ def test_a_run_from_before_the_version_key_keeps_its_spaces_and_exports_within_l
     assert "version" not in saved["config"]["env"]
     assert saved["spaces"]["action"]["high"] == pytest.approx([0.75, 0.6] * 4)
     assert len(saved["spaces"]["observation"]["low"]) == 13 + 14
-    assert evaluate("run", episodes=2)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, seed=0)["mean_return"] == result["eval_return"]
     assert "judged as in older runs" in cli("train", "resume=run", "total_steps=120")[1]
 
     saved = last("run")

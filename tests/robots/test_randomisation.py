@@ -113,7 +113,7 @@ def test_eval_runs_with_it_without_it_or_with_one_value_fixed(cli):
     trained = run(tiny("env=hopper", "env.randomize.gravity=[0.2,3]", "total_steps=44", "run_dir=run"))
 
     def score(*changes):
-        status, out, err = cli("eval", "checkpoint=run", "episodes=2", "json=true", *changes)
+        status, out, err = cli("eval", "checkpoint=run", "episodes=2", "json=true", "seed=0", *changes)
         assert status == 0, err
         return json.loads(out)
 

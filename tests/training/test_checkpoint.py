@@ -26,7 +26,7 @@ def test_runs_of_format_1_open_whole(name, capsys):
     actions = load_policy("run")(torch.tensor(expected["obs"]))
     torch.testing.assert_close(actions, torch.tensor(expected["actions"]), atol=1e-3, rtol=0)
     scored = json.loads(Path("run/summary.json").read_text())["eval_return"]
-    assert evaluate("run", episodes=2)["mean_return"] == pytest.approx(scored, rel=1e-2)
+    assert evaluate("run", episodes=2, seed=0)["mean_return"] == pytest.approx(scored, rel=1e-2)
     result = run(["resume=run", "total_steps=96"])
     assert [row["step"] for row in result["rows"]] == [40, 80, 96]
     assert result["updates"] == expected["updates"]

@@ -20,9 +20,9 @@ def test_a_diverged_episode_is_no_better_than_it_was_or_than_the_worst_whole_one
     for record in (rows("run")[-1], summary("run")):
         assert (record["eval_return"], record["eval_diverged"]) == (sum(returns) / 4, 1)
     assert run(["resume=run", "trust=true"])["best_eval_diverged"] == 1
-    scores = evaluate("run", episodes=4, trust=True)
+    scores = evaluate("run", episodes=4, trust=True, seed=0)
     assert (scores["returns"], scores["lengths"], scores["diverged"]) == (returns, [4, 10, 10, 10], 1)
-    assert "over 4 episodes (1 diverged)" in cli("eval", "checkpoint=run", "episodes=4", "trust=true")[1]
+    assert "over 4 episodes (1 diverged)" in cli("eval", "checkpoint=run", "episodes=4", "trust=true", "seed=0")[1]
     assert cli("compare", "run")[1].count("(1 diverged)") == 2
 
 

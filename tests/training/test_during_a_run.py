@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from support import custom, interrupt_at, last, rows, run, summary, tiny
 
-from noeira_cli import SAC, UsageError
+from noeira_cli import SAC, UsageError, evaluate
+from noeira_cli.training.evaluation import UNSEEN_SEED
 
 
 def test_kept_checkpoints_score_as_the_run_did_then(cli):
@@ -16,7 +17,7 @@ def test_kept_checkpoints_score_as_the_run_did_then(cli):
     assert last("run", "step-160.pt")["replay"] is None
     logged = [(row["step"], row["eval_return"]) for row in result["rows"] if "eval_return" in row]
     for named in (["checkpoint=run", "kept=true"], ["checkpoint=run/checkpoints/step-*.pt"]):
-        scored = json.loads(cli("eval", *named, "episodes=2", "json=true")[1])["checkpoints"]
+        scored = json.loads(cli("eval", *named, "episodes=2", "json=true", "seed=0")[1])["checkpoints"]
         assert [(one["steps"], one["mean_return"]) for one in scored] == logged
     assert [line.split()[0] for line in cli("eval", "checkpoint=run", "kept=true")[1].splitlines()[1:4]] == [
         "80",
@@ -83,3 +84,15 @@ def test_a_task_that_cannot_be_filmed_is_refused_and_a_failed_film_only_warns(cl
     status, _, err = cli("train", *tiny("env=hopper", "trainer.video_every=40", "total_steps=120"))
     assert status == 0, err
     assert err.count("Filming is switched off") == 1
+
+
+def test_eval_by_default_plays_none_of_the_episodes_that_picked_the_best(cli):
+    """The task's return tells its start, since no update is made."""
+    result = run(tiny(*custom("Match"), "trainer.eval_episodes=8", "total_steps=8", "run_dir=run"))
+    best = "run/checkpoints/best.pt"
+    picked = evaluate(best, 8, seed=0, trust=True)
+    assert picked["mean_return"] == result["best_eval_return"]
+    fresh = json.loads(cli("eval", f"checkpoint={best}", "episodes=8", "json=true", "trust=true")[1])["returns"]
+    assert fresh == evaluate(best, 8, trust=True)["returns"] and set(fresh).isdisjoint(picked["returns"])
+    with pytest.raises(UsageError, match="seed must be"):
+        run(tiny(f"seed={UNSEEN_SEED}"))

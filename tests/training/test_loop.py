@@ -36,7 +36,7 @@ def test_a_run_writes_its_folder():
     assert {"policy_loss", "critic_loss", "alpha", "mean_q", "episode_return"} <= result["rows"][1].keys()
     assert result["rows"][1]["episode_length"] == 13
     assert last(folder, "best.pt")["progress"]["steps"] == max(scores, key=scores.get)
-    assert evaluate(folder, episodes=2)["mean_return"] == result["eval_return"] == scores[232]
+    assert evaluate(folder, episodes=2, seed=0)["mean_return"] == result["eval_return"] == scores[232]
     with open(f"{folder}/config.yaml") as file:
         assert yaml.safe_load(file)["trainer"]["updates_per_step"] == 2
     assert os.listdir() == ["outputs"]
@@ -123,7 +123,9 @@ def test_ready_made_parts():
     assert logger == result["rows"]
     assert last("run")["state"]["learner.agent.actor.body.0.weight"].shape == (5, 1)
     assert load_policy("run", network=network)(torch.zeros(3, 1)).shape == (3, 1)
-    assert evaluate(load_policy("run", network=network), 2, env=Match(8))["mean_return"] == result["eval_return"]
+    assert (
+        evaluate(load_policy("run", network=network), 2, env=Match(8), seed=0)["mean_return"] == result["eval_return"]
+    )
     with pytest.raises(UsageError, match="given in Python"):
         load_policy("run")
     assert run(["resume=run", "total_steps=320"], env=Match(8), network=network)["steps"] == 320
@@ -131,7 +133,7 @@ def test_ready_made_parts():
 
 def test_a_run_on_an_env_from_make_env_opens_by_its_path_alone():
     result = run(tiny("run_dir=run"), env=make_env("hopper", 2, max_episode_steps=9))
-    assert evaluate("run", episodes=2)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, seed=0)["mean_return"] == result["eval_return"]
 
 
 def test_a_failing_logger_does_not_stop_training(capsys):
@@ -150,7 +152,7 @@ def test_a_users_network_class_serves_every_agent(agent):
     state = last("run")["state"]
     assert any(name.endswith("0.weight") and len(tensor) == 7 for name, tensor in state.items())
     assert state["learner.agent.normaliser.count"] == pytest.approx(240, abs=1e-3)
-    assert evaluate("run", episodes=2, trust=True)["mean_return"] == result["eval_return"]
+    assert evaluate("run", episodes=2, trust=True, seed=0)["mean_return"] == result["eval_return"]
     with pytest.raises(UsageError, match="trust=true"):
         load_policy("run")
 

@@ -70,7 +70,7 @@ def test_a_run_on_two_ranks_resumes_exactly(name):
     assert saved["state"]["learner.step"] == saved["ranks"][0]["learner.step"] == whole["steps"] == 240
     assert saved["state"]["learner.agent.normaliser.count"] == pytest.approx(240, abs=1e-3)
     assert not torch.equal(saved["state"]["env.obs"], saved["ranks"][0]["env.obs"])
-    assert evaluate("whole", episodes=2)["mean_return"] == whole["eval_return"]
+    assert evaluate("whole", episodes=2, seed=0)["mean_return"] == whole["eval_return"]
     with pytest.raises(UsageError, match=r"trainer\.processes=1 cannot apply"):
         run(["resume=parts", "trainer.processes=1"])
 

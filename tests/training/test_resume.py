@@ -76,7 +76,7 @@ def test_a_signal_does_not_wait_for_a_slow_evaluation(monkeypatch):
         patch.setattr(scores, "EVALUATION_GRACE_SECONDS", 0)
         result = run(tiny("run_dir=run", "total_steps=48"), raise_on_interrupt=False)
     assert (result["status"], result["eval_return"], last("run")["progress"]["steps"]) == ("stopped", None, 48)
-    assert run(["resume=run"])["eval_return"] == evaluate("run", episodes=2)["mean_return"]
+    assert run(["resume=run"])["eval_return"] == evaluate("run", episodes=2, seed=0)["mean_return"]
 
 
 @pytest.mark.parametrize("name", ["prioritised", "tdmpc2", "pufferlib", "tag"])
@@ -147,7 +147,7 @@ def test_a_change_that_cannot_apply_is_refused_by_name(cli, part, change):
 def test_a_run_that_is_declared_finished_where_it_stopped_is_scored():
     assert run(tiny("run_dir=run"), should_stop=interrupt_at(40))["eval_return"] is None
     result = run(["resume=run", "total_steps=40"])
-    assert (result["status"], result["eval_return"]) == ("done", evaluate("run", episodes=2)["mean_return"])
+    assert (result["status"], result["eval_return"]) == ("done", evaluate("run", episodes=2, seed=0)["mean_return"])
 
 
 @pytest.mark.parametrize(("save_seconds", "saved"), [(0, [40, 80, 120, 160, 200, 240]), (0.5, [40, 240])])
@@ -281,7 +281,7 @@ def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
 def test_a_checkpoint_file_alone_is_small_evaluates_and_resumes_with_a_warning(cli, part):
     shutil.copy(part / "checkpoints/last.pt", "shared.pt")
     assert "rows" not in " ".join(torch.load("shared.pt", weights_only=True)["state"])
-    assert evaluate("shared.pt", episodes=2)["mean_return"] == summary(part)["eval_return"]
+    assert evaluate("shared.pt", episodes=2, seed=0)["mean_return"] == summary(part)["eval_return"]
     status, _, err = cli("train", "resume=shared.pt", "total_steps=240", "run_dir=next")
     assert status == 0, err
     assert "no replay" in err
