@@ -67,8 +67,10 @@ def _legal(step: dict[str, Any], mask: np.ndarray) -> np.ndarray:
     """Which of a step's scores are those of legal choices, or of legal combinations of choices."""
     if step["op"] == "best_of_each":
         return mask
-    columns = np.indices(step["choices"]).reshape(len(step["choices"]), -1).T + np.cumsum([0, *step["choices"][:-1]])
-    return mask[:, columns].min(2)
+    choices = np.indices(step["choices"]).reshape(len(step["choices"]), -1).T
+    # A dimension with no legal choice takes its first, which therefore ranks between legal and illegal.
+    ranks = np.maximum(mask[:, choices + np.cumsum([0, *step["choices"][:-1]])], 0.5 * (choices == 0)).sum(2)
+    return ranks == ranks.max(1, keepdims=True)
 
 
 def _lstm(step: dict[str, Any], x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium.spaces import MultiDiscrete
 from support import custom, hosted, last, make_collector, run, tiny
 from torch.nn.functional import smooth_l1_loss
 
@@ -101,3 +102,24 @@ def test_a_run_that_was_begun_without_masks_goes_on_and_is_scored_without_them()
     result = run(["resume=run", "trust=true", "total_steps=120"])
     assert result["rows"][-1]["mean_reward"] < 0
     assert evaluate("run", 2, trust=True, seed=0)["mean_return"] == result["eval_return"]
+
+
+@pytest.mark.parametrize("agent", RATES)
+def test_a_dimension_with_no_legal_choice_takes_its_first_and_the_others_keep_to_their_masks(cli, agent):
+    taken = set()
+
+    class Half(hosted_envs.Walk):
+        action_space = MultiDiscrete([2, 4, 3])
+
+        def action_masks(self):
+            return np.array([0, 0, 0, 1, 0, 1, 0, 0, 1], bool)
+
+        def step(self, action):
+            taken.add(tuple(action.tolist()))
+            return super().step(action)
+
+    run(tiny("env=gymnasium", "total_steps=80", "run_dir=run", agent=agent), env=Half)
+    assert taken == {(0, 1, 2), (0, 3, 2)}
+    assert cli("export", "checkpoint=run", "format=bin")[0] == 0
+    masks = np.array([[0, 0, 0, 0, 1, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0, 0, 0, 1]])
+    assert BinPolicy("policy.bin")(np.zeros((2, 1)), action_mask=masks).tolist() == [[0, 2, 1], [1, 0, 2]]
