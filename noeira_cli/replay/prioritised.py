@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from noeira_cli.errors import UsageError
 from noeira_cli.networks.schedule import Schedule
 from noeira_cli.ranges import Count, Fraction, Probability
 from noeira_cli.replay.base import Layout, Transitions
@@ -83,7 +84,14 @@ class PrioritisedReplay(UniformReplay):
         return self.read(index, gamma)._replace(weight=weight), index
 
     def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
-        error = logged["td_error"].detach().float().abs().nan_to_num(0)
+        given = logged.get("td_error")
+        if not isinstance(given, Tensor) or given.shape != index.shape:
+            found = f"one of shape {list(given.shape)}" if isinstance(given, Tensor) else "none"
+            raise UsageError(
+                f'replay=prioritised needs a "td_error" of shape {list(index.shape)}, one for each transition, in what '
+                f"the agent's update returns, and it gave {found}. Return that, or use replay=uniform."
+            )
+        error = given.detach().float().abs().nan_to_num(0)
         priority = ((error + 1e-6) ** self.alpha * _UNIT).clamp(1, _HIGHEST).long()
         self.highest.copy_(self.highest.maximum(priority.max()))
         # A row that was drawn several times takes its first error, whichever thread writes last.

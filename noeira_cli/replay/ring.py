@@ -23,6 +23,8 @@ class Ring(Replay):
     rows: Tensor
     added: Tensor
     window: Tensor
+    changes_endings = False
+    """Whether a transition that terminated may be sampled as one that goes on."""
 
     def __init__(self, layout: Layout, span: int, widths: Sequence[int | tuple[int, ...]], capacity: int) -> None:
         super().__init__()
@@ -99,6 +101,13 @@ class Ring(Replay):
     def bulk(self) -> list[Tensor]:
         count = min(int(self.added), self.capacity)
         return [stored[:count] for stored in self._storage()]
+
+    def trial_values(self) -> list[tuple[Tensor, Tensor]]:
+        """Made-up rows, on which a generated kernel is tried: each tensor, and what to copy into it."""
+        count = min(self.capacity, 256)
+        heads = [stored[:count] for stored in self._storage()]
+        rows = [(head, torch.rand(head.shape, device=head.device)) for head in heads]
+        return [*rows, (self.added, torch.full_like(self.added, count))]
 
     def untouched_bytes(self) -> int:
         return sum(stored.nbytes for stored in self._storage())

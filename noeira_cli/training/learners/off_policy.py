@@ -67,7 +67,8 @@ class OffPolicyLearner(AgentLearner):
         if not self.agent.layout.groups:
             obs, next_obs = vector, self.vector(next_obs)
         if self.frames is not None:
-            obs, next_obs = self.frames.add(obs, next_obs, outcome.terminated, outcome.done)
+            final = outcome.terminated & (not self.replay.changes_endings)
+            obs, next_obs = self.frames.add(obs, next_obs, final, outcome.done)
         self.replay.add(Transitions(obs, self.action, outcome.reward, next_obs, *outcome[3:]))
         self.agent.observe(outcome.reward, outcome.valid, self.memory)
         self.count_step(outcome.done)
@@ -85,7 +86,8 @@ class OffPolicyLearner(AgentLearner):
         batch = batch._replace(obs=agent.normaliser(obs), next_obs=agent.normaliser(next_obs))
         with self.learning():
             logged = agent.update(batch, self.step, actor_turn)
-        self.replay.learn(index, logged if whole is None else {"td_error": logged["td_error"] * whole})
+        weighed = {"td_error": logged["td_error"] * whole} if whole is not None and "td_error" in logged else {}
+        self.replay.learn(index, logged | weighed)
         self.meter.add(logged, self.step)
 
     def work(self) -> dict[str, Work]:
