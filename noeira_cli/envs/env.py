@@ -1,8 +1,8 @@
 """A task with a time limit, automatic resets and episode statistics."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from noeira_cli import observations
 from noeira_cli.envs import spaces
+from noeira_cli.envs.buffers import changing_only, fixed_buffers
 from noeira_cli.envs.masks import checked_masks, mask_leaf
 from noeira_cli.envs.metrics import MetricSums
-from noeira_cli.envs.task import Task
+from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.errors import UsageError
 from noeira_cli.graph_breaks import on_host
 from noeira_cli.observations import assign, each
@@ -135,7 +136,7 @@ class Env(nn.Module):
         """Start every episode afresh. A seed fixes these start states and all later ones."""
         if seed is not None or self._seed is None:
             self._seed, self._draws = secrets.randbits(63) if seed is None else seed, 0
-        with self._own_stream(), _fixed_buffers(self.task):
+        with self._own_stream(), fixed_buffers(self.task):
             self._reset_task(torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
             assign(self.obs, self.observe())
         for counter in (self.episode_return, self.episode_length, self.totals, self.metric_sums.sums):
@@ -156,7 +157,7 @@ class Env(nn.Module):
     @torch.no_grad()
     def advance(self, action: Tensor) -> Step:
         """Step as `step` does, for the training loop: it checks nothing, and uses the caller's random stream."""
-        with _fixed_buffers(self.task):
+        with fixed_buffers(self.task):
             reward, terminated, agents = self._apply_action(action)
             final_obs = self.observe()
             checksum = self._sum_with_previous(final_obs) + reward
@@ -168,7 +169,7 @@ class Env(nn.Module):
             final_obs = observations.where(broken, self.obs, final_obs)
             terminated = terminated.bool() & ~diverged
 
-            self._count_reward(reward)
+            self._count_reward(self.scored(reward, diverged))
             truncated = (self.episode_length.add_(1) >= self.max_episode_steps) | diverged
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
@@ -176,12 +177,17 @@ class Env(nn.Module):
             self.metric_sums.add(self.task, diverged, done)
             if self.masked:
                 self.final_mask.copy_(self._masks_for(final_obs))
+        assign(self.obs, final_obs)
         if self.traceable or not done.is_cpu:
             self._restart(done, diverged)
         else:  # on the host, checking `done` is free and most steps reset nothing
-            assign(self.obs, final_obs)
             on_host(self._restart_if_any, done, diverged)
         return Step(each(torch.clone, self.obs), final_obs, reward, terminated, truncated, diverged, **agents)
+
+    def scored(self, reward: Tensor, diverged: Tensor) -> Tensor:
+        """What the last step, whose reward for learning was `reward`, adds to the reported returns."""
+        own = self.task.unwrapped_reward()
+        return reward if own is None else own.float().masked_fill(observations.leading(diverged, own), 0)
 
     def action_masks(self) -> Tensor | None:
         """Which choices are legal now, [N, choices], with a MultiDiscrete's side by side. None if it has no masks."""
@@ -212,6 +218,14 @@ class Env(nn.Module):
         seen: Any = self.task.observe()
         groups = {group.name: seen[group.name].to(group.dtype) for group in self.observation_groups}
         return groups or spaces.flatten(self.observation_space, seen)
+
+    def observe_only(self, mask: Tensor) -> Any:
+        """As `observe`, but what that writes to the buffers of the environments outside `mask` is undone.
+
+        So each environment is observed once after a step and once after a reset, whenever the others end.
+        """
+        with changing_only(self.task, mask):
+            return each(torch.clone, self.observe())
 
     @torch.no_grad()
     def set_state(self, qpos: Tensor, qvel: Tensor) -> Any:
@@ -272,9 +286,12 @@ class Env(nn.Module):
 
     @torch.no_grad()
     def _restart(self, done: Tensor, diverged: Tensor) -> None:
-        with _fixed_buffers(self.task):
+        with fixed_buffers(self.task):
             self._end_episodes(done, diverged)
-            assign(self.obs, self.observe())
+            if is_built_in(self.task):  # its `observe` changes nothing
+                assign(self.obs, self.observe())
+                return
+        assign(self.obs, observations.where(done, self.observe_only(done), self.obs))
 
     def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
         counted = (done & ~diverged).double()
@@ -292,27 +309,3 @@ class Env(nn.Module):
         assert self._seed is not None
         self._draws += 1
         return stream(self._seed, "env", self._draws, self.device)
-
-
-@contextmanager
-def _fixed_buffers(task: Task) -> Iterator[None]:
-    """Let a task write `self.x = new`: the value is copied into the original buffer, whose address kernels hold."""
-    before = [(module._buffers, name, tensor) for module in task.modules() for name, tensor in module._buffers.items()]
-    try:
-        yield
-    except BaseException:  # a run goes on after a failed capture, whose new tensors hold no values
-        for buffers, name, old in before:
-            buffers[name] = old
-        raise
-    rebound = [
-        (buffers, name, old, new.clone())
-        for buffers, name, old in before
-        if old is not None and (new := buffers[name]) is not None and new is not old
-    ]
-    for buffers, name, old, new in rebound:
-        if new.shape != old.shape or (new.is_floating_point() and not old.is_floating_point()):
-            raise UsageError(
-                f"{type(task).__name__} replaced its buffer {name!r} ({old.dtype}, shape {list(old.shape)}) with "
-                f"{new.dtype}, shape {list(new.shape)}. Register it with the shape and dtype that it keeps."
-            )
-        buffers[name] = old.copy_(new)

@@ -67,7 +67,10 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def observe(self) -> Observation:
-        """The current observations: [num_envs, ...], or a dict of those for a Dict space."""
+        """The current observations: [num_envs, ...], or a dict of those for a Dict space.
+
+        It may write buffers that have the copies on axis 0, such as a history, and no other state.
+        """
         raise NotImplementedError
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,6 +79,10 @@ class Task(nn.Module):
 
     def truncated(self) -> Tensor | None:
         """Optional: a mask of the copies whose episode the last step truncated, rather than terminated."""
+        return None
+
+    def unwrapped_reward(self) -> Tensor | None:
+        """Optional: the last step's reward before wrappers reshaped it for learning. Scores add up this one."""
         return None
 
     def diverged(self) -> Tensor | None:

@@ -9,7 +9,7 @@ import torch
 from noeira_cli.envs.checks.calls import Watcher
 from noeira_cli.envs.checks.finding import Finding, innermost, line_with
 from noeira_cli.envs.checks.returns import wrong_return
-from noeira_cli.envs.checks.state import fingerprints, host_random_state, loose_state
+from noeira_cli.envs.checks.state import changed_by_observing, fingerprints, host_random_state, loose_state
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.observations import assign
@@ -40,6 +40,8 @@ def audit(env: Env) -> list[Finding]:
                     task.reset(some if index % 4 == 3 else torch.zeros_like(some))
                 if misfit := wrong_return(env, outcome, obs):
                     return [misfit, *watcher.findings.values()]
+            if repeated := changed_by_observing(env):
+                return [repeated, *watcher.findings.values()]
             env.adopt(task.state_dict())
         except Exception as error:  # a user's task may fail in any way
             where = innermost(reversed(traceback.extract_tb(error.__traceback__))) or type(task).__name__

@@ -74,7 +74,7 @@ def _reset_leaks(make: Callable[[], Env]) -> bool:
 
     def others() -> list[Tensor]:
         with stream(0, "observe"):  # an observation may be noisy
-            obs = as_vector(env.observe(), env.observation_groups)
+            obs = as_vector(env.observe_only(torch.zeros_like(mask)), env.observation_groups)
         state = [buffer for buffer in env.task.buffers() if buffer.shape[:1] == mask.shape]
         return [tensor[~mask].double() for tensor in (obs, *state)]
 
