@@ -10,6 +10,7 @@ import gymnasium
 import torch
 
 from noeira_cli import imports
+from noeira_cli.build import hosted
 from noeira_cli.config import presets
 from noeira_cli.config.sources import Sources
 from noeira_cli.config.validate import Config, class_arguments, class_of, randomised_ranges
@@ -37,7 +38,7 @@ def build_task(config: Config, num_envs: int) -> Task:
     """Build the task on the CPU. Random draws in its constructor are seeded from the run's seed."""
     task_class = class_of("env", config)
     with _users_code(task_class), stream(config["seed"], "task"):
-        task = task_class(num_envs, **class_arguments("env", config))
+        task = task_class(num_envs, **class_arguments("env", config), **hosted.time_limit_argument(task_class, config))
         if ranges := randomised_ranges(config):
             task.randomise_model(ranges)
     return task
@@ -94,7 +95,7 @@ def ready_made(env: Any, config: Config, episodes: int | None = None) -> Iterato
     if episodes is None and (settings.get("kwargs") or settings.get("wrappers")):
         raise UsageError("env.kwargs and env.wrappers do not apply to an env that is given in Python. Build them in.")
     count = settings["num_envs"] if episodes is None else _in_equal_rounds(episodes, settings["num_envs"])
-    arguments = {key: settings[key] for key in ("workers", "info_keys") if key in settings}
+    arguments = hosted.given_task_arguments(config, evaluating=episodes is not None)
     with stream(config["seed"], "task"):
         task = GymnasiumTask(count, entry_point=_factory(env), images=settings.get("images", True), **arguments)
     with closing(wrap(task, count, _chosen_time_limit(settings))) as wrapped:

@@ -15,7 +15,7 @@ from noeira_cli.config import overrides
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import GROUPS, Sources
 from noeira_cli.config.tuned import CNN_FOR_IMAGES
-from noeira_cli.config.validate import Config, built_in_class, class_of, to_plain
+from noeira_cli.config.validate import PARTS, Config, built_in_class, class_of, to_plain
 from noeira_cli.envs import versions
 from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.report.display import typed
@@ -29,6 +29,8 @@ _MAY_CHANGE = re.compile(
     r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
     r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
 )
+
+_VERSIONED = ("env", "replay")
 
 _CHANGES_LEARNING = re.compile(
     r"agent\.(?!name|_target_).*|network\.shift|env\.physics|policies\..*|trainer\.(updates_per_step|precision|overlap)"
@@ -49,15 +51,19 @@ def _with_defaults(saved: Config) -> dict[str, Any]:
     return defaults | flatten(saved)
 
 
-def with_env_version(saved: Config, admitted: Config | None = None) -> Config:
-    """Give a stored config the `env.version` that it was trained with. This imports the task, so admit it first.
+def with_versions(saved: Config, admitted: Config | None = None, sections: Sequence[str] = _VERSIONED) -> Config:
+    """Give each section of a stored config the `version` that it was trained with.
 
-    The task is taken from `admitted` if that is given.
+    This imports the sections' classes, so admit the config first, or give an `admitted` one to take them from.
     """
     config = admitted or saved
-    if config["env"].get("task") == trust.READY_MADE:
-        return saved
-    return saved | {"env": versions.for_stored_run(saved["env"], class_of("env", config))}
+    named = [section for section in sections if config[section].get(PARTS[section][0]) != trust.READY_MADE]
+    return saved | {section: versions.for_stored_run(saved[section], class_of(section, config)) for section in named}
+
+
+def with_env_version(saved: Config) -> Config:
+    """As `with_versions`, for a reader that has admitted only the `env` section."""
+    return with_versions(saved, sections=["env"])
 
 
 def apply(config: Config, arguments: Sequence[str]) -> Config:
@@ -94,7 +100,7 @@ def for_resume(path: Path, arguments: Sequence[str], sources: Sources) -> DictCo
         saved["logger"] = {}
     config = apply(saved, [a for a in arguments if not re.match(rf"[+~]*(({'|'.join(GROUPS)})=|logger\.)", a)])
     trust.admit(config, overrides.given(arguments), str(path))
-    config = with_env_version(config)
+    config = with_versions(config)
     if "logger" in named:
         composed = compose([f"logger={named['logger']}"], Sources(sources.groups_folder))
         config["logger"] = to_plain(composed).get("logger")
@@ -106,9 +112,10 @@ def with_first_choices(config: Config, saved: Config) -> Config:
     """For `resume=auto`: add to the command's config what the run chose by itself when it began."""
     if saved["agent"]["_target_"] == config["agent"]["_target_"]:  # older runs have the name of the agent's parent
         config = config | {"agent": config["agent"] | {"name": saved["agent"]["name"]}}
-    unversioned = config | {"env": {key: value for key, value in config["env"].items() if key != "version"}}
-    if saved["env"].get("version", 1) == 1 and "version" in (first := with_env_version(unversioned))["env"]:
-        config = first
+    for section in (section for section in _VERSIONED if saved[section].get("version", 1) == 1):
+        unversioned = {key: value for key, value in config[section].items() if key != "version"}
+        first = with_versions(config | {section: unversioned}, sections=[section])
+        config = first if "version" in first[section] else config
     if saved["network"]["name"] == "cnn" and config["network"]["_target_"] == built_in_class("network", "mlp"):
         return config | {"network": saved["network"]} if config["network"].get(CNN_FOR_IMAGES, True) else config
     if CNN_FOR_IMAGES not in saved["network"]:
@@ -136,7 +143,7 @@ def _with_later_changes(saved: Config, folder: Path) -> Config:
 
 def refuse_changes(config: Config, resumed: store.Opened) -> None:
     """Raise for a setting that differs from the checkpoint's and cannot change in mid-run."""
-    saved = with_env_version(resumed.checkpoint["config"], config)
+    saved = with_versions(resumed.checkpoint["config"], config)
     now, before, steps = flatten(config), _with_defaults(saved), resumed.steps
     fixed = tuple(f"agent.{name}" for name in class_of("agent", config).fixed)
     for key in now | before:
