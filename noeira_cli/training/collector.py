@@ -96,7 +96,7 @@ class Collector(nn.Module):
 
         A user's task is left eager: it may keep state in Python that changes too seldom for a check to see.
         """
-        return self.command.is_cpu and is_built_in(self.env.task) and bool(self.env.task.simulator_tensors())
+        return is_built_in(self.env.task) and bool(self.env.task.simulator_tensors())
 
     def agent_state(self) -> dict[str, Tensor]:
         """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""

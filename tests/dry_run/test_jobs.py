@@ -55,6 +55,13 @@ def without_gpu(cli):
     return command
 
 
+def modes_on_gpu(folder):
+    """The execution modes of a run whose environments step on the host, but for that of their step."""
+    modes = summary(folder)["kernels"]
+    assert modes.pop("step", "eager") == "eager"
+    return set(modes.values())
+
+
 def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, with_gpu, without_gpu):
     command = [*NOEIRA, "train", *MAIN_JOB, "trainer.compile=true", "total_steps=128", "run_dir=gpu"]
     out = subprocess.check_output(command, env=with_gpu, stderr=subprocess.STDOUT, text=True)
@@ -62,7 +69,8 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
     assert "device: cuda:0 (chosen by device=auto: found a pretend GPU)" in out
     assert "physics: mujoco (chosen by env.physics=auto: with " in out
     assert summary("gpu")["devices"] == ON_GPU
-    assert summary("gpu")["kernels"] == dict.fromkeys(["update", "act", "store"], "compiled + CUDA graph")
+    on_gpu = dict.fromkeys(["update", "act", "store"], "compiled + CUDA graph")
+    assert summary("gpu")["kernels"] == on_gpu | {"step": "compiled"}
     assert summary("gpu")["fallbacks"] == []
     assert cli("train", "resume=gpu", "total_steps=192")[::2] == (0, "")
 
@@ -84,7 +92,7 @@ def test_every_agent_with_physics_on_the_host_gives_the_cpus_run(cli, without_gp
     env = ["env=gymnasium", "env.id=CartPole-v1"] if agent == "dqn" else ["env=hopper"]
     job = tiny(*env, f"trainer.precision={precision}", "trainer.learning_starts=16", "total_steps=48", agent=agent)
     assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
-    assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
+    assert modes_on_gpu("gpu") == {"CUDA graph"}
     assert ("evaluate" in summary("gpu")["kernels"]) == (agent == "tdmpc2")
     without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
@@ -113,7 +121,7 @@ def test_a_run_on_mjx_resumes_exactly_and_goes_on_in_native_physics(cli):
 def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_gpu, env, agent):
     job = tiny(*env, "trainer.learning_starts=16", "total_steps=64", agent=agent)
     assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
-    assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
+    assert modes_on_gpu("gpu") == {"CUDA graph"}
     without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
 
@@ -207,6 +215,6 @@ def test_masks_pictures_goals_and_many_agents_reach_the_gpu_from_the_host(cli, w
     env = [more, entry_point] if more.startswith("env=") else [group, entry_point, more]
     job = tiny(*env, "trainer.learning_starts=16", "total_steps=48", agent=agent)
     assert cli("train", *job, "device=cuda", "run_dir=gpu")[0] == 0
-    assert set(summary("gpu")["kernels"].values()) == {"CUDA graph"}
+    assert modes_on_gpu("gpu") == {"CUDA graph"}
     without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
