@@ -27,6 +27,7 @@ NOEIRA = [sys.executable, "-m", "noeira_cli"]
 RUNS = {f"{agent}-{seed}": f"agent={agent} seed={seed}" for agent in ("ppo", "flashsac") for seed in (0, 1, 2)}
 RUNS |= {f"nominal-{seed}": f"agent=ppo seed={seed} env.randomize=false" for seed in (0, 1, 2)}
 SCORING = ["episodes=64", "seed=1000", "json=true"]
+EPISODE_STEPS = 500
 STEPPING = 0.02
 """The mean height of a foot at the top of its swing, in metres, from which the robot counts as stepping."""
 CALM = "env.randomize=false env.push_speed=0 env.action_delay=[0,0] env.reset_noise_scale=0".split()  # noqa: SIM905
@@ -60,7 +61,7 @@ def train(name: str) -> None:
 def score(name: str, *changes: str) -> dict[str, float]:
     """The last checkpoint's return, errors and falls."""
     result = json.loads(output(*NOEIRA, "eval", f"checkpoint={OUT / name}", *SCORING, *changes))
-    falls = round((1 - result["success_rate"]) * len(result["returns"]))
+    falls = round(result["metrics"]["fell"] * sum(result["lengths"]))
     return result["metrics"] | {"return": result["mean_return"], "falls": falls}
 
 
@@ -75,7 +76,7 @@ def learning() -> None:
             row
             for row in evaluations
             if row["eval_task/speed_error"] < 0.25 and row["eval_task/yaw_error"] < 0.15
-            if row["eval_success_rate"] > 0.95
+            if row["eval_task/fell"] * EPISODE_STEPS < 0.05
         ]
         times = [f"{start_up + found[0]['time']:.0f}" if found else "never" for found in (stepping, meeting)]
         end = score(name)

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import torch
+from omegaconf import OmegaConf
+
 BENT = "0.5 -1 " * 4
 FLOOR = '<geom type="plane" size="0 0 .1"/>'
 
@@ -56,3 +59,16 @@ def biped():
             f'<motor joint="{side}_{name}" gear="40" ctrlrange="-1 1"/>' for name in ("hip", "ankle", "toe")
         )
     return write(f'{FLOOR}<body name="pelvis" pos="0 0 1"><freejoint/><geom size=".07"/>{legs}</body>', motors)
+
+
+def as_released(folder):
+    """Take from a run what 0.1.0 did not store: `env.version`, and a joystick's margins. Returns last.pt."""
+    config = OmegaConf.load(Path(folder, "config.yaml"))
+    del config.env.version
+    OmegaConf.save(config, Path(folder, "config.yaml"))
+    for file in Path(folder, "checkpoints").glob("*.pt"):
+        saved = torch.load(file, weights_only=True)
+        del saved["config"]["env"]["version"]
+        saved["state"].pop("env.task._following.margins", None)
+        torch.save(saved, file)
+    return torch.load(Path(folder, "checkpoints", "last.pt"), weights_only=True)

@@ -56,7 +56,7 @@ class MetricSums(nn.Module):
             self.names = list(self._checked(task))
         except Exception as error:
             self.ignored_because = f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}"
-        # A Gymnasium environment's `is_success` is always among the names, but means something only at the end.
+        # A Gymnasium environment's `is_success` is always among the names, whether or not it ever gives one.
         self._each_step = [name for name in self.names if name != SUCCESS or not is_built_in(task)]
         self._summed = self._each_step + [SUCCESSES] * (SUCCESS in self.names)
         self.register_buffer("sums", torch.zeros(len(self._summed), 2, dtype=torch.float64), persistent=False)
@@ -86,7 +86,8 @@ class MetricSums(nn.Module):
         """Count the step just taken, except where it diverged."""
         if metrics := dict(zip(self.names, self.read(task), strict=True)):
             if SUCCESS in metrics:
-                metrics[SUCCESSES] = self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
+                self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
+                metrics[SUCCESS] = metrics[SUCCESSES] = self.success  # an episode's, so only its last step counts
             values = torch.stack([metrics[name] for name in self._summed]).double()
             counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
             counted = counted if self.only is None else counted & self.only

@@ -256,7 +256,8 @@ def test_a_run_resumes_exactly_and_eval_gives_its_errors(cli):
     whole = resumed_equals_whole([*JOB, "env.push_seconds=0.1", "env.command_seconds=0.1"])
     scores = json.loads(cli("eval", "checkpoint=whole", "episodes=2", "json=true", "seed=0")[1])
     assert scores["metrics"]["speed_error"] == whole["rows"][-1]["eval_task/speed_error"] > 0
-    assert scores["metrics"]["yaw_error"] > 0 and scores["success_rate"] == 1 and scores["overrides"] == {}
+    assert scores["metrics"]["yaw_error"] > 0 and scores["metrics"]["fell"] == 0 and scores["overrides"] == {}
+    assert scores["success_rate"] == 0
 
     def scored(*changes):
         _, out, err = cli("eval", "checkpoint=whole", "episodes=2", "json=true", "seed=0", *changes)

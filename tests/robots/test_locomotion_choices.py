@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from robot_models import BENT, FLOOR, cart, dog, key, write
+from robot_models import BENT, FLOOR, as_released, cart, dog, key, write
 from support import last, run, tiny
 
 from noeira_cli import UsageError, evaluate, load_policy, make_env
@@ -247,9 +247,8 @@ def test_a_wrong_override_is_named(settings, words):
 def test_a_run_from_before_the_version_key_keeps_its_spaces_and_exports_within_limits(cli):
     """Its first keyframe is home, and its actions reach past the knees' limits."""
     model = dog(keys=key("a", 0.32, "0 " * 8) + key("stand", 0.285, BENT))
-    result = run(tiny("env=locomotion", f"env.model={model}", "~env.version", "total_steps=80", "run_dir=run"))
-    saved = last("run")
-    assert "version" not in saved["config"]["env"]
+    result = run(tiny("env=locomotion", f"env.model={model}", "env.version=1", "total_steps=80", "run_dir=run"))
+    saved = as_released("run")
     assert saved["spaces"]["action"]["high"] == pytest.approx([0.75, 0.6] * 4)
     assert len(saved["spaces"]["observation"]["low"]) == 13 + 14
     assert evaluate("run", episodes=2, seed=0)["mean_return"] == result["eval_return"]

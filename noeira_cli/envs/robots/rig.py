@@ -1,4 +1,4 @@
-"""Edits a robot's model for `joystick`: a servo on each driven joint, cheaper physics, and rough ground."""
+"""Edits a robot's model for `joystick`: a servo on each driven joint, and rough ground."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from noeira_cli.envs.physics.models import part_names, quiet
-from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
+from noeira_cli.envs.robots.ground import ground_geoms
 from noeira_cli.envs.robots.servos import measure_controls
 from noeira_cli.envs.robots.tree import HINGE, SLIDE
 from noeira_cli.errors import UsageError, suggest
@@ -20,8 +20,6 @@ _BUMP_WIDTH, _ROUGH_CELL = 0.4, 0.1
 _STIFFNESS_PER_TORQUE = 1.5
 """A motor's servo reaches its limit 0.67 rad from its target, as Go1's does with the usual gain of 35."""
 _DAMPING_SECONDS = 0.02
-_FEET_BIT = 1 << 30
-"""The bit of the collision masks by which feet meet the ground. Models count theirs from the lowest."""
 
 
 class Servos(NamedTuple):
@@ -123,24 +121,6 @@ def _by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -
             raise UsageError(f"env.{key}.{part} is part of no driven joint's name. {suggest(part, names)}")
         values[matches] = given[part]
     return values
-
-
-def simplify(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int]) -> None:
-    """Keep only the feet's contacts with the ground, drop the joints' dry friction, and integrate implicitly.
-
-    The feet's own contact settings stay: a policy that is trained without their torsional friction turns too little.
-    """
-    spec.option.integrator, spec.option.noslip_iterations = mujoco.mjtIntegrator.mjINT_IMPLICITFAST, 0
-    geoms, floors = spec.geoms, ground_geoms(model, bodies).tolist()
-    for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
-        geoms[geom].contype, geoms[geom].conaffinity = (geoms[geom].contype | _FEET_BIT) * (geom in feet), 0
-    for geom in floors:
-        geoms[geom].conaffinity |= _FEET_BIT
-    for pair in list(spec.pairs):
-        if {model.geom(pair.geomname1).id, model.geom(pair.geomname2).id} - {*feet, *floors}:
-            spec.delete(pair)
-    for joint in np.flatnonzero(np.isin(model.jnt_bodyid, bodies)):
-        spec.joints[joint].frictionloss = 0
 
 
 def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, height: float) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.envs.physics.models import quiet
 from noeira_cli.envs.robots.ground import Ground
-from noeira_cli.envs.robots.home import describe_direction, find_forward, find_home, height_of
+from noeira_cli.envs.robots.home import SETTLE_SECONDS, describe_direction, find_forward, find_home, height_of
 from noeira_cli.envs.robots.tree import find_tree, name_of
 from noeira_cli.observations import leading
 from noeira_cli.ranges import Rule
@@ -19,6 +19,10 @@ from noeira_cli.ranges import Rule
 _LEVEL = Rule(lambda xyz: len(xyz) in (2, 3) and not any(xyz[2:]), "for x and y")
 Direction = Literal["+x", "-x", "+y", "-y", "x", "y"] | Annotated[Sequence[float], _LEVEL]
 _HOME_FIELDS = ("act", "ctrl", "history", "mocap_pos", "mocap_quat")
+FALLEN_HEIGHT = 0.4
+"""As a share of the main body's height at home."""
+_LOOKS = 20
+_BLOWN_UP = mujoco.mjtWarning.mjWARN_BADQACC.value
 
 
 class Robot(nn.Module):
@@ -51,6 +55,21 @@ class Robot(nn.Module):
         up = np.array([0.0, 0, 1])
         in_world = np.stack([self.heading, np.cross(up, self.heading), up], axis=1)
         return self.home.start.xmat[self.body].reshape(3, 3).T @ in_world
+
+    def stands(self, model: mujoco.MjModel, min_uprightness: float, lift: float = 0.0) -> bool:
+        """Whether it stays up under the home controls on `model`, an edited form of its own, from `lift` higher."""
+        data, tree, up = mujoco.MjData(model), self.tree, self.axes()[:, 2]
+        data.qpos[:], data.ctrl[:] = self.home.start.qpos, self.home.controls.home
+        if tree.height_qpos is not None:
+            data.qpos[tree.height_qpos] += lift / tree.height_sign
+        for _ in range(_LOOKS):
+            with quiet():
+                mujoco.mj_step(model, data, max(1, round(SETTLE_SECONDS / _LOOKS / model.opt.timestep)))
+            low = height_of(data, tree, self.ground) < FALLEN_HEIGHT * self.height
+            # MuJoCo puts a simulation that blows up back on its feet, and only counts a warning.
+            if low or data.xmat[self.body, 6:] @ up < min_uprightness or data.warning[_BLOWN_UP].number:
+                return False
+        return True
 
     def start_actuators(self, physics: Physics, mask: Tensor) -> None:
         """After a reset, put controls, activations, delayed controls and mocap bodies as they are at home."""

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -13,16 +12,17 @@ from torch import Tensor
 
 from noeira_cli.envs.metrics import SUCCESS, StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names, quiet
+from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
 from noeira_cli.envs.robots import rig
 from noeira_cli.envs.robots.feet import Soles, find_feet, gait_phases
 from noeira_cli.envs.robots.ground import ground_geoms
-from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
-from noeira_cli.envs.robots.robot import Direction, Robot
+from noeira_cli.envs.robots.robot import FALLEN_HEIGHT, Direction, Robot
+from noeira_cli.envs.robots.simplify import edits_for, harmless
 from noeira_cli.envs.scene import Scene, command_arrows
 from noeira_cli.envs.spaces import ObservationGroups, box_within
 from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands, SensorNoise
 from noeira_cli.envs.tasks.joystick_rewards import JoystickRewards, Motion
+from noeira_cli.envs.tasks.joystick_success import Following
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.observations import leading
 from noeira_cli.ranges import NonNegative, NonNegativeSpan, Positive, Span
@@ -31,8 +31,6 @@ QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
 _FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "qfrc_actuator")
 _TOUCHING = 0.004
 """A sole this near the ground is in contact, beyond any margins that the model gives them."""
-_FALLEN_HEIGHT = 0.4
-"""As a share of the trunk's height at home."""
 _LEADING = "reward_"
 
 
@@ -41,8 +39,10 @@ class Joystick(JoystickRewards, MujocoTask):
 
     An action is each servo's target. To add to the reward, define `reward_NAME(self, motion)` in a subclass, and
     give it the weight `env.rewards.NAME`. conf/env/joystick.yaml explains the arguments.
+    `version` 1 edits the model as older runs did, without checking that the robot still stands.
     """
 
+    versioned = True
     axes: Tensor
     joint_qpos: Tensor
     joint_dofs: Tensor
@@ -85,25 +85,35 @@ class Joystick(JoystickRewards, MujocoTask):
         max_tilt: Positive = 1.2,
         reward_floor: float | None = 0.0,
         reset_noise_scale: NonNegative = 0.1,
+        version: Literal[1, 2] = 2,
     ) -> None:
         spec, given = load_spec(QUADRUPED if model is None else model)
         self._servos = rig.fit_servos(spec, given, kp, kd, joint_damping)
-        frame_skip = max(1, round(control_period / (timestep or spec.option.timestep)))
-        spec.option.timestep = control_period / frame_skip
-        level = compile_spec(spec)
-        robot = Robot(level, body, keyframe, forward)
+        self.min_uprightness = math.cos(min(max_tilt, math.pi))
+        substeps = control_period / (timestep or spec.option.timestep)
+        # Rounding down makes the time step longer than the model's. If the robot then falls, round up.
+        counts = [max(1, round(substeps)), *[math.ceil(substeps - 1e-9)] * (version > 1)]
+        for frame_skip in dict.fromkeys(counts):
+            spec.option.timestep = control_period / frame_skip
+            level = compile_spec(spec)
+            robot = Robot(level, body, keyframe, forward)
+            if frame_skip == counts[-1] or robot.stands(level, self.min_uprightness):
+                break
         found = find_feet(level, robot, feet)
         soles, self._foot_names = [geom for foot in found for geom in foot.geoms], [foot.name for foot in found]
-        if simplify:
-            rig.simplify(spec, level, robot.tree.bodies, soles)
+        edits = made = edits_for(level, robot.tree.bodies, soles, converge=version > 1) if simplify else []
+        if edits and version > 1:
+            made = harmless(spec, edits, lambda edited: robot.stands(edited, self.min_uprightness))
+        self._edits = {edit.description: edit in made for edit in edits}
+        for edit in made:
+            edit.make(spec)
         if rough_height:
             rig.roughen(spec, level, robot.tree.bodies, rough_height)
         super().__init__(num_envs, compile_spec(spec), frame_skip, _FIELDS, reset_noise_scale)
         self.robot, self.root = robot.on(self.model), robot.body
-        self.simplified, self.rough_height, self.step_height = simplify, rough_height, step_height
+        self.rough_height, self.step_height = rough_height, step_height
         self.push_speed, self.push_chance = push_speed, min(1.0, self.dt / push_seconds)
         self.gait_frequency, self.reward_floor = gait_frequency, reward_floor
-        self.min_uprightness = math.cos(min(max_tilt, math.pi))
         self.soles, floors = Soles(found), ground_geoms(level, robot.tree.bodies)
         self.touching = _TOUCHING + float(level.geom_margin[soles].max() + level.geom_margin[floors].max())
         self.weights = self._checked_weights(rewards)
@@ -133,7 +143,9 @@ class Joystick(JoystickRewards, MujocoTask):
         self.register_buffer("soles_before", torch.zeros(num_envs, len(found), 3))
         self.register_buffer("foot_speeds", torch.zeros(num_envs, len(found)))
         self.register_buffer("contacts", torch.zeros(num_envs, len(found), dtype=torch.bool))
-        names = ["speed_error", "yaw_error", "foot_lift", SUCCESS, *(_LEADING + name for name in self.weights)]
+        self._following = Following(num_envs)
+        terms = [*self.weights, *["floor"] * (reward_floor is not None)]
+        names = ["speed_error", "yaw_error", "foot_lift", "fell", SUCCESS, *(_LEADING + name for name in terms)]
         self._metrics = StepValues(names, num_envs)
         boxes = {name: Box(-np.inf, np.inf, tuple(part.shape[1:])) for name, part in self.observe().items()}
         self.observation_space = ObservationGroups(boxes, critic_only=["truth"])
@@ -166,7 +178,7 @@ class Joystick(JoystickRewards, MujocoTask):
     def reset(self, mask: Tensor) -> None:
         super().reset(mask)
         self.robot.start_actuators(self.physics, mask)
-        for part in (self.commands, self.delay, self.noise):
+        for part in (self.commands, self.delay, self.noise, self._following):
             part.reset(mask)
         soles, heights = self._soles()
         fresh = {"phase": torch.rand_like(self.phase), "soles_before": soles, "contacts": heights < self.touching}
@@ -218,11 +230,13 @@ class Joystick(JoystickRewards, MujocoTask):
         }
         at_top = motion.swing > 0.8  # with no such foot, the mean is NaN and so does not count
         lift = (at_top * motion.foot_heights).sum(1) / at_top.sum(1)
-        self._metrics.write(terms | errors | {"foot_lift": lift, SUCCESS: ~motion.fell})
+        total = torch.stack(list(terms.values())).sum(0)
+        reward = total if self.reward_floor is None else total.clamp(min=self.reward_floor)
+        ending = {"fell": motion.fell, SUCCESS: self._following(motion, **errors)}
+        self._metrics.write(terms | errors | ending | {"foot_lift": lift, _LEADING + "floor": reward - total})
         self.commands.advance()
         self.noise.advance()
-        reward = torch.stack(list(terms.values())).sum(0)
-        return reward if self.reward_floor is None else reward.clamp(min=self.reward_floor), motion.fell
+        return reward, motion.fell
 
     def _push(self) -> None:
         if self.push_speed:
@@ -252,27 +266,13 @@ class Joystick(JoystickRewards, MujocoTask):
             contacts=contacts,
             landing_speeds=(contacts & ~self.contacts) * self.foot_speeds,
             swing=torch.where(self.commands.moving(), swing, -1),
-            fell=self._fallen(-gravity[:, 2], height),
+            fell=(-gravity[:, 2] < self.min_uprightness) | (height < FALLEN_HEIGHT * self.robot.height),
         )
         self.soles_before, self.contacts, self.foot_speeds = soles, contacts, foot_velocities.square().sum(2).sqrt()
         return motion
 
-    def _fallen(self, uprightness: Tensor, height: Tensor) -> Tensor:
-        return (uprightness < self.min_uprightness) | (height < _FALLEN_HEIGHT * self.robot.height)
-
-    def _falls_at_home(self) -> bool:
-        """Whether the edited model falls with its servos held at home."""
-        data, robot = mujoco.MjData(self.model), self.robot
-        data.qpos[:], data.ctrl[:] = robot.home.start.qpos, robot.home.controls.home
-        if robot.tree.height_qpos is not None:
-            data.qpos[robot.tree.height_qpos] += self.rough_height / robot.tree.height_sign
-        with quiet():
-            mujoco.mj_step(self.model, data, round(SETTLE_SECONDS / self.model.opt.timestep))
-        uprightness, height = data.xmat[self.root, 6:] @ robot.axes()[:, 2], height_of(data, robot.tree, robot.ground)
-        return bool(self._fallen(torch.tensor(uprightness), torch.tensor(height)))
-
     def metrics(self) -> dict[str, Tensor]:
-        """The tracking errors, a swinging foot's height, each weighted term, and `is_success` if it has not fallen."""
+        """The tracking errors, a swinging foot's height, falls, `is_success` so far, and the reward's terms."""
         return self._metrics.read()
 
     def shared_state_names(self) -> Collection[str]:
@@ -288,16 +288,19 @@ class Joystick(JoystickRewards, MujocoTask):
         pairs = [" + ".join(n for n, own in zip(self._foot_names, swings, strict=True) if own == p) for p in (0, 0.5)]
         replaced = f"; {len(servos.replaced)} replace actuators of another kind" if servos.replaced else ""
         gains = f"kp {span(servos.kp)} and kd {span(servos.kd)}"
-        contacts = "only the feet collide, with the ground" if self.simplified else "the model's own contacts"
+        made = "; ".join(edit for edit, is_made in self._edits.items() if is_made) or "nothing"
+        skipped = "; ".join(edit for edit, is_made in self._edits.items() if not is_made)
         return [
             *self.robot.choices(),
             f"feet: {', then '.join(pairs)} (env.feet)",
             f"servos: {len(servos.joints)}, with {gains} (env.kp, env.kd){replaced}",
-            f"physics: {self.frame_skip} steps of {1e3 * period:.3g} ms (env.timestep); {contacts} (env.simplify)",
+            f"physics: {self.frame_skip} steps of {1e3 * period:.3g} ms (env.timestep)",
+            f"simplified: {made} (env.simplify)",
+            *[f"not simplified, since the robot would fall: {skipped}"] * bool(skipped),
         ]
 
     def setup_warnings(self) -> list[str]:
-        if not self._falls_at_home():
+        if self.robot.stands(self.model, self.min_uprightness, self.rough_height):
             return super().setup_warnings()
         return [
             *super().setup_warnings(),

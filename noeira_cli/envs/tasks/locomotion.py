@@ -31,9 +31,10 @@ _QPOS_WIDTHS = {FREE: 7, BALL: 4}
 class Locomotion(MujocoTask):
     """`Robot` chooses its main body, home pose and forward direction.
 
-    `version` 1, which a config without that key gets, keeps the choices that older runs were trained with.
+    `version` 1 keeps the choices that older runs were trained with.
     """
 
+    versioned = True
     centre: Tensor
     """The home action, which costs nothing."""
     radius: Tensor
@@ -61,7 +62,7 @@ class Locomotion(MujocoTask):
         body: str | None = None,
         keyframe: str | None = None,
         forward: Direction | None = None,
-        version: Literal[1, 2] = 1,
+        version: Literal[1, 2] = 2,
     ) -> None:
         super().__init__(num_envs, model, 1, ("xpos", "xmat"), reset_noise_scale)
         self.frame_skip = frame_skip or max(1, round(CONTROL_PERIOD / self.dt))
