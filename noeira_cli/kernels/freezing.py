@@ -57,7 +57,11 @@ class Inspection:
 
     def __init__(self, owner: nn.Module, function: Callable[[], Any] | None = None) -> None:
         self.state = PythonState(owner, function)
-        self._generators = global_generators()
+        self._generators, self._seed, self._torch_state = (
+            global_generators(),
+            torch.initial_seed(),
+            torch.get_rng_state(),
+        )
         self._faults: dict[str, list[object]] = {}
 
     def report(self, template: str, subject: object) -> None:
@@ -99,6 +103,9 @@ class Inspection:
                 )
             else:
                 self._report_state(entry)
+        if torch.initial_seed() != self._seed:
+            self.report("It calls {}, which it would do only once. Leave seeding to the run.", "torch.manual_seed")
+            torch.set_rng_state(self._torch_state)
         self.state.restore()
         for place, _ in drawn:
             place.put(place.before)
@@ -148,9 +155,12 @@ class Inspection:
         tensor = next((value for value in values if type(value) in (Tensor, nn.Parameter)), None)
         for place in self.state.places:
             for key, value in place.before.items():
-                if value is tensor is not None and not place.registered:
+                if value is tensor is not None and not (place.registered and self.state.is_registered(value)):
                     label = place.label(key)
-                    if self.state.is_registered(value):
+                    if place.registered:
+                        fix = "Hold modules in attributes, an nn.ModuleList or an nn.ModuleDict."
+                        self.report(f"It uses {{}}, whose module is not registered, and so not saved. {fix}", label)
+                    elif self.state.is_registered(value):
                         fix = "Reach it through its module at each call, as with module.parameters()."
                         self.report(f"It uses {{}}, a second reference to a parameter or buffer. {fix}", label)
                     else:

@@ -159,7 +159,7 @@ def in_tensor(path: str, tensor: Tensor) -> Place:
     """A tensor that is neither a parameter nor a buffer. Its values are never read, since it may be on a GPU."""
     if tensor.is_inference() or tensor.layout != torch.strided:
         return _whole(path, lambda: None, lambda: None)
-    saved = tensor.detach().clone() if tensor.nbytes <= LARGEST_COPY else None
+    saved = tensor.detach().clone() if tensor.numel() <= 16 * _MANY else None
     return _whole(path, lambda: (tensor._version, tensor.data_ptr()), lambda: saved is None or tensor.data.copy_(saved))
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dis
 import functools
 import io
+import itertools
 import logging
 import random
 import sys
@@ -37,6 +38,8 @@ _SIMULATORS = ("noeira_cli.envs.physics.", "noeira_cli.envs.hosted.")  # they sa
 _AROUND = tuple(f"noeira_cli.{part}" for part in ("training", "report", "runs", "envs.env"))
 _THREADED = ("_thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 _DERIVED = ("_flat_weights", "_flat_weight_refs")  # nn.LSTM's list of its parameters, which it renews by itself
+_MOST_FOLLOWED = 1_000
+"""How many of one container's items are looked into. More would be a data set, and would slow the start."""
 _LIBRARY_DEPTH = 4
 """How many of other libraries' objects are followed in a row."""
 
@@ -148,9 +151,9 @@ class PythonState:
         self.places.append(place)
         self._object_of[place] = id(owner)
         if not places.only_scalars(place.before.values()):
-            for key, value in place.before.items():
-                if not isinstance(value, _NO_STATE):
-                    self._reach(value, route._replace(path=(label or place.label)(key), holder=Entry(place, key)))
+            holding = ((key, value) for key, value in place.before.items() if not isinstance(value, _NO_STATE))
+            for key, value in itertools.islice(holding, _MOST_FOLLOWED):
+                self._reach(value, route._replace(path=(label or place.label)(key), holder=Entry(place, key)))
         return place
 
     def _open(self, value: Any, route: _Route) -> None:
@@ -267,7 +270,7 @@ class PythonState:
         self._pass_on(function, route, defaults, f"a default argument of {name}")
         for part in _with_nested(code):
             self.users_code.append(part)
-            steps = list(dis.get_instructions(part))
+            steps = _reaching_out(part)
             self._open_globals(function.__globals__, [step.argval for step in steps if "_GLOBAL" in step.opname], route)
             for step in steps:
                 if step.opname == "IMPORT_NAME":
@@ -314,6 +317,12 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reaching_out(code: CodeType) -> list[dis.Instruction]:
+    """The instructions that use a global, or import."""
+    return [step for step in dis.get_instructions(code) if "_GLOBAL" in step.opname or step.opname == "IMPORT_NAME"]
 
 
 def _members(kind: type, sort: type) -> dict[str, Any]:

@@ -78,7 +78,8 @@ class Owner(nn.Module):
         self.rng, self.own_random = np.random.default_rng(0), random.Random(0)
         self.turns, self.squares = itertools.cycle([1, 2, 3]), (n * n for n in itertools.count(2))
         self.plain, self.listed = torch.ones(2), list(self.layer.parameters())
-        self.adam = torch.optim.Adam(self.layer.parameters())
+        self.adam, self.loose = torch.optim.Adam(self.layer.parameters()), [nn.Linear(2, 2, bias=False)]
+        self.generator = torch.Generator().manual_seed(1)
 
     @functools.cached_property
     def half(self):
@@ -90,7 +91,7 @@ class Owner(nn.Module):
     def next_values(self):
         """What each piece of state gives next. It tells a trace that left something behind from one that did not."""
         held = self.calls, list(self.window), self.nested["a"][0][0](), self.array.tolist(), self.kinds, self.slotted
-        drawn = self.rng.random(), self.own_random.random(), np.random.rand(), random.random()
+        drawn = self.rng.random(), self.own_random.random(), np.random.rand(), random.random(), torch.rand(()).item()
         tensors = {
             name: (type(one), one.tolist(), one.requires_grad) for name, one in self.state_dict(keep_vars=True).items()
         }
@@ -152,6 +153,8 @@ FAULTS = {
     "assigns to self.layer.bias.data,": lambda self: setattr(self.layer.bias, "data", self.layer.bias.data + 1),
     "changes self.layer.bias.requires_grad": lambda self: self.layer.bias.requires_grad_(False),
     "as in self.layer.weight.grad": lambda self: self.layer(self.x).sum().backward(),
+    "calls torch.manual_seed,": lambda self: torch.manual_seed(3),
+    "uses self.loose[0].weight, whose module is not registered": lambda self: self.loose[0](self.x),
     "steps self.adam,": lambda self: self.adam.step(),
     'self.plain, a tensor that is neither a parameter nor a buffer. Create it with self.register_buffer("plain"': (
         lambda self: self.x.add_(self.plain)
@@ -181,7 +184,17 @@ def marked(self):
         self.x.add_(ones(2))
 
 
-@pytest.mark.parametrize("kernel", [changes_and_changes_back, marked])
+def through_data(self):
+    self.layer.bias.data.copy_(0.5 * self.layer.bias.data + 1)
+    self.x.data.add_(self.layer.bias.data)
+    self.x.data += 1
+
+
+def own_generator(self):
+    self.x.add_(torch.rand(2, generator=self.generator))
+
+
+@pytest.mark.parametrize("kernel", [changes_and_changes_back, marked, through_data, own_generator])
 def test_what_leaves_no_lasting_change_is_traced_and_equals_eager(kernel):
     traced, eager = fresh(kernel), fresh(kernel)
     program = trace(traced, traced.forward)
