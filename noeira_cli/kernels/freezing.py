@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from noeira_cli.kernels import places
 from noeira_cli.kernels.python_state import Entry, PythonState
 
 KEEP_IN_BUFFER = "Keep such state in a buffer (register_buffer), and change that in place."
 CHANGE_IN_PLACE = "Change a parameter or buffer in place, as with x.copy_(new) or x += step."
-DRAW_FROM_TORCH = "Draw from torch's own generator, as torch.rand_like does."
+DRAW_FROM_TORCH = "Draw from torch's global generator, as torch.rand_like does."
 _MOST_NAMED = 8
 
 _CLOCKS = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
@@ -80,8 +81,12 @@ class Inspection:
             with contextlib.ExitStack() as stack:
                 stack.callback(register_optimizer_step_pre_hook(self._refuse_optimiser).remove)
                 self._protect(stack)
-                if any(_LEADS_THERE.intersection(code.co_names) for code in self.state.users_code):
+                # These two slow a trace, so they are used only where they can find something.
+                names = {name for code in self.state.users_code for name in code.co_names}
+                if names & _LEADS_THERE:
                     stack.enter_context(profiled(self._see_call))
+                if "Generator" in names or any(isinstance(one, torch.Generator) for one in self.state.found):
+                    stack.enter_context(_OwnGenerators(lambda own: self._report_draw(self.name(own))))
                 yield
         except Exception as error:
             failure = error
@@ -98,9 +103,7 @@ class Inspection:
         drawn = [Entry(place, None) for place in self._generators if place.differences()]
         for entry in (*self.state.changes(), *drawn):
             if entry.place.random:
-                self.report(
-                    f"It draws from {{}}, so it would get the same numbers at every call. {DRAW_FROM_TORCH}", entry
-                )
+                self._report_draw(entry)
             else:
                 self._report_state(entry)
         if torch.initial_seed() != self._seed:
@@ -109,6 +112,9 @@ class Inspection:
         self.state.restore()
         for place, _ in drawn:
             place.put(place.before)
+
+    def _report_draw(self, subject: object) -> None:
+        self.report(f"It draws from {{}}, which a recording cannot do at each call. {DRAW_FROM_TORCH}", subject)
 
     def _report_state(self, subject: object) -> None:
         self.report(f"It changes {{}}, which is Python state, and would stand still. {KEEP_IN_BUFFER}", subject)
@@ -155,12 +161,16 @@ class Inspection:
         tensor = next((value for value in values if type(value) in (Tensor, nn.Parameter)), None)
         for place in self.state.places:
             for key, value in place.before.items():
-                if value is tensor is not None and not (place.registered and self.state.is_registered(value)):
+                if (
+                    value is tensor
+                    and tensor is not None
+                    and not (place.registered and self.state.is_registered(tensor))
+                ):
                     label = place.label(key)
                     if place.registered:
                         fix = "Hold modules in attributes, an nn.ModuleList or an nn.ModuleDict."
                         self.report(f"It uses {{}}, whose module is not registered, and so not saved. {fix}", label)
-                    elif self.state.is_registered(value):
+                    elif self.state.is_registered(tensor):
                         fix = "Reach it through its module at each call, as with module.parameters()."
                         self.report(f"It uses {{}}, a second reference to a parameter or buffer. {fix}", label)
                     else:
@@ -168,6 +178,20 @@ class Inspection:
                         self.report(f"It uses {{}}, a tensor that is neither a parameter nor a buffer. {fix}", label)
                     return
         self.report("It uses {} that is neither a parameter nor a buffer. Create it with register_buffer.", "a tensor")
+
+
+class _OwnGenerators(TorchFunctionMode):
+    """Reports each call that is given a generator, since a draw on fake tensors leaves no mark on it."""
+
+    def __init__(self, report: Callable[[torch.Generator], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *(kwargs or {}).values()):
+            if isinstance(value, torch.Generator) and value is not torch.default_generator:
+                self._report(value)
+        return func(*args, **(kwargs or {}))
 
 
 class _Tripwire:

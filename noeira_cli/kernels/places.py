@@ -101,10 +101,10 @@ def in_attributes(label: Callable[[Any], str], holder: Any, read: Callable[[], d
     def put(values: dict[Any, Any]) -> None:
         now, base = read(), type if isinstance(holder, type) else object
         for name in now.keys() - values.keys():
-            base.__delattr__(holder, name)  # type: ignore[call-arg, arg-type]
+            base.__delattr__(holder, name)
         for name, value in values.items():
             if now.get(name, MISSING) is not value:
-                base.__setattr__(holder, name, value)  # type: ignore[call-arg, arg-type]
+                base.__setattr__(holder, name, value)
 
     return Place(label, read, put, named=True)
 
@@ -144,14 +144,14 @@ def _whole(path: str, fingerprint: Callable[[], Any], restore: Callable[[], obje
     return place
 
 
-def in_array(path: str, values: np.ndarray | bytearray | array.array) -> Place:  # type: ignore[type-arg]
+def in_array(path: str, values: np.ndarray | bytearray | array.array) -> Place:
     """The elements of an array."""
     if isinstance(values, np.ndarray) and values.nbytes > LARGEST_COPY:
         every = values.size // _MANY + 1
         return _whole(path, lambda: values.flat[::every].tobytes(), lambda: None, values.size)
     if isinstance(values, np.ndarray):
         return _whole(path, values.tobytes, functools.partial(np.copyto, values, values.copy()), values.size)
-    restore = functools.partial(values.__setitem__, slice(None), copy.copy(values))  # type: ignore[arg-type]
+    restore = functools.partial(values.__setitem__, slice(None), copy.copy(values))
     return _whole(path, lambda: bytes(values), restore, len(values))
 
 
@@ -167,7 +167,7 @@ def in_generator(path: str, generator: Any) -> Place:
     """The state of one of `GENERATORS`, or of the module `random` or `numpy.random`."""
     get: Callable[[], Any]
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+        bits: Any = getattr(generator, "bit_generator", generator)
         get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
     elif hasattr(generator, "getstate"):
         get, put = generator.getstate, generator.setstate

@@ -206,7 +206,8 @@ class PythonState:
             self._add(places.in_iterator(route.path, value), value, route)
 
     def _open_attributes(self, value: Any, route: _Route) -> None:
-        kind, table = type(value), getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+        kind: Any = type(value)
+        table = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
         users = self._is_users_class(kind)
 
         def label(name: str) -> str:

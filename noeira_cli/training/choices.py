@@ -28,5 +28,5 @@ def recorded(checkpoint: Mapping[str, Any], summary: Mapping[str, Any]) -> Choic
     # A summary's `eager` proves nothing: it says so too after a start that had nothing left to train.
     compiled = [name for name, mode in summary.get("kernels", {}).items() if "compiled" in mode]
     fell_back = tuple(entry["kernel"] for entry in summary.get("fallbacks", ()) if "compiled" not in entry["ran"])
-    backends = dict.fromkeys(compiled, "inductor" if device == "cuda" else None)
+    backends: dict[str, str | None] = dict.fromkeys(compiled, "inductor" if device == "cuda" else None)
     return Choices(device, backends, (config["trainer"]["compile"], config["total_steps"]), fell_back)

@@ -144,6 +144,7 @@ FAULTS = {
     "changes self.new,": lambda self: self.register_buffer("new", self.x + 1),
     "draws from self.rng,": lambda self: self.x.add_(self.rng.random()),
     "draws from self.own_random,": lambda self: self.x.add_(self.own_random.random()),
+    "draws from self.generator,": lambda self: self.x.add_(torch.rand(2, generator=self.generator)),
     "draws from numpy.random,": lambda self: self.x.add_(np.random.rand()),
     "draws from the module `random`,": lambda self: self.x.add_(random.random()),
     "draws from a new generator at": lambda self: self.x.add_(np.random.default_rng().random()),
@@ -190,11 +191,7 @@ def through_data(self):
     self.x.data += 1
 
 
-def own_generator(self):
-    self.x.add_(torch.rand(2, generator=self.generator))
-
-
-@pytest.mark.parametrize("kernel", [changes_and_changes_back, marked, through_data, own_generator])
+@pytest.mark.parametrize("kernel", [changes_and_changes_back, marked, through_data])
 def test_what_leaves_no_lasting_change_is_traced_and_equals_eager(kernel):
     traced, eager = fresh(kernel), fresh(kernel)
     program = trace(traced, traced.forward)
