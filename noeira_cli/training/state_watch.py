@@ -1,6 +1,7 @@
 """Watches a run's Python state, so that a change between kernels takes effect and one that a resume loses is named."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import nn
@@ -87,8 +88,8 @@ class StateWatch:
         lost = [
             one for one in changed if not (one.place.registered or one.key == "training" or str(one).startswith(saved))
         ]
-        told = self.collector.env.eager_because or ""
-        lost = [one for one in lost if not (str(one) == f"task.{one.key}" and f"self.{one.key} " in told)]
+        told = re.findall(r"self\.(\w+)", self.collector.env.eager_because or "")
+        lost = [one for one in lost if re.split(r"[.\[]", str(one))[:2] not in (["task", name] for name in told)]
         self._name_lost([entry for entry in lost if entry.place.random], DRAW_FROM_TORCH)
         self._name_lost([entry for entry in lost if not entry.place.random], KEEP_IN_BUFFER)
 
