@@ -18,7 +18,7 @@ from noeira_cli.config.validate import Config
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.task import is_built_in
-from noeira_cli.hardware import devices, threads
+from noeira_cli.hardware import devices, memory, threads
 from noeira_cli.randomness import stream
 from noeira_cli.report.display import Display
 from noeira_cli.training.engine import Engine
@@ -26,6 +26,8 @@ from noeira_cli.training.evaluation_workers import EvaluationWorkers, Unavailabl
 
 AUTO_WORKERS = 3
 """On a GPU, the default job's evaluation takes longer than the training between two of them."""
+WORKER_BYTES = 2**30
+"""The free memory that `auto` wants for each. Most of it is a margin beyond torch's libraries."""
 WORTHWHILE_STEPS = 20_000
 """A worker takes seconds to start. It pays off if its episodes may last this long, one after another."""
 
@@ -65,9 +67,11 @@ def evaluation_workers(
     reason = "trainer.eval_workers=0" if asked == 0 else needs_waiting or _obstacle(engine, forgets)
     free = _free_cores(engine, cores)
     if asked == "auto":
+        count = min(free, AUTO_WORKERS, memory.available(devices.CPU) // WORKER_BYTES)
+        lacking = None if count else "too little memory is free" if free else "no core is free"
         reason = reason or _too_short(engine, env, first_step, config["total_steps"])
-        reason = reason or (None if free else "no core is free") or _shared_with_training(engine, users_files)
-        count, how = min(free, AUTO_WORKERS), f"chosen by trainer.eval_workers=auto: {_some(free, 'core')} free"
+        reason = reason or lacking or _shared_with_training(engine, users_files)
+        how = f"chosen by trainer.eval_workers=auto: {_some(free, 'core')} free"
     else:
         count, how = asked, "as asked" if forgets or asked == 1 else "this env's evaluations are played in turn"
     if reason is None:

@@ -244,7 +244,7 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
         *["preload"] * (section == "replay"),
     ]
     checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
-    if section == "env":
+    if section in ("env", "replay"):
         checked = versions.for_new_run(checked, class_of(section, config))
     _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = imports.absolute(checked[key])

@@ -118,8 +118,8 @@ class Backlog:
 
     def _awaited(self, future: "concurrent.futures.Future[dict[str, Any]]", steps: int) -> dict[str, Any] | None:
         """Wait for a worker's result. None if this process must play the evaluation after all."""
-        signals = self.scores.signals
-        countdown = Countdown(f"evaluating step {steps:,}", 1, "evaluations", self.scores.display.progress)
+        signals, display = self.scores.signals, self.scores.display
+        countdown = Countdown("", 1, "", lambda _: display.progress(f"waiting for the evaluation of step {steps:,}"))
         with self.scores.timed():
             while not concurrent.futures.wait([future], timeout=0.1).done:
                 signals.check(EVALUATION_GRACE_SECONDS)

@@ -153,4 +153,4 @@ def saved_plan(folder: Path, trust: bool) -> SweepPlan:
         raise UsageError(f"{folder / FILE} is damaged. Restore it from a copy, or start a new sweep.") from None
     for config in reachable:
         admit(config, {"trust": str(trust)}, str(folder / FILE))
-    return replace(plan, start=stored.with_env_version(plan.start))
+    return replace(plan, start=stored.with_versions(plan.start))

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import VARIANTS, assert_same, assert_same_run, custom, last, rows, run, summary, tiny
+from support import ROOT, VARIANTS, assert_same, assert_same_run, custom, last, rows, run, summary, tiny
 from tasks import Match
 from torch import nn
 
-from noeira_cli import RunError
+from noeira_cli import RunError, make_env
 from noeira_cli.build import evaluation
+from noeira_cli.config.sources import Sources
 from noeira_cli.training import backlog, evaluation_workers
 from noeira_cli.training.engine import Engine
+from noeira_cli.training.evaluation import run_episodes
 
 BESIDE, WAITS = "trainer.eval_workers=2", "trainer.eval_workers=0"
 OFTEN = tiny(
@@ -182,6 +184,17 @@ def test_a_policy_that_cannot_be_sent_is_scored_in_the_run(paced, capsys):
     assert "Training waits for each evaluation from now on, because something cannot be sent" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", sorted(set(Sources().files("env")) - {"custom", "gymnasium", "pettingzoo"}))
+@pytest.mark.slow
+def test_a_built_in_task_forgets_its_earlier_evaluations(name, monkeypatch):
+    """So it does not matter which worker plays which."""
+    monkeypatch.setattr("noeira_cli.envs.tasks.dmc.task.POOL_SIZE", 8)
+    settings = {"dmc": {"id": "cheetah-run"}, "locomotion": {"model": ROOT / "examples/quadruped/scene.xml"}}
+    env = make_env(name, 2, max_episode_steps=6, **settings.get(name, {}))
+    first, _, again = (run_episodes(lambda obs: env.random_action(), env, 3, seed) for seed in (0, 1, 0))
+    assert first == again
+
+
 LONG = ["total_steps=1e5", "trainer.max_minutes=1e-9", "trainer.threads=1"]
 
 
@@ -193,6 +206,7 @@ LONG = ["total_steps=1e5", "trainer.max_minutes=1e-9", "trainer.threads=1"]
         ([*LONG, *custom("Match")], 16, {}, "on 1 worker"),
         ([*LONG, "env=gymnasium", "env.id=Pendulum-v1"], 16, {}, "on 1 worker"),
         (LONG, 1, {}, "waits for it (no core is free)"),
+        (LONG, 3, {}, "too little memory"),
         ([*LONG, "total_steps=240"], 16, {}, "too little of it"),
         ([*LONG, "trainer.eval_every=0"], 16, {}, "too little of it"),
         ([*LONG, BESIDE, "trainer.stop_at_return=1e9"], 16, {}, "stop_at_return needs each score"),
@@ -205,6 +219,7 @@ LONG = ["total_steps=1e5", "trainer.max_minutes=1e-9", "trainer.threads=1"]
 def test_the_choice_is_printed(paced, monkeypatch, capsys, arguments, cores, given, said):
     Path("mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
     monkeypatch.setattr("noeira_cli.hardware.threads.usable_cores", lambda: cores)
+    monkeypatch.setattr("noeira_cli.hardware.memory.available", lambda device: 2**29 if cores == 3 else 2**40)
     run(tiny("trainer.eval_every=40", *arguments), **given)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("evaluation: ")]
     assert said in line
