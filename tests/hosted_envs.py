@@ -1,9 +1,13 @@
 """Users' Gymnasium and PettingZoo environments, sound and faulty. None is registered."""
 
+import contextlib
+import ctypes
+import multiprocessing
 import os
 import random
 import signal
 import threading
+import time
 from pathlib import Path
 
 import gymnasium
@@ -285,3 +289,176 @@ class Relay:
 
     def close(self):
         pass
+
+
+class Wages(gymnasium.Env):
+    """It pays 3, 6, 9 and 12, and ends. Its reset takes a step of its own, as LunarLander's does."""
+
+    observation_space, action_space = Box(0, 9, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = -1
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([self.t]), 3.0 * self.t or 100.0, self.t == 4, False, {}
+
+
+class Twice(gymnasium.Wrapper):
+    """Repeats each action."""
+
+    def step(self, action):
+        obs, first, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            return obs, first, terminated, truncated, info
+        obs, second, *rest = self.env.step(action)
+        return obs, first + second, *rest
+
+
+class Bonus(gymnasium.Wrapper):
+    """Shapes the reward, though it is no RewardWrapper."""
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + 0.5, *rest
+
+
+class Cells(gymnasium.Env):
+    """One cell of a 6 x 6 grid of bytes holds `code`, from the step `after` on. The action is to name its row."""
+
+    observation_space, action_space = Box(0, 255, (6, 6, 2), np.uint8), Discrete(6)
+
+    def __init__(self, code=8, after=0):
+        self.code, self.after = code, after
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.draw(), {}
+
+    def draw(self):
+        grid, self.row = np.ones((6, 6, 2), np.uint8), self.np_random.integers(6)
+        grid[self.row, self.np_random.integers(6), 0] = self.code if self.t >= self.after else 1
+        return grid
+
+    def step(self, action):
+        self.t, reward = self.t + 1, float(action == self.row)
+        return self.draw(), reward, False, False, {}
+
+
+class Corridor(gymnasium.Env):
+    """Goals are places from 0 to 4, and reaching one pays 1. It may end there. It may trip at any step, and ends then.
+
+    `observation` tells whether it has tripped, and the fare in `info`, which a `toll` takes off the reward.
+    """
+
+    observation_space = Dict(achieved_goal=Box(0, 4, (1,)), desired_goal=Box(0, 4, (1,)), observation=Box(0, 1, (2,)))
+    action_space = Discrete(2)
+
+    def __init__(self, ends=True, says=None, toll=None):
+        self.ends, self.toll = ends, toll
+        if says == "ending":
+            self.compute_terminated = lambda achieved, desired, info: bool(ends and achieved == desired)
+        if says == "nothing":
+            self.compute_terminated = self.unimplemented
+
+    def unimplemented(self, *_):
+        raise NotImplementedError
+
+    def compute_reward(self, achieved, desired, info):
+        fare = 0 if self.toll is None else info.get(self.toll, {"due": 0})["due"]
+        return (achieved == desired).all(-1) - fare
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = self.np_random.choice(5, (2, 1), replace=False).astype(np.float32)
+        return {"achieved_goal": self.at, "desired_goal": self.goal, "observation": np.zeros(2, np.float32)}, {}
+
+    def step(self, action):
+        self.at = np.clip(self.at + 2 * int(action) - 1, 0, 4)
+        tripped, fare = self.np_random.random() < 0.1, np.float32(self.np_random.uniform(0, 0.1))
+        info = {"fare": {"due": fare}, "large": {"due": fare, "map": np.zeros(999)}, "lock": threading.Lock()}
+        obs = {"achieved_goal": self.at, "desired_goal": self.goal, "observation": np.float32([tripped, fare])}
+        terminated = tripped or (self.ends and self.at[0] == self.goal[0])
+        return obs, self.compute_reward(self.at, self.goal, info), terminated, False, info
+
+
+class Hangs(Walk):
+    """One copy hangs at its 30th step, once in a folder, and leaves its process's number in the file `hung`."""
+
+    def __init__(self, how="sleep"):
+        super().__init__()
+        self.how, self.steps = how, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 30:
+            with contextlib.suppress(FileExistsError):
+                with Path("hung").open("x") as file:
+                    file.write(str(os.getpid()))
+                self.hang()
+        return super().step(action)
+
+    def hang(self):
+        if self.how == "signal":
+            os.kill(os.getppid() if multiprocessing.parent_process() else os.getpid(), signal.SIGTERM)
+        if self.how == "native":
+            ctypes.PyDLL(None).sleep(100)  # it keeps the GIL
+        with contextlib.suppress(Exception):
+            time.sleep(100)
+
+
+class Shifts:
+    """A parallel environment with 3 cycles of 2 steps. `late` joins at step 2, and only choice 1 is ever legal."""
+
+    possible_agents = ("early", "late")
+    max_cycles = 3
+
+    def __init__(self, masked=("early", "late"), masks_from=0):
+        self.masked, self.masks_from, self.steps = masked, masks_from, 0
+
+    @property
+    def unwrapped(self):
+        return self
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = ["early"], 0
+        return self.observe()
+
+    def observe(self):
+        self.limited = [agent for agent in self.agents if agent in self.masked and self.steps >= self.masks_from]
+        infos = {agent: {"action_mask": np.int8([0, 1, 0])} if agent in self.limited else {} for agent in self.agents}
+        return {agent: np.float32([self.t]) for agent in self.agents}, infos
+
+    def step(self, actions):
+        assert all(actions[agent] == 1 for agent in self.limited), "an illegal action"
+        self.t, self.steps = self.t + 1, self.steps + 1
+        self.agents = list(self.possible_agents[: 1 + (self.t >= 2)])
+        obs, infos = self.observe()
+        truncations = dict.fromkeys(self.agents, self.t == 2 * self.max_cycles)
+        self.agents = [agent for agent in self.agents if not truncations[agent]]
+        return obs, dict.fromkeys(actions, 2.0), dict.fromkeys(obs, False), truncations, infos
+
+    def close(self):
+        pass
+
+
+class Taxed:
+    """Wraps a parallel environment, and halves its rewards."""
+
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def step(self, actions):
+        obs, rewards, *rest = self.env.step(actions)
+        return obs, {agent: reward / 2 for agent, reward in rewards.items()}, *rest

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from noeira_cli import imports
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.hosted.goals import GoalFunction
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.leaves import Leaf, find_leaf
 from noeira_cli.errors import UsageError
@@ -42,11 +43,21 @@ def find_goals(env: Env, replay: HindsightReplay, inputs: InputLayout, device: t
             "replay=her needs the reward for any goal. Give the environment a compute_reward method, "
             "or name a torch function with replay.reward=my_file.py:reward."
         )
-    if replay.reward_spec is not None or not isinstance(env.task, HostedTask):
-        _try_reward(name, reward, achieved.space.shape, device if on_device else env.device)
-    return Goals(
-        _column(achieved, inputs), _column(desired, inputs), achieved.space.shape, reward, on_device, env.device
-    )
+    shape, columns = achieved.space.shape, (_column(achieved, inputs), _column(desired, inputs))
+    goals = Goals(*columns, shape, reward, on_device, env.device)
+    if device.type == "meta":  # it is built only to be measured
+        return goals
+    terminated = getattr(env.task, "compute_terminated", None) if replay.changes_endings else None
+    if isinstance(reward, GoalFunction):
+        assert isinstance(env.task, HostedTask)
+        terminated = terminated if terminated and terminated.is_implemented() else None
+        return goals._replace(terminated=terminated, send_infos_to=env.task.send_infos_to)
+    where = device if on_device else env.device
+    _try_on_tensors(name, reward, shape, where)
+    if not callable(terminated) or (on_device and not (env.traceable and env.device == device)):
+        return goals
+    _try_on_tensors("compute_terminated", terminated, shape, where)
+    return goals._replace(terminated=terminated)
 
 
 def _column(leaf: Leaf, inputs: InputLayout) -> int:
@@ -57,12 +68,10 @@ def _column(leaf: Leaf, inputs: InputLayout) -> int:
     )
 
 
-def _try_reward(name: str, reward: Callable[..., Tensor], shape: tuple[int, ...], device: torch.device) -> None:
-    if device.type == "meta":
-        return
+def _try_on_tensors(name: str, function: Callable[..., Tensor], shape: tuple[int, ...], device: torch.device) -> None:
     goals = torch.zeros(_TRIAL_BATCH, *shape, device=device)
     try:
-        result = reward(goals, goals)
+        result = function(goals, goals)
     except Exception as error:  # a user's function may fail in any way
         raise UsageError(f"{name}(achieved, desired) failed on tensors. {imports.user_error(error)}") from None
     if not isinstance(result, Tensor) or result.shape != (_TRIAL_BATCH,):

@@ -30,10 +30,12 @@ def with_ready_made_parts(given: Any, env: Env | None, network: Network | None) 
         described: Config = {"name": type(env.task).__name__, "task": READY_MADE}
         if isinstance(task := env.task, HostedTask):
             described |= {"name": task.factory.name, "workers": task.workers, "info_keys": task.info_keys}
-        config["env"] = (env.recipe or described) | {
-            "num_envs": env.num_envs,
-            "max_episode_steps": env.max_episode_steps,
-        }
+            described |= {"version": task.version} if task.version > 1 else {}
+            described |= {"score_wrapped": True} if task.score_wrapped else {}
+        config["env"] = (env.recipe or described) | {"num_envs": env.num_envs}
+        # A limit in a recipe applies beneath its wrappers, where the default one does not.
+        if not (isinstance(task, HostedTask) and task.version > 1 and env.recipe):
+            config["env"]["max_episode_steps"] = env.max_episode_steps
     if network is not None:
         if isinstance(network, nn.Module) or not callable(network):
             raise UsageError("network must be a class or function that builds a module from (inputs, outputs).")

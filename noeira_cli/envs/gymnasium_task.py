@@ -1,7 +1,7 @@
 """Any Gymnasium environment, as a `Task`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from noeira_cli.envs.hosted.factory import Factory
+from noeira_cli.envs.hosted.goals import GoalFunction
 from noeira_cli.envs.hosted.gymnasium_instance import GymnasiumInstance
 from noeira_cli.envs.hosted.task import HostedTask, inside
 from noeira_cli.envs.images import is_picture
@@ -16,7 +17,7 @@ from noeira_cli.envs.leaves import leaves_of
 from noeira_cli.envs.spaces import ObservationGroups, encoded_box
 from noeira_cli.envs.task import Observation
 from noeira_cli.envs.tasks.dmc import task as dmc
-from noeira_cli.errors import MissingError, RunError, UsageError, warn_once
+from noeira_cli.errors import MissingError, UsageError
 from noeira_cli.ranges import Natural
 
 
@@ -27,9 +28,10 @@ class GymnasiumTask(HostedTask):
     From Python, `entry_point` may be the class or the factory itself.
     """
 
-    adapter = GymnasiumInstance
+    adapter, versioned = GymnasiumInstance, True
     action_masks: Callable[[], Tensor] | None = None
-    compute_reward: Callable[[Tensor, Tensor], Tensor] | None = None
+    compute_reward: GoalFunction | None = None
+    compute_terminated: GoalFunction | None = None
 
     def __init__(
         self,
@@ -41,12 +43,16 @@ class GymnasiumTask(HostedTask):
         workers: Natural = 0,
         info_keys: Sequence[str] = (),
         images: bool = False,
+        score_wrapped: bool = False,
+        max_episode_steps: int | None = None,
+        version: Literal[1, 2] = 2,
     ) -> None:
         if id is None and entry_point is None:
             raise MissingError("env.id has no value. Add env.id=CartPole-v1, or env.entry_point=my_file.py:MyEnv.")
         if id in dmc.IDS:
             raise UsageError(f"Gymnasium has no env.id={id}. For DeepMind Control's task, add env=dmc.")
-        super().__init__(num_envs, Factory(id, entry_point, kwargs or {}, wrappers), workers, info_keys)
+        factory = Factory(id, entry_point, kwargs or {}, wrappers, max_episode_steps, version)
+        super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
         self.id, self.kwargs, self.images = id, kwargs or {}, images
         self.own_observation_space, self.action_space = self.description.spaces[""]
         self._leaves = leaves_of(self.own_observation_space)
@@ -55,15 +61,15 @@ class GymnasiumTask(HostedTask):
             self.observation_space = ObservationGroups({leaf.name: encoded_box(leaf) for leaf in self._leaves})
         if self.description.masked:
             self.action_masks = lambda: torch.from_numpy(self.arrays["mask"])
-        if self.description.computes_reward:
-            self.compute_reward = self._compute_reward
-        self._takes_batches: bool | None = None
+        for method in self.description.goal_methods:
+            setattr(self, method, GoalFunction(self.pool, method, self.own_observation_space))
 
     def sibling(self, num_envs: int) -> "GymnasiumTask":
-        factory = self.factory
-        entry_point: Any = factory.entry_point
-        settings = factory.wrappers, self.workers, self.info_keys, self.images
-        return GymnasiumTask(num_envs, self.id, self.kwargs, entry_point, *settings)
+        factory: Any = self.factory
+        settings = factory.wrappers, self.workers, self.info_keys, self.images, self.score_wrapped
+        return GymnasiumTask(
+            num_envs, self.id, self.kwargs, factory.entry_point, *settings, factory.max_episode_steps, factory.version
+        )
 
     def flat_observations(self) -> Tensor:
         parts = [leaf.encode(self.arrays[number]) for number, leaf in enumerate(self._leaves)]
@@ -77,21 +83,3 @@ class GymnasiumTask(HostedTask):
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
         return self.play(inside(self.action_space, action))
-
-    def _compute_reward(self, achieved: Tensor, desired: Tensor) -> Tensor:
-        """Call the environment's own. Its first batch shows whether it can take a batch at once."""
-        space: Any = self.own_observation_space
-        goals = (
-            achieved.numpy().astype(space["achieved_goal"].dtype),
-            desired.numpy().astype(space["desired_goal"].dtype),
-        )
-        if self._takes_batches is None:
-            singly = self.pool.first("compute_reward", *goals, False)
-            try:
-                together = self.pool.first("compute_reward", *goals, True)
-                self._takes_batches = together.shape == singly.shape and np.allclose(together, singly, atol=1e-5)
-            except RunError:
-                self._takes_batches = False
-            if not self._takes_batches:
-                warn_once(f"{self.factory.name}'s compute_reward takes no batch of goals, so it is called for each.")
-        return torch.from_numpy(self.pool.first("compute_reward", *goals, self._takes_batches)).float()

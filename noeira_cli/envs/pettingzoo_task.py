@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,13 +17,14 @@ from noeira_cli.envs.leaves import leaves_of
 from noeira_cli.envs.multi_agent import Group, MultiAgentTask
 from noeira_cli.envs.spaces import encoded_box
 from noeira_cli.envs.task import Observation
+from noeira_cli.errors import UsageError
 from noeira_cli.ranges import Natural
 
 
 class PettingZooTask(HostedTask, MultiAgentTask):
     """Agents whose names differ only by a number, and whose spaces are the same, form a group."""
 
-    adapter = PettingZooInstance
+    adapter, versioned = PettingZooInstance, True
     action_masks: Callable[[], dict[str, Tensor]] | None = None
 
     def __init__(
@@ -34,8 +35,11 @@ class PettingZooTask(HostedTask, MultiAgentTask):
         wrappers: Sequence[Any] = (),
         workers: Natural = 0,
         info_keys: Sequence[str] = (),
+        score_wrapped: bool = False,
+        version: Literal[1, 2] = 2,
     ) -> None:
-        super().__init__(num_envs, Factory(None, entry_point, kwargs or {}, wrappers), workers, info_keys)
+        factory = Factory(None, entry_point, kwargs or {}, wrappers, version=version)
+        super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
         spaces = self.description.spaces
         self._members = _group_agents(spaces)
         self._leaves = {name: leaves_of(spaces[agents[0]][0]) for name, agents in self._members.items()}
@@ -51,9 +55,8 @@ class PettingZooTask(HostedTask, MultiAgentTask):
 
     def sibling(self, num_envs: int) -> "PettingZooTask":
         factory: Any = self.factory
-        return PettingZooTask(
-            num_envs, factory.entry_point, factory.kwargs, factory.wrappers, self.workers, self.info_keys
-        )
+        settings = factory.wrappers, self.workers, self.info_keys, self.score_wrapped, factory.version
+        return PettingZooTask(num_envs, factory.entry_point, factory.kwargs, *settings)
 
     def _stacked(self, group: str, key: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
         return torch.from_numpy(np.stack([convert(self.arrays[agent, key]) for agent in self._members[group]], axis=1))
@@ -75,6 +78,12 @@ class PettingZooTask(HostedTask, MultiAgentTask):
 
     def step(self, action: Any) -> tuple[Tensor, Tensor]:
         spaces = self.description.spaces
+        if not self.description.masked and np.any(self.arrays.get("masked")):
+            agent = list(spaces)[self.arrays["masked"].any(0).argmax()]
+            raise UsageError(
+                f"{self.factory.name} gives {agent} an action mask, but gave none at the start, so the policies have "
+                "no input for one. Have reset give an action_mask in the info of every agent with discrete actions."
+            )
         by_agent = {
             agent: inside(spaces[agent][1], action[name][:, place])
             for name, agents in self._members.items()
@@ -82,6 +91,10 @@ class PettingZooTask(HostedTask, MultiAgentTask):
         }
         reward, terminated = self.play([list(own) for own in zip(*(by_agent[agent] for agent in spaces), strict=True)])
         return reward[:, self._order], terminated
+
+    def unwrapped_reward(self) -> Tensor | None:
+        own = super().unwrapped_reward()
+        return None if own is None else own[:, self._order]
 
 
 def _group_agents(spaces: dict[str, tuple[Space, Space]]) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +60,9 @@ class CNN(nn.Module):
     that follow.
     """
 
+    pixel_scales: Tensor
+    """What each image is multiplied by. It is saved with the weights, since a new run may fit it to the data."""
+
     def __init__(
         self,
         images: Sequence[Image],
@@ -83,6 +86,7 @@ class CNN(nn.Module):
             width = (512 if min(rows, columns) >= _NATURE_SIDE else 128) if features == "auto" else features
             self._trunks.append(Trunk((frame_stack * before * after, rows, columns), layers, width))
         self.trunks = nn.ModuleList(self._trunks)
+        self.register_buffer("pixel_scales", torch.tensor([image.scale for image in images]))
         self.activations = sum(trunk.activations for trunk in self._trunks)
 
     def outputs(self, inputs: int) -> int:
@@ -92,10 +96,15 @@ class CNN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         mask, frames, rest = self.layout.split(x, self.layout.frame_stack)
         features = [
-            trunk((pixels * image.scale).permute(0, 1, 4, 2, 3).flatten(1, 2)).to(x.dtype)
-            for trunk, (image, pixels) in zip(self.trunks, self._images(frames), strict=True)
+            trunk((pixels * self.pixel_scales[number]).permute(0, 1, 4, 2, 3).flatten(1, 2)).to(x.dtype)
+            for number, (trunk, (_, pixels)) in enumerate(zip(self.trunks, self._images(frames), strict=True))
         ]
         return torch.cat([part for part in (mask, *features, rest) if part.shape[1]], dim=1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Older weights have no scales beside them, and were trained with those of the images' spaces."""
+        state.setdefault(f"{prefix}pixel_scales", torch.tensor([image.scale for image in self.layout.images]))
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _images(self, frames: Tensor) -> Iterator[tuple[Image, Tensor]]:
         """Yield each image's pixels, as [B, frames × channels before, rows, columns, channels after]."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,32 +11,44 @@ from noeira_cli import imports
 from noeira_cli.errors import warn_once
 from noeira_cli.ranges import Count, Natural
 from noeira_cli.replay.base import Layout, Transitions
+from noeira_cli.replay.infos import InfoStore
 from noeira_cli.replay.uniform import Batch, UniformReplay
 
 _TOLERATED_SHARE = 0.05
 """Goals are stored as float32, so a few rewards may differ from the environment's at the edge of a threshold."""
+_NONE_SEEN = -1e30
 
 
 class Goals(NamedTuple):
-    """Where the goals lie in a stored observation, and how they are rewarded."""
+    """Where the goals lie in a stored observation, how they are rewarded, and whether they end an episode."""
 
     achieved: int
     desired: int
     shape: tuple[int, ...]
-    reward: Callable[[Tensor, Tensor], Tensor]
+    reward: Callable[..., Tensor]
     """From a batch of achieved goals and one of desired goals to rewards, [B]."""
     on_device: bool
     """Whether `reward` can run inside a kernel."""
     task_device: torch.device
     """Where `reward` takes its tensors if it cannot."""
+    terminated: Callable[..., Tensor] | None = None
+    """As `reward`, to whether the episode ends there. Without it, that is told from the real episodes."""
+    send_infos_to: Callable[[Callable[..., None]], None] | None = None
+    """Subscribes to each step's `info`. Both functions then get a third argument, which fetches those of the batch."""
 
 
 class HindsightReplay(UniformReplay):
     """Of every `goals` + 1 sampled transitions, `goals` are given a goal that their own episode went on to achieve.
 
     Every step gets a row, so the row of environment e at time t is (t mod length) × copies + e.
+
+    A relabelled transition ends its episode if its new goal would have, or if something other than the real goal did.
+    In `version` 1, which older runs have, it keeps its ending, and its reward gets an empty `info`.
     """
 
+    versioned: ClassVar[bool] = True
+    best_rewards: Tensor
+    """The highest reward for a real goal among the steps that went on, and among those that terminated."""
     starts: Tensor
     usable: Tensor
     ends: Tensor
@@ -53,6 +65,7 @@ class HindsightReplay(UniformReplay):
         goals: Natural = 4,
         strategy: Literal["future", "final"] = "future",
         reward: str | None = None,
+        version: Literal[1, 2] = 2,
     ) -> None:
         self.copies, self.length = layout.copies, capacity // layout.copies
         super().__init__(layout, self.length * self.copies, n_step)
@@ -62,6 +75,11 @@ class HindsightReplay(UniformReplay):
         # Each episode's latest time, by its start. It is twice as long, as an episode outlives its first rows.
         self.register_buffer("ends", torch.zeros(2 * self.capacity, dtype=torch.int64), persistent=False)
         self.register_buffer("episode_start", torch.zeros(self.copies, dtype=torch.int64))
+        self.changes_endings = version > 1 and goals > 0
+        self.infos: InfoStore | None = None
+        if self.changes_endings:
+            self.register_buffer("best_rewards", torch.full((2,), _NONE_SEEN))
+        self._keeps_infos = version > 1
 
     @staticmethod
     def checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +89,11 @@ class HindsightReplay(UniformReplay):
     def connect(self, goals: Goals, batches: int, batch_size: int) -> None:
         """Take the task's goals. For a reward on the host, make room to `stage` a step's `batches`."""
         self.goals, self._goal_size, device = goals, math.prod(goals.shape), self.rows.device
+        if goals.send_infos_to is not None and self._keeps_infos:
+            self.infos = InfoStore(self.length, self.copies)
+            goals.send_infos_to(self.infos.add)
         if not goals.on_device:
-            staged = torch.zeros(batches, batch_size, self._goal_size + 1, device=device)
+            staged = torch.zeros(batches, batch_size, self._goal_size + 2, device=device)
             self.register_buffer("staged", staged, persistent=False)
             self.register_buffer("staged_index", torch.zeros_like(staged[..., 0]).long(), persistent=False)
             self.register_buffer("cursor", torch.zeros(1, dtype=torch.int64, device=device), persistent=False)
@@ -108,53 +129,98 @@ class HindsightReplay(UniformReplay):
             relabelled,
         )
 
-    def _rewards(self, index: Tensor, goal: Tensor) -> Tensor:
+    def _judge(self, function: Callable[..., Tensor], index: Tensor, goal: Tensor) -> Tensor:
+        """Apply the task's reward or ending to what the rows at `index` achieved, and these goals."""
         pair = self._goal(index, self.goals.achieved, following=True), goal
         device = index.device if self.goals.on_device else self.goals.task_device
-        achieved, desired = (part.to(device).view(-1, *self.goals.shape) for part in pair)
-        return self.goals.reward(achieved, desired).float().to(index.device)
+        arguments: list[Any] = [part.to(device).view(-1, *self.goals.shape) for part in pair]
+        if (infos := self.infos) is not None:
+            age = (self.added // self.copies - 1 - index // self.copies) % self.length
+            arguments.append(lambda: infos.read(age, index % self.copies))
+        return function(*arguments).float().to(index.device)
 
-    def _recorded_rewards(self, index: Tensor) -> Tensor:
-        return self.rows[:, sum(self.widths[:2])][index]
+    def _for_real_goals(self, function: Callable[..., Tensor], index: Tensor, needed: Tensor, rest: Tensor) -> Tensor:
+        """Judge the rows' real goals where that is `needed`. Elsewhere, return the `rest`."""
+        goal = self._goal(index, self.goals.desired, following=False)
+        if self.goals.on_device:
+            return torch.where(needed, self._judge(function, index, goal), rest)
+        return rest.masked_scatter(needed, self._judge(function, index[needed], goal[needed])) if needed.any() else rest
+
+    def _relabel(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Draw rows. Returns their indices, and each one's goal, reward and whether it terminates."""
+        index, goal, relabelled = self._draw_goals(count)
+        computed, recorded = self._judge(self.goals.reward, index, goal), self.rows[:, sum(self.widths[:2])][index]
+        if not self.goals.on_device:
+            _warn_if_different(computed, recorded, ~relabelled & self.usable[index])
+        terminated = self.rows[:, -1][index] == 0
+        if self.changes_endings:
+            reached, reached_real = self._reached(index, goal, computed, relabelled, terminated)
+            terminated = torch.where(relabelled, reached | (terminated & ~reached_real), terminated)
+        return index, goal, torch.where(relabelled, computed, recorded), terminated
+
+    def _reached(
+        self, index: Tensor, goal: Tensor, reward: Tensor, relabelled: Tensor, terminated: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Whether each row's `goal` ends its episode and, for the rows that `terminated`, whether its real one did.
+
+        With no function to ask, goals end episodes once a real ending has paid more than any step that went on. Every
+        reward above those steps' is then an ending.
+        """
+        if (function := self.goals.terminated) is not None:
+            ends = self._judge(function, index, goal)
+            return ends != 0, self._for_real_goals(function, index, relabelled & terminated, ends) != 0
+        real = self._for_real_goals(self.goals.reward, index, relabelled & terminated, reward)
+        kinds = torch.stack([~relabelled & ~terminated, terminated]) & self.usable[index]
+        self.best_rewards.copy_(self.best_rewards.maximum(torch.where(kinds, real, _NONE_SEEN).amax(1)))
+        going_on, ending = self.best_rewards
+        shown = (ending > going_on) & (going_on > _NONE_SEEN)
+        return shown & (reward > going_on), shown & (real > going_on)
 
     def stage(self) -> None:
-        """Draw and reward the batches of a step's updates, on the host. It waits for the device."""
-        index, goal, relabelled = self._draw_goals(self.staged_index.numel())
-        computed, recorded = self._rewards(index, goal), self._recorded_rewards(index)
-        kept = ~relabelled & self.usable[index]
-        if (kept & ~torch.isclose(computed, recorded, atol=1e-4)).sum() > max(1, _TOLERATED_SHARE * int(kept.sum())):
-            warn_once(
-                "compute_reward does not give the rewards that step gave, so relabelled goals are rewarded differently "
-                "from real ones. Apply any change of the reward, such as a wrapper's, in compute_reward too."
-            )
-        reward = torch.where(relabelled, computed, recorded)
-        self.staged.copy_(torch.cat([goal, reward[:, None]], dim=1).view_as(self.staged))
+        """Draw and relabel the batches of a step's updates, on the host. It waits for the device."""
+        index, goal, reward, terminated = self._relabel(self.staged_index.numel())
+        self.staged.copy_(torch.cat([goal, reward[:, None], terminated[:, None]], dim=1).view_as(self.staged))
         self.staged_index.copy_(index.view_as(self.staged_index))
         self.cursor.zero_()
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
         if self.goals.on_device:
-            index, goal, relabelled = self._draw_goals(batch_size)
-            reward = torch.where(relabelled, self._rewards(index, goal), self._recorded_rewards(index))
+            index, goal, reward, terminated = self._relabel(batch_size)
         else:
             index, staged = self.staged_index[self.cursor][0], self.staged[self.cursor][0]
-            goal, reward = staged[:, :-1], staged[:, -1]
+            goal, reward, terminated = staged[:, :-2], staged[:, -2], staged[:, -1] != 0
             self.cursor.copy_((self.cursor + 1) % len(self.staged))
         batch, start = self.read(index, gamma), self.goals.desired
         obs, next_obs = (
             torch.cat([part[:, :start], goal, part[:, start + self._goal_size :]], dim=1)
             for part in (batch.obs, batch.next_obs)
         )
-        return batch._replace(obs=obs, next_obs=next_obs, reward=reward, weight=self.usable[index].float()), index
+        discount = gamma * (~terminated).float()
+        return Batch(obs, batch.action, reward, next_obs, discount, self.usable[index].float()), index
 
     def end_episodes(self) -> None:
         self.episode_start.copy_((self.added // self.copies).expand(self.copies))
 
+    def trial_values(self) -> list[tuple[Tensor, Tensor]]:
+        usable = self.usable[:256]  # or no row would have any weight
+        return [*super().trial_values(), (usable, torch.ones_like(usable))]
+
     def bulk(self) -> list[Tensor]:
         count = int(self.added)
-        return [*super().bulk(), self.starts[:count], self.usable[:count], self.ends[:count]]
+        infos = [] if self.infos is None else self.infos.bulk()
+        return [*super().bulk(), self.starts[:count], self.usable[:count], self.ends[:count], *infos]
 
     def clear(self) -> None:
         super().clear()
         for tensor in (self.episode_start, self.starts, self.usable, self.ends):
             tensor.zero_()
+        if self.infos is not None:
+            self.infos.clear()
+
+
+def _warn_if_different(computed: Tensor, recorded: Tensor, kept: Tensor) -> None:
+    if (kept & ~torch.isclose(computed, recorded, atol=1e-4)).sum() > max(1, _TOLERATED_SHARE * int(kept.sum())):
+        warn_once(
+            "compute_reward does not give the rewards that step gave, so relabelled goals are rewarded differently "
+            "from real ones. Apply any change of the reward, such as a wrapper's, in compute_reward too."
+        )

@@ -56,7 +56,7 @@ def test_wrappers_from_yaml_apply_in_order_and_need_trust(cli):
     wrappers = (
         "[FlattenObservation, {mine.py:Scaled: {by: 100}}, {_target_: ClipReward, min_reward: -2, max_reward: 2}]"
     )
-    Path("job.yaml").write_text(f"env:\n  wrappers: {wrappers}\n")
+    Path("job.yaml").write_text(f"env:\n  score_wrapped: true\n  wrappers: {wrappers}\n")
     assert (
         cli("train", *tiny("env=gymnasium", "env.id=CartPole-v1", agent="dqn"), "experiment=job.yaml", "run_dir=a")[0]
         == 0

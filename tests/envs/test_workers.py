@@ -7,8 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from support import ROOT, assert_same_run, hosted, interrupt_at, last, run, spawn, tiny, wait_for
+
+from noeira_cli.envs.hosted import waiting
 
 
 def assert_all_closed(at_least=1):
@@ -78,3 +81,46 @@ def test_a_script_with_no_main_guard_can_use_workers_and_need_not_close_them():
     result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr) == ("2\n", "")
     assert_all_closed(2)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    for name, seconds in {"TICK_SECONDS": 0.02, "WARNING_SECONDS": 0.2, "GRACE_SECONDS": 0.5, "_SLOWER": 0}.items():
+        monkeypatch.setattr(waiting, name, seconds)
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(
+    ("workers", "agent", "named"),
+    [(0, "ppo", "an environment in the main process"), pytest.param(2, "sac", "(process ", marks=pytest.mark.slow)],
+)
+def test_a_signal_saves_and_ends_a_run_whose_environment_hangs(cli, workers, agent, named):
+    job = tiny(*hosted("Hangs"), "env.kwargs.how=signal", f"env.workers={workers}", "env.num_envs=2", agent=agent)
+    status, out, err = cli("train", *job, "trainer.eval_every=0", "run_dir=run")
+    assert status == 128 + signal.SIGTERM
+    assert named in err and "was given up" in err and "To continue" in out
+    assert last("run")["progress"]["steps"] == 58
+    assert not workers or (f"(process {Path('hung').read_text()})" in err and multiprocessing.active_children() == [])
+    status, _, err = cli("train", "resume=run", "trust=true", "env.workers=0", "total_steps=120")
+    assert (status, last("run")["progress"]["steps"]) == (0, 120)
+    assert "had hung" in err
+
+
+@pytest.mark.usefixtures("impatient")
+def test_max_minutes_ends_a_run_whose_evaluation_hangs(capsys):
+    job = tiny(*hosted("Hangs"), "trainer.eval_every=8", "trainer.eval_episodes=99", "trainer.max_minutes=0.03")
+    result = run([*job, "run_dir=run"])
+    assert (result["status"], result["reason"]) == ("stopped", "reached trainer.max_minutes")
+    assert last("run")["progress"]["steps"] == result["steps"] > 0
+    assert "was given up" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_worker_that_hangs_in_native_code_does_not_outlive_a_killed_run():
+    job = tiny(*hosted("Hangs"), "env.kwargs.how=native", "env.workers=1", "env.num_envs=1", "trainer.eval_every=0")
+    with spawn("train", *job) as process:
+        wait_for(lambda: Path("hung").exists() and Path("hung").read_text())
+        worker = psutil.Process(int(Path("hung").read_text()))
+        process.kill()
+        process.communicate(timeout=30)  # its output stays open while any worker lives
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 5)

@@ -182,3 +182,38 @@ def test_cnn_is_refused_where_it_does_not_fit(cli, job, message):
     status, _, err = cli("train", *job, "network=cnn")
     assert status == 2
     assert message in err
+
+
+def scale_of(folder):
+    return {float(value) for name, value in last(folder)["state"].items() if name.endswith("pixel_scales")}
+
+
+@pytest.mark.parametrize(("code", "divisor"), [(8, 8), (200, 255)])
+def test_a_grid_of_codes_is_scaled_by_its_codes_and_a_small_picture_by_its_bound(cli, code, divisor):
+    job = tiny(*hosted("Cells"), f"env.kwargs.code={code}", "env.kwargs.after=3", "total_steps=48", agent="dqn")
+    assert ("grid of codes" in cli("train", *job, "run_dir=run")[1]) == (divisor == 8)
+    assert scale_of("run") == {float(np.float32(1 / divisor))}
+    policy, seen = load_policy("run"), []
+    policy.greedy.values[0].trunks[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    policy(np.full((6, 6, 2), code, np.uint8))
+    torch.testing.assert_close(seen[0], torch.full((1, 2, 6, 6), code / divisor))
+
+
+def test_weights_keep_their_scale_even_if_they_are_older_than_the_buffer():
+    job = tiny(*hosted("Cells"), "total_steps=24", agent="ppo")
+    run([*job, "run_dir=run"])
+    run([*job, "env.kwargs.code=4", "init_from=run", "run_dir=tuned"])
+    assert scale_of("tuned") == {1 / 8}
+    saved = last("run")
+    saved["state"] = {name: value for name, value in saved["state"].items() if "pixel_scales" not in name}
+    torch.save(saved, "run/checkpoints/last.pt")
+    run([*job, "init_from=run/checkpoints/last.pt", "run_dir=older"])
+    run(["resume=run", "trust=true", "total_steps=48"])
+    assert scale_of("run") == scale_of("older") == {float(np.float32(1 / 255))}
+
+
+def test_frame_stack_on_vectors_is_blamed_by_name(cli):
+    status, _, err = cli("train", *hosted("Walk"), "network.frame_stack=4")
+    assert status == 2
+    assert "network.frame_stack is for images" in err and "FrameStackObservation:{stack_size:4}" in err
+    assert "cnn" not in err

@@ -1,12 +1,15 @@
 """Hindsight experience replay."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from support import ROOT, custom, hosted, make_engine, play, resumed_equals_whole, run, tiny
 
-from noeira_cli.errors import warn_once
+from noeira_cli.envs.hosted import infos
+from noeira_cli.errors import UsageError, warn_once
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.hindsight import Goals, HindsightReplay
 
@@ -105,3 +108,66 @@ def test_a_task_that_cannot_be_relabelled_is_refused(cli, job, message):
     status, _, err = cli("train", *job, "agent=dqn", "replay=her")
     assert status == 2
     assert message in err
+
+
+def corridor(*more):
+    """Play, and return a large relabelled batch with whether each row reached its goal and whether it tripped."""
+    engine = make_engine(tiny(*hosted("Corridor"), "replay=her", "agent.batch_size=128", *more, agent="dqn"))
+    play(engine, 45)  # past the end of the ring
+    batch, _ = engine.learner.replay.sample(128, 0.9, STEP)
+    return batch, batch.next_obs[:, 0] == batch.next_obs[:, 1], batch.next_obs[:, 2] == 1
+
+
+@pytest.mark.parametrize("ends", [True, False])
+@pytest.mark.parametrize(
+    "how", ["env.kwargs.says=ending", "env.kwargs.says=nothing", f"replay.reward={FILE}:flips_reward"]
+)
+def test_a_relabelled_transition_ends_where_the_environment_would_have(ends, how):
+    batch, reached, tripped = corridor(f"env.kwargs.ends={ends}", how)
+    assert (reached & ~tripped).any() and (tripped & ~reached).any()
+    expected = tripped | (reached & ends)
+    # One that tripped on its real goal cannot be told from one that only reached it.
+    assert (batch.discount[~tripped] == 0).tolist() == expected[~tripped].tolist()
+    assert (batch.discount[tripped] == 0).float().mean() > (0.5 if ends else 0.99)
+
+
+def test_a_torch_tasks_own_endings_are_used():
+    replay = HindsightReplay(Layout(1, 2, 1), 9)
+    replay.connect(Goals(1, 0, (1,), lambda a, b: 0 * a[:, 0], True, STEP.device, lambda a, b: (a == b)[:, 0]), 1, 1)
+    for place in range(3):  # it ends at its goal, 3, and no reward tells so
+        obs, done = torch.tensor([[3.0, place]]), torch.tensor([place == 2])
+        replay.add(Transitions(obs, obs[:, :1], 0 * obs[:, 0], obs + torch.tensor([0, 1]), done, done, done | True))
+    batch, _ = replay.sample(200, 0.9, STEP)
+    assert torch.equal(batch.discount == 0, batch.next_obs[:, 0] == batch.next_obs[:, 1])
+
+
+def test_an_older_run_keeps_its_endings():
+    batch, reached, _ = corridor("replay.version=1")
+    assert (batch.discount[reached] > 0).float().mean() > 0.3
+
+
+def test_a_reward_gets_the_info_of_its_own_transition():
+    batch, reached, _ = corridor("env.kwargs.toll=fare")
+    torch.testing.assert_close(batch.reward, reached.float() - batch.next_obs[:, 3])
+
+
+def test_infos_resume_exactly():
+    resumed_equals_whole(tiny(*hosted("Corridor"), "env.kwargs.toll=fare", "replay=her", agent="dqn"))
+
+
+def test_an_entry_of_info_that_cannot_be_kept_is_not_taken_for_absent():
+    with pytest.raises(UsageError, match=r"reads info\['large'\], which replay=her cannot keep"):
+        corridor("env.kwargs.toll=large")
+
+
+PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
+NUMPY = arrays(st.sampled_from([np.bool_, np.uint8, np.int64, np.float32]), st.sampled_from([(), (2,), (2, 2)]))
+
+
+@given(st.dictionaries(st.text(max_size=5), PLAIN | NUMPY.map(lambda array: array[()]), max_size=4))
+def test_an_info_comes_back_as_it_was(info):
+    again = infos.decode(infos.encode(info))
+    np.testing.assert_equal(again, info)
+    assert [(type(v), getattr(v, "dtype", None)) for v in again.values()] == [
+        (type(v), getattr(v, "dtype", None)) for v in info.values()
+    ]

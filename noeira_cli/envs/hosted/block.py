@@ -62,7 +62,7 @@ class Block(gymnasium.Env):
             generators = OwnGenerators()
             generators.seed(seed)
             with generators:
-                instance = adapter(*self._build(factory, render), info_keys)
+                instance = adapter(*self._build(factory, render), info_keys, factory.version)
                 self.members.append((instance, generators))
                 Block._open_in_process += 1
                 descriptions.append(instance.start(seed))
@@ -114,9 +114,14 @@ class Block(gymnasium.Env):
         """Render the first environment."""
         return self.members[0][0].env.render()
 
-    def compute_reward(self, *arguments: Any) -> np.ndarray | None:
-        """Ask the first environment for the rewards of some goals. A block that is given none has nothing to do."""
-        return self.members[0][0].compute_reward(*arguments) if arguments else None
+    def ask(self, method: str | None = None, *arguments: Any) -> Any:
+        """Call a method of the first environment's adapter. A block that is given none has nothing to do."""
+        return getattr(self.members[0][0], method)(*arguments) if method else None
+
+    def keep_infos(self) -> None:
+        """From now on, add each step's `info` to its record."""
+        for instance, _ in self.members:
+            instance.keeps_info = True
 
     def close(self) -> None:
         """Close every environment, even if one of them fails to."""

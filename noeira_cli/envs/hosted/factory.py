@@ -22,6 +22,9 @@ class Factory:
     entry_point: str | Callable[..., Any] | None
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Any]
+    max_episode_steps: int | None = None
+    """Replaces a Gymnasium environment's registered time limit. Like that, it applies beneath `wrappers`."""
+    version: int = 2
 
     def __post_init__(self) -> None:
         self.spec = gymnasium.registry.get(self.id or "")
@@ -35,7 +38,7 @@ class Factory:
         return self.id or getattr(self.entry_point, "__name__", "environment").strip("<>")
 
     def __call__(self, render: bool = False) -> tuple[Any, int | None]:
-        """Return the wrapped environment, and its registered time limit, which is not applied to it."""
+        """Return the wrapped environment, and its registered time limit, which version 1 does not apply to it."""
         extra, limit = {"render_mode": "rgb_array"} if render else {}, None
         if self.entry_point is None:
             env, limit = self._make({**self.kwargs, **extra})
@@ -43,6 +46,8 @@ class Factory:
             build = self.entry_point
             build = imports.locate_callable("env.entry_point", build) if isinstance(build, str) else build
             env = build(**{**self.kwargs, **(extra if render and _takes(build, "render_mode") else {})})
+            if self.version > 1 and self.max_episode_steps and self.wrappers and isinstance(env, gymnasium.Env):
+                env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
         try:
             for name, arguments in map(_read_wrapper, self.wrappers):
                 spec = name if "." in name or ":" in name else f"gymnasium.wrappers:{name}"
@@ -58,9 +63,9 @@ class Factory:
             imports.look_in_current_folder(self.id.partition(":")[0])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(settotalmass|out of date)")
-            # The time limit is noeira's, so that env.max_episode_steps can raise it too. So are the checks.
-            arguments = {"disable_env_checker": True} | arguments
-            env = gymnasium.make(self.spec or self.id, max_episode_steps=-1, **arguments)
+            limit = self.max_episode_steps if self.version > 1 else -1
+            arguments = {"disable_env_checker": True, "max_episode_steps": limit} | arguments  # the checks are noeira's
+            env = gymnasium.make(self.spec or self.id, **arguments)
         assert env.unwrapped.spec is not None
         return env, (self.spec or gymnasium.spec(env.unwrapped.spec.id)).max_episode_steps
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from noeira_cli.envs.hosted.wrappers import RewardTap
 from noeira_cli.envs.leaves import ACTION_MASK, Leaf, as_arrays, describe_path, find_leaf, leaves_of, mask_size
 from noeira_cli.errors import UsageError
 
 Record = dict[Any, Any]
 """What a reset or a step gave, as numbers and arrays whose shapes never change. A task stacks each entry."""
 SUCCESS = "is_success"
+_ALSO_SUCCESS = "success"
 _NUMBERS, _ARRAYS = (int, float), (np.ndarray, np.generic)
 
 
@@ -29,7 +31,13 @@ class Description:
     """Whether its records hold action masks."""
     render_fps: float | None
     renders_with_mujoco: bool = False
-    computes_reward: bool = False
+    goal_methods: tuple[str, ...] = ()
+    """Which of `compute_reward` and `compute_terminated` it has."""
+    reward_wrappers: list[str] = field(default_factory=list)
+    ends_by: int | None = None
+    """The step by which a time limit within the environment ends an episode."""
+    default_time_limit: int | None = None
+    """For one with no `max_episode_steps`: a number of steps that its episodes are unlikely to reach."""
     hardware: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -39,9 +47,13 @@ class Instance(ABC):
 
     first_record: Record
     """That of the reset in `start`."""
+    keeps_info = False
 
-    def __init__(self, env: Any, time_limit: int | None, info_keys: Sequence[str]) -> None:
+    def __init__(self, env: Any, time_limit: int | None, info_keys: Sequence[str], version: int) -> None:
         self.env, self.time_limit, self.metric_names = env, time_limit, list(dict.fromkeys([SUCCESS, *info_keys]))
+        self.version, base = version, getattr(env, "unwrapped", env)
+        self.tap = RewardTap(base) if version > 1 and base is not env else None
+        """For an environment with wrappers, whose records then hold its own reward as `score`."""
 
     @abstractmethod
     def start(self, seed: int) -> Description:
@@ -67,6 +79,8 @@ class Instance(ABC):
         return result[0], result[1] or {}
 
     def _step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        if self.tap is not None:
+            self.tap.take()  # a reset may have stepped it
         result = self.env.step(action)
         if not isinstance(result, (tuple, list)) or len(result) != 5:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)
@@ -76,7 +90,8 @@ class Instance(ABC):
 
     def _metrics(self, info: Mapping[str, Any]) -> list[float]:
         """The entries of `info` that are logged. One that is missing, or is not a number, is NaN."""
-        return [_number_or_nan(info[name]) if name in info else np.nan for name in self.metric_names]
+        names = [SUCCESS if SUCCESS in info else _ALSO_SUCCESS, *self.metric_names[1:]]
+        return [_number_or_nan(info[name]) if name in info else np.nan for name in names]
 
 
 def _number_or_nan(value: Any) -> float:

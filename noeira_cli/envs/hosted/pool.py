@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import signal
+import subprocess
 import sys
 import time
 import weakref
@@ -15,9 +16,12 @@ import cloudpickle
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
+from noeira_cli import processes
+from noeira_cli.envs.hosted import reaper
 from noeira_cli.envs.hosted.block import Block
 from noeira_cli.envs.hosted.factory import Factory
 from noeira_cli.envs.hosted.instance import Description, Instance
+from noeira_cli.envs.hosted.waiting import TICK_SECONDS, Wait
 from noeira_cli.errors import RunError, UsageError, first_line
 
 CLOSING_SECONDS = 10
@@ -42,7 +46,8 @@ class Pool:
         if workers:
             recipe = _pickled(recipe, self.name)
         self._blocks = _start_workers(blocks) if workers else Block()
-        self._finalizer = weakref.finalize(self, _close, self._blocks)
+        self.wait = Wait(self.name, in_process=not workers)
+        self._finalizer = weakref.finalize(self, _close, self._blocks, _start_reaper(self._blocks))
         atexit.register(self._finalizer)  # so that it runs before multiprocessing waits for the workers
         try:
             requests = [(recipe, seeds[share]) for share in self._shares]
@@ -65,25 +70,51 @@ class Pool:
         """Call a method of the first block. The others are called with no arguments."""
         return self._ask(method, [arguments, *[()] * (len(self._shares) - 1)])[0]
 
+    def tell(self, method: str) -> None:
+        """Call a method of every block."""
+        self._ask(method, [()] * len(self._shares))
+
     def _ask(self, method: str, arguments: Sequence[Sequence[Any]]) -> Sequence[Any]:
-        if not self._finalizer.alive:
-            raise UsageError(f"{self.name} has been closed. Make a new env.")
         requests: Any = tuple((method, own) for own in arguments)
-        if isinstance(self._blocks, Block):
-            replies = [self._blocks.step(requests[0])[0]]
-        else:
-            try:
-                replies = self._blocks.step(requests)[0]
-            except (EOFError, ConnectionError):
-                raise self._death(self._blocks) from None
+        with self.wait:
+            if not self._finalizer.alive:
+                raise UsageError(f"{self.name} has been closed. Make a new env.")
+            if isinstance(self._blocks, Block):
+                replies = [self._blocks.step(requests[0])[0]]
+            else:
+                replies = self._ask_workers(self._blocks, requests)
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
         return replies
 
+    def _ask_workers(self, vector: AsyncVectorEnv, requests: Any) -> Any:
+        try:
+            vector.step_async(requests)
+            for pipe in vector.parent_pipes:
+                while not pipe.poll(TICK_SECONDS):
+                    self._check_on_workers(vector)
+            return vector.step_wait()[0]
+        except (EOFError, ConnectionError):
+            raise self._death(vector) from None
+
+    def _check_on_workers(self, vector: AsyncVectorEnv) -> None:
+        """Name the workers that are late, and end them if the run must stop or another has died."""
+        late = {n: vector.processes[n].pid for n, pipe in enumerate(vector.parent_pipes) if not pipe.poll()}
+        if not all(process.is_alive() for process in vector.processes):  # its children may hold its pipe open
+            raise EOFError
+        names = " and ".join(f"worker {number} (process {pid})" for number, pid in late.items())
+        if late and (abandoned := self.wait.overdue(names)):
+            self.wait.abandoned = abandoned
+            reaper.kill_with_children(reaper.processes_of(late.values()))
+            self.close()
+            raise abandoned
+
     def _death(self, vector: AsyncVectorEnv) -> RunError:
+        died = [number for number, process in enumerate(vector.processes) if not process.is_alive()]
         self.close()
-        number, status = max(enumerate(one.exitcode or 0 for one in vector.processes), key=lambda pair: bool(pair[1]))
+        statuses = [(number, vector.processes[number].exitcode or 0) for number in died or range(vector.num_envs)]
+        number, status = max(statuses, key=lambda pair: bool(pair[1]))
         cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         return RunError(
             f"{self.name}: worker {number} {cause}. Look for a crash of the simulator, or a lack of memory."
@@ -107,7 +138,14 @@ def _start_workers(count: int) -> AsyncVectorEnv:
         sys.modules["__main__"] = main
 
 
-def _close(blocks: Block | AsyncVectorEnv) -> None:
+def _start_reaper(blocks: Block | AsyncVectorEnv) -> "subprocess.Popen[str] | None":
+    if isinstance(blocks, Block):
+        return None
+    pids = [process.pid for process in blocks.processes]
+    return processes.start(reaper.__name__, pids, {}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def _close(blocks: Block | AsyncVectorEnv, reaping: "subprocess.Popen[str] | None") -> None:
     if isinstance(blocks, Block):
         blocks.close()
         return
@@ -123,5 +161,7 @@ def _close(blocks: Block | AsyncVectorEnv) -> None:
                 pipe.recv_bytes()
     for process in blocks.processes:
         process.join(max(0, deadline - time.monotonic()))
-        process.kill()
+        reaper.kill_with_children(reaper.processes_of([process.pid] if process.is_alive() else []))
         process.join()
+    if reaping is not None:
+        processes.end(reaping)

@@ -1,7 +1,7 @@
 """What `GymnasiumTask` and `PettingZooTask` share: seeds, endings, metrics, video and checkpoints."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from noeira_cli.errors import UsageError, warn_once
 
 _SEEDS = 2**31
 """Seeds stay below this, so that they fit NumPy's `RandomState` and a C `int`."""
+_OWN_SCORES = "The agent learns from that, and returns are the environment's own unless env.score_wrapped=true"
 
 
 class HostedTask(Task):
@@ -26,20 +27,28 @@ class HostedTask(Task):
 
     Such an environment cannot be saved. So every episode gets a seed of its own, and a checkpoint holds that seed
     and the actions since: playing them again restores the environment.
+
+    Agents learn from the reward that the wrappers give. Scores add up the innermost environment's own, unless
+    `score_wrapped` is set. Version 1, which older runs have, scores the wrapped reward, applies time limits outside
+    the wrappers, takes `ClipAction` for unbounded, and finds masks only at the first reset.
     """
 
     external = True
     adapter: ClassVar[type[Instance]]
 
-    def __init__(self, num_envs: int, factory: Factory, workers: int, info_keys: Sequence[str]) -> None:
+    def __init__(
+        self, num_envs: int, factory: Factory, workers: int, info_keys: Sequence[str], score_wrapped: bool = False
+    ) -> None:
         super().__init__()
+        self.score_wrapped, self.version = score_wrapped, factory.version
         self.num_envs, self.factory, self.workers, self.info_keys = num_envs, factory, workers, list(info_keys)
         self._first_seed = int(torch.randint(_SEEDS - num_envs, ()))
         self.pool = Pool(
             factory, self.adapter, range(self._first_seed, self._first_seed + num_envs), workers, info_keys
         )
         self.description = about = self.pool.description
-        self.max_episode_steps = int(about.max_episode_steps or Task.max_episode_steps)
+        safeguard = max(Task.max_episode_steps, about.default_time_limit or 0)
+        self.max_episode_steps = int(about.max_episode_steps or safeguard)
         self.default_time_limit = about.max_episode_steps is None
         """Whether the time limit is noeira's own, because neither the environment nor the user gave one."""
         self.render_fps, self.renders_with_mujoco = about.render_fps or Task.render_fps, about.renders_with_mujoco
@@ -53,6 +62,7 @@ class HostedTask(Task):
         self._actions: list[list[Any]] = [[] for _ in range(num_envs)]
         self._render_pool: Pool | None = None
         self._rendered_up_to: tuple[int, int] = (-1, 0)
+        self._info_sink: Callable[[np.ndarray], None] | None = None
 
     @staticmethod
     def checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +83,24 @@ class HostedTask(Task):
     def sibling(self, num_envs: int) -> "HostedTask":
         """Build another batch of the same environment."""
         raise NotImplementedError
+
+    def automatic_choices(self) -> list[str]:
+        if self.version == 1:
+            return ["env: wrappers and time limits apply as in older runs (env.version=1)"]
+        if self.description.reward_wrappers and not self.score_wrapped:
+            return [f"reward: changed by {' and '.join(self.description.reward_wrappers)}. {_OWN_SCORES}"]
+        return []
+
+    def setup_warnings(self) -> list[str]:
+        asked, own = self.factory.max_episode_steps, self.description.ends_by
+        if asked and own and own < asked and not self.factory.wrappers:
+            return [f"{self.factory.name} has a TimeLimit of {own:,} steps, which env.max_episode_steps cannot raise."]
+        return []
+
+    def send_infos_to(self, sink: Callable[[np.ndarray], None]) -> None:
+        """From now on, call `sink` at each step with every environment's encoded `info`."""
+        self._info_sink = sink
+        self.pool.tell("keep_infos")
 
     def release_simulator(self) -> None:
         for pool in filter(None, (self.pool, self._render_pool)):
@@ -103,6 +131,11 @@ class HostedTask(Task):
                     f"An episode of {self.factory.name} was cut at {self.max_episode_steps:,} steps, because it "
                     "declares no time limit. To let it go on, set env.max_episode_steps."
                 )
+        if self._info_sink is not None:
+            self._info_sink(arrays["info"])
+        unannounced = "score" in arrays and not (self.score_wrapped or self.description.reward_wrappers)
+        if unannounced and (abs(arrays["score"] - arrays["reward"]) > 1e-4 * (1 + abs(arrays["score"]))).any():
+            warn_once(f"A wrapper changes {self.factory.name}'s reward. {_OWN_SCORES}.")
         if self._unseen:
             given = np.isfinite(arrays["metrics"]).any(0)
             self._unseen -= {name for name, seen in zip(self._metric_names, given, strict=True) if seen}
@@ -110,6 +143,9 @@ class HostedTask(Task):
 
     def truncated(self) -> Tensor:
         return torch.from_numpy(self.arrays.get("truncated", np.zeros(self.num_envs, bool)))
+
+    def unwrapped_reward(self) -> Tensor | None:
+        return None if self.score_wrapped or "score" not in self.arrays else torch.from_numpy(self.arrays["score"])
 
     def metrics(self) -> dict[str, Tensor]:
         return dict(zip(self._metric_names, map(torch.from_numpy, self.arrays["metrics"].T), strict=True))
@@ -138,10 +174,15 @@ class HostedTask(Task):
         raise NotImplementedError
 
     def get_extra_state(self) -> dict[str, Any]:
+        if self.pool.wait.abandoned is not None:  # in mid-step, and the same actions might hang it again
+            return {"abandoned": True}
         obs = self.flat_observations().clone()
         return {"seeds": list(self._seeds), "actions": copy.deepcopy(self._actions), "obs": obs}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        if "abandoned" in state:
+            self.restored, self.inexact_because = False, "An environment had hung, and its episodes start afresh"
+            return
         self._seeds, self._actions = list(state["seeds"]), copy.deepcopy(state["actions"])
         self.arrays |= self.pool.each("play_again", list(zip(self._seeds, self._actions, strict=True)))
         self.restored = torch.equal(self.flat_observations(), state["obs"])
