@@ -228,7 +228,8 @@ def check_task(env: Env, device: torch.device, warn: Warn) -> None:
     findings = [finding for finding in findings if device.type == "cuda" or not finding.gpu_only]
     if findings and joins_kernels:
         env.traceable, env.eager_because = False, str(findings[0])
-    unsaved = any(finding.unsaved for finding in findings)
+    unsaved = env.unsaved_because = "; ".join(finding.problem for finding in findings if finding.unsaved)
     if findings and (joins_kernels or unsaved):
         caveat = ", and will not resume exactly" if unsaved else ""
-        warn(f"{name} runs {how}{caveat}. {findings[0]} For every cause, run noeira check-env.")
+        more = "".join(f" Also, {finding.problem}." for finding in findings[1:] if finding.unsaved)
+        warn(f"{name} runs {how}{caveat}. {findings[0]}{more} For every cause, run noeira check-env.")

@@ -104,6 +104,8 @@ class Env(nn.Module):
         """Whether `advance` may run inside a kernel."""
         self.eager_because: str | None = None
         """The fault that keeps a user's task out of kernels and graphs, if it has one."""
+        self.unsaved_because = ""
+        """What a warning has said of the task's state that no checkpoint holds."""
         self.recipe: dict[str, Any] | None = None
         """The `env` settings that `make_env` built it from, so that a checkpoint can build it again."""
         self._seed: int | None = None

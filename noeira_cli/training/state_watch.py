@@ -88,7 +88,7 @@ class StateWatch:
         lost = [
             one for one in changed if not (one.place.registered or one.key == "training" or str(one).startswith(saved))
         ]
-        told = re.findall(r"self\.(\w+)", self.collector.env.eager_because or "")
+        told = re.findall(r"self\.(\w+)", self.collector.env.unsaved_because)
         lost = [one for one in lost if re.split(r"[.\[]", str(one))[:2] not in (["task", name] for name in told)]
         self._name_lost([entry for entry in lost if entry.place.random], DRAW_FROM_TORCH)
         self._name_lost([entry for entry in lost if not entry.place.random], KEEP_IN_BUFFER)
