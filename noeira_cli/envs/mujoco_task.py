@@ -12,6 +12,7 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.backends import BACKENDS, NATIVE, Backend
 from noeira_cli.envs.physics.base import Physics
+from noeira_cli.envs.physics.comparison import compare
 from noeira_cli.envs.physics.models import NO_ACTUATORS, load_model, part_names
 from noeira_cli.envs.physics.native import NativePhysics
 from noeira_cli.envs.randomisation import Randomiser
@@ -114,21 +115,39 @@ class MujocoTask(Task):
                 raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
             self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
         physics = self.build_physics(BACKENDS[backend], device)
+        if BACKENDS[backend] != NATIVE:
+            self._refuse_other_dynamics(physics, BACKENDS[backend])
         self.physics, self.physics_backend = physics, BACKENDS[backend]
         self.to(physics.device)
 
     def build_physics(self, backend: Backend, device: torch.device) -> Physics:
         """Build its simulations on a back end, without stepping them. Raises UsageError if that lacks a feature."""
-        physics = backend.load()(self.model, self.num_envs, self.physics.derived, device)
+        physics = backend.load()(self.model_for(backend), self.num_envs, self.physics.derived, device)
         physics.fields_are_current = self.physics.fields_are_current
         physics.set_model_fields(self.physics.model_fields)
         return physics
+
+    def model_for(self, backend: Backend) -> mujoco.MjModel:
+        """The model that a back end is given. Its steps are compared with those of `model` on native MuJoCo."""
+        return self.model
+
+    def _substeps(self) -> int:
+        """How many time steps each call to the physics takes."""
+        return self.frame_skip
+
+    def _refuse_other_dynamics(self, physics: Physics, backend: Backend) -> None:
+        differences = compare(physics, self.model, self.init_qpos, self.action_space, self._substeps())
+        if too_large := [one for one in differences if one.tolerances > 1]:
+            raise UsageError(
+                f"{backend.title} does not simulate this model as {NATIVE.title} does: "
+                f"{max(too_large, key=lambda one: one.tolerances)}. Use env.physics={NATIVE.name}."
+            )
 
     def place_on(self, device: torch.device, backend: Backend) -> None:
         self.attach(backend.name, device)
 
     def warm_up_physics(self) -> None:
-        self.physics.warm_up(self.frame_skip)
+        self.physics.warm_up(self._substeps())
 
     def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
         for name, given, field in (("qpos", qpos, self.physics.qpos), ("qvel", qvel, self.physics.qvel)):

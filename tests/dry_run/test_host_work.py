@@ -8,6 +8,7 @@ from pretend_cuda import counting
 from support import ON_MJX, ROOT, make_engine, play, prepared_engine, run, tiny
 
 from noeira_cli.config.sources import Sources
+from noeira_cli.envs import mujoco_task
 from noeira_cli.envs.physics.mjx import MjxPhysics
 from noeira_cli.envs.tasks.dmc import task as dmc
 from noeira_cli.kernels.cpu.kernel import CpuKernel
@@ -110,6 +111,7 @@ def test_every_built_in_task_is_captured_around_mjx(name, monkeypatch):
     """Compiling each model would take minutes, so noise stands in for the simulator."""
     calls = itertools.count()
     monkeypatch.setattr(MjxPhysics, "_exchange", lambda physics, *_: physics._rows.add_(1e-3 * (next(calls) % 5)))
+    monkeypatch.setattr(mujoco_task, "compare", lambda *_: [])
     monkeypatch.setattr(dmc, "POOL_SIZE", 8)
     model = [f"env.model={ROOT / 'examples/quadruped/scene.xml'}"] * (name == "locomotion")
     job = tiny(*f"env={name} env.physics=mjx env.max_episode_steps=2 trainer.learning_starts=0".split(), *model)

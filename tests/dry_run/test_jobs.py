@@ -175,7 +175,7 @@ def test_a_ranks_jax_opens_only_its_own_gpu(monkeypatch, processes, visible):
     monkeypatch.setattr(
         mjx, "_jax_device", lambda gpu: seen.append(jax.config.read("jax_cuda_visible_devices")) or find(gpu)
     )
-    job = tiny("env=inverted_pendulum", "env.physics=mjx", "device=cuda", f"trainer.processes={processes}")
+    job = tiny(*custom("Slider"), "env.physics=mjx", "device=cuda", f"trainer.processes={processes}")
     try:
         EngineBuilder(resolve(job, Sources()), Silent()).build()
     finally:

@@ -173,14 +173,6 @@ def test_mjx_refuses_what_it_would_not_simulate(name):
         build(name, "mjx")
 
 
-@pytest.mark.parametrize("iterations", [0, 3])
-def test_mjx_says_that_it_skips_the_noslip_solver(iterations, monkeypatch):
-    monkeypatch.setattr("noeira_cli.envs.physics.mjx.warn_once", (warnings := []).append)
-    model = mujoco.MjModel.from_xml_string(xml(top=f'<option noslip_iterations="{iterations}"/>'))
-    BACKENDS["mjx"].load()(model, 2, ["xpos"], CPU)
-    assert ["noslip" in warning for warning in warnings] == [True] * bool(iterations)
-
-
 @pytest.mark.slow
 def test_mjx_takes_writes_to_eq_active():
     physics = build("equality", "mjx")

@@ -1,11 +1,10 @@
 """MuJoCo in JAX. Importing this module starts JAX, so nothing else imports it until it is needed."""
 
 import contextlib
-import copy
 import functools
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
 from noeira_cli.envs.physics.simulations import thread_count
-from noeira_cli.errors import UsageError, first_line, warn_once
+from noeira_cli.errors import UsageError, first_line
 from noeira_cli.graph_breaks import graph_break
 from noeira_cli.paths import cache_dir
 
@@ -32,7 +31,8 @@ import jax.numpy as jnp
 
 with contextlib.redirect_stdout(io.StringIO()):  # it prints a notice about its optional Warp back end
     from mujoco import mjx
-    from mujoco.mjx._src import collision_driver
+
+    from noeira_cli.envs.physics import mjx_gaps
 
 _TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
 
@@ -52,21 +52,12 @@ class MjxPhysics(Physics):
         if not jax.config.values["jax_compilation_cache_dir"]:
             jax.config.update("jax_compilation_cache_dir", str(cache_dir("jax")))
         self._jax_device = _jax_device(device)
-        model = copy.copy(model)
-        if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
-            model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
-            warn_once("MJX lacks the PGS solver that this model asks for, so it uses Newton's.")
-        if model.opt.noslip_iterations:
-            warn_once(
-                "MJX lacks the noslip solver that this model asks for, so its contacts slip more than on native "
-                "MuJoCo. Use env.physics=mujoco if that matters."
-            )
         try:
+            mjx_gaps.refuse_what_it_would_ignore(model, self.derived)
             self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
             for name in self.derived:
                 _field(self._blank, name)
-            _refuse_what_it_would_ignore(model, self.derived)
         except (NotImplementedError, AttributeError) as error:
             raise UsageError(f"MJX lacks a feature that this task uses ({error}). Use env.physics=mujoco.") from None
 
@@ -165,7 +156,7 @@ class MjxPhysics(Physics):
                     data = stage(model, data)
             return self._pack(data)
 
-        with _native_friction_axes():
+        with mjx_gaps.as_native():
             return jax.vmap(one)(rows, own)
 
     def _refresh_all(self, rows: jax.Array, mask: jax.Array, own: dict[str, jax.Array]) -> jax.Array:
@@ -178,51 +169,8 @@ class MjxPhysics(Physics):
         def refreshed() -> jax.Array:
             return jnp.where(mask[:, None], jax.vmap(one)(rows, own), rows)
 
-        with _native_friction_axes():
+        with mjx_gaps.as_native():
             return jax.lax.cond(mask.any(), refreshed, lambda: rows)
-
-
-@contextlib.contextmanager
-def _native_friction_axes() -> Iterator[None]:
-    """While tracing, orient the friction pyramid of a capsule on a plane as the C engine does.
-
-    C aligns it with the capsule. MJX uses the world's axes once the capsule is within 30° of upright,
-    as Ant's shins often are, and a pyramid's grip depends on how it is turned.
-    """
-    table = getattr(collision_driver, "_COLLISION_FUNC", {})
-    pair = (mujoco.mjtGeom.mjGEOM_PLANE, mujoco.mjtGeom.mjGEOM_CAPSULE)
-    key = next((key for key in table if tuple(map(int, key)) == tuple(map(int, pair))), None)
-    if key is None:
-        yield
-        return
-    original = table[key]
-
-    @functools.wraps(original)
-    def collide(model: Any, data: Any, group: Any, geoms: jax.Array) -> tuple[jax.Array, ...]:
-        distance, position, frame = original(model, data, group, geoms)
-        normal, axis = frame[:, 0], jnp.repeat(data.geom_xmat[geoms[:, 1], :, 2], original.ncon, axis=0)
-        along = axis - normal * (normal * axis).sum(1, keepdims=True)
-        length = jnp.linalg.norm(along, axis=1, keepdims=True)
-        along = jnp.where(length > 1e-4, along / jnp.maximum(length, 1e-4), frame[:, 1])
-        return distance, position, jnp.stack([normal, along, jnp.cross(normal, along)], axis=1)
-
-    table[key] = collide
-    try:
-        yield
-    finally:
-        table[key] = original
-
-
-def _refuse_what_it_would_ignore(model: mujoco.MjModel, fields: Sequence[str]) -> None:
-    """Raise NotImplementedError for a feature that MJX accepts in a model, and then does not simulate."""
-    used = {
-        "actuator delays": model.actuator_delay.any(),
-        "sensor delays": "sensordata" in fields and (model.sensor_delay.any() or model.sensor_interval.any()),
-        "plugins": (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any(),
-        "actuators that do not have exactly one control": (model.actuator_ctrlnum != 1).any(),
-    }
-    for feature in filter(used.get, used):
-        raise NotImplementedError(feature)
 
 
 def _field(data: Any, name: str) -> jax.Array:

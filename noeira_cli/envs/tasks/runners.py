@@ -1,14 +1,18 @@
 """Gymnasium's locomotion tasks: a reward for speed along x and for staying healthy, minus a control cost."""
 
+import copy
 import math
 from typing import ClassVar
 
+import mujoco
 import torch
 from torch import Tensor
 
 from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.envs.physics.models import gymnasium_model
+from noeira_cli.errors import warn_once
 from noeira_cli.ranges import Count, Interval, NonNegative
 
 
@@ -161,6 +165,15 @@ class Humanoid(Runner):
     hidden_positions = 2
     first_body: ClassVar[int] = 1
     first_actuated: ClassVar[int] = 6
+
+    def model_for(self, backend: Backend) -> mujoco.MjModel:
+        """Back ends on a GPU have no PGS solver. On this model, Newton's has been measured to give the same steps."""
+        if not backend.on_device or self.model.opt.solver != mujoco.mjtSolver.mjSOL_PGS:
+            return self.model
+        warn_once(f"{backend.title} lacks the PGS solver that Humanoid's model asks for, so it uses Newton's.")
+        model = copy.copy(self.model)
+        model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+        return model
 
     def position(self) -> Tensor:
         return self.physics.subtree_com[:, 1, 0]

@@ -86,8 +86,8 @@ class DeepMindControl(MujocoTask):
     def shared_state_names(self) -> tuple[str, ...]:
         return ()
 
-    def warm_up_physics(self) -> None:
-        self.physics.warm_up(self.domain.substeps)
+    def _substeps(self) -> int:
+        return self.domain.substeps
 
     def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
         super().set_physics_state(qpos, qvel)
