@@ -194,8 +194,12 @@ def test_without_the_package_the_error_says_what_to_install(monkeypatch):
         make_env("dmc", id="walker-walk")
 
 
+# What Gymnasium's models lack: a tendon's limit, elliptic cones, touch sensors, and equalities with filtered actuators.
+ON_MJX = "" if os.environ.get("EVERY_MODEL") else ("ball_in_cup", "finger", "hopper", "quadruped")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("id", [id for id in ONE_OF_EACH_DOMAIN if not id.startswith("dog")])
+@pytest.mark.parametrize("id", [id for id in ONE_OF_EACH_DOMAIN if id.startswith(ON_MJX) and "dog" not in id])
 def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
     monkeypatch.setattr(dmc, "POOL_SIZE", 16)
     env, reference, wanted = make_env("dmc", 100, "mjx", id=id), oracle(id), []

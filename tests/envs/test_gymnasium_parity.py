@@ -1,6 +1,7 @@
 """Every built-in task against Gymnasium's own."""
 
 import functools
+import os
 
 import gymnasium
 import mujoco
@@ -110,6 +111,8 @@ def test_torch_tasks_follow_gymnasium(name):
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
 STATES = 256
+# Planar contacts under Euler, a free body's under RK4, tendons with a replaced solver, a fluid, and no contact.
+ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "humanoid", "swimmer", "reacher"]
 
 
 @functools.cache
@@ -117,7 +120,7 @@ def mjx_env(name):
     return make_env(name, STATES, "mjx")
 
 
-@pytest.mark.parametrize("name", MUJOCO)
+@pytest.mark.parametrize("name", ON_MJX)
 @pytest.mark.slow
 def test_mjx_follows_gymnasium_step_by_step(name):
     reference, records = oracle(name), []
