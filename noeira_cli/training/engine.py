@@ -59,6 +59,7 @@ class Engine:
         self._owners: dict[str, torch.nn.Module] = {"step": collector.step_owner}
         """The modules that hold the kernels' tensors, where that is not the collector."""
         self._watch: StateWatch | None = None
+        self._unread: set[str] = set()
         self._display: Display = Silent()
         self._optimisers = TorchOptimisers(self.learner.agents())
         if settings.processes > 1:
@@ -162,7 +163,7 @@ class Engine:
         if self.settings.processes == 1:
             return contextlib.nullcontext()
         own = [name for name in self.execution_modes if name not in self._owners]
-        return refusing_changes(self.collector, [self.work[name].kernel for name in own])
+        return refusing_changes(self.collector, [self.work[name].kernel for name in own], self._unread)
 
     def _start_preparing(self, to_compile: set[str], display: Display) -> dict[str, Prepared]:
         slow = [
@@ -195,7 +196,7 @@ class Engine:
         if slower := [name for name in self.execution_modes if name in afresh and name not in kept]:
             display.note(
                 f"compile: {', '.join(slower)} not compiled, as before this resume, so that the run goes on exactly. "
-                "trainer.compile=true is faster."
+                "To compile from here on, add trainer.compile=true."
             )
         return kept.keys() & self.execution_modes.keys()
 

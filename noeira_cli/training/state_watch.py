@@ -104,17 +104,21 @@ def _saves_itself(state: PythonState, module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def refusing_changes(collector: Collector, kernels: list[Kernel]) -> Iterator[None]:
-    """Raise if the block changes what the agents learn with. It is for code that only one rank of several runs."""
+def refusing_changes(collector: Collector, kernels: list[Kernel], unread: set[str]) -> Iterator[None]:
+    """Raise if the block changes what the agents learn with. It is for code that only one rank of several runs.
+
+    `unread` collects the names of the changes that no kernel reads, so that each is looked into only once.
+    """
     changes, tensors = Changes(collector), collector.agent_state()
     versions = {name: tensor._version for name, tensor in tensors.items()}
     yield
     read: list[object] = [
         name.removeprefix("learner.") for name, one in tensors.items() if one._version != versions[name]
     ]
-    if changed := changes.take():
+    if changed := [entry for entry in changes.take() if str(entry) not in unread]:
         reads = [Reads(changes.state, collector, kernel) for kernel in kernels]
         read += [entry for entry in changed if any(each.includes(entry) for each in reads)]
+        unread.update(str(entry) for entry in changed if entry not in read)
     if read:
         raise RunError(
             f"A callback changed {listed(read)}, but callbacks run on rank 0 alone, so the ranks' agents would differ. "

@@ -83,7 +83,7 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
     faults = [str(finding) for finding in own if is_users(Path(finding.where.rpartition(":")[0]))]
     if changed := [entry for entry in changes.take() if not entry.place.registered]:
         faults.append(f"Python state changes, which keeps a kernel eager: {listed(changed)}. {_BUFFERS}")
-    if any(place.differences() for place in generators):
+    if drew := any(place.differences() for place in generators):
         faults.append(f"It draws from numpy or `random`, which keeps a kernel eager. {DRAW_FROM_TORCH}")
 
     traced = build()
@@ -93,7 +93,7 @@ def _check(build: Callable[[], Engine]) -> tuple[list[str], list[str]]:
                 traced.kernels[name] if name == "step" else prepare(traced.collector, traced.kernels[name])
             )
     except FrozenStateError as error:
-        faults += [] if faults else [f"The {name} kernel can only run eagerly. {error}"]
+        faults += [] if changed or drew else [f"The {name} kernel can only run eagerly. {error}"]
     except Exception as error:
         faults += [] if faults else [f"{_where(error)}: it cannot be traced ({describe_error(error)}). {_BUFFERS}"]
     else:
