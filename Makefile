@@ -4,11 +4,11 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # What gpu-dry-run builds kernels with, each in a folder of its own: the pinned torch's Triton, and the oldest torch.
-COMPILERS := pinned oldest
 pinned := triton==3.7.1
 oldest := torch==2.11.0
+build_kernels = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/compilers/$(1) $(BIN)/python scripts/build_kernels.py
 
-.PHONY: train test test-slow lint bench gpu-check gpu-dry-run gpu-pretend $(COMPILERS:%=gpu-build-%)
+.PHONY: train test test-slow lint bench gpu-check gpu-dry-run gpu-pretend gpu-build-pinned gpu-build-generated gpu-build-inductor gpu-build-oldest
 
 train: $(VENV)/.base
 	$(BIN)/noeira train $(ARGS)
@@ -33,13 +33,18 @@ gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
 gpu-dry-run: gpu-pretend
-	$(MAKE) --jobs 2 --no-print-directory $(COMPILERS:%=gpu-build-%)
+	$(MAKE) --jobs 2 --no-print-directory gpu-build-pinned gpu-build-oldest
 
-gpu-pretend: $(VENV)/.dev
+gpu-pretend: $(VENV)/.dev $(VENV)/compilers/pinned/.installed
 	CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu $(PYTEST) --pretend-cuda tests/gpu tests/dry_run $(ARGS)
 
-$(COMPILERS:%=gpu-build-%): gpu-build-%: $(VENV)/.dev $(VENV)/compilers/%/.installed
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/compilers/$* $(BIN)/python scripts/build_kernels.py $(JOB)
+gpu-build-pinned: gpu-build-generated gpu-build-inductor
+
+gpu-build-generated gpu-build-inductor: gpu-build-%: $(VENV)/.dev $(VENV)/compilers/pinned/.installed
+	$(call build_kernels,pinned) --only $* $(JOB)
+
+gpu-build-oldest: $(VENV)/.dev $(VENV)/compilers/oldest/.installed
+	$(call build_kernels,oldest) --few $(JOB)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

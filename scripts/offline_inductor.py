@@ -87,7 +87,7 @@ def pretend_h100() -> None:
     triton_helpers.set_driver_to_gpu = lambda: None
 
 
-def build(program: Program, mode: str = "default") -> Build:
+def build(program: Program, with_binaries: bool = True) -> Build:
     """Compile a program that was traced on the CPU as noeira does on a GPU. Autograd needs a real device to trace."""
     from torch._inductor import config
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -98,7 +98,8 @@ def build(program: Program, mode: str = "default") -> Build:
     binaries: list[bytes] = []
 
     def compile_without_loading(kernel: Any, *_: Any, **__: Any) -> None:
-        binaries.append(kernel._precompile_config(kernel.configs[0]).kernel.asm["cubin"])
+        if with_binaries:
+            binaries.append(kernel._precompile_config(kernel.configs[0]).kernel.asm["cubin"])
 
     with (
         _on_fake_gpu(program) as fake,
@@ -110,7 +111,7 @@ def build(program: Program, mode: str = "default") -> Build:
         mock.patch.object(StaticTritonCompileResult, "can_statically_launch", return_value=None),
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block") as tuning,
     ):
-        with_inductor(fake, mode)
+        with_inductor(fake)
     return Build(sources[-1], binaries, tuning.called)
 
 

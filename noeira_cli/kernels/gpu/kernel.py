@@ -1,5 +1,6 @@
 """A program that is generated as Triton, and bound to its tensors."""
 
+import contextvars
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -48,9 +49,12 @@ def build(functions: list[tuple[Any, Function, list[Tensor]]]) -> None:
     """Compile Triton's functions side by side, or load them from its cache."""
     import triton
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
-        for jitted, function, tensors in functions:
-            jitted.warmup(*tensors, grid=(function.programs,), **function.options)
+    def side_by_side() -> None:
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            for jitted, function, tensors in functions:
+                jitted.warmup(*tensors, grid=(function.programs,), **function.options)
+
+    contextvars.copy_context().run(side_by_side)  # after a failure, the mode would stay on
 
 
 def launch(jitted: Any, function: Function, tensors: list[Tensor]) -> None:

@@ -12,7 +12,7 @@ from noeira_cli.kernels.plan.tiles import Launch, Tiling
 
 _HEAD = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _OVERLAP = ["tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()"]
-_ELEMENTS_OF_FOUR_WARPS = 1024
+_ELEMENTS_OF_FOUR_WARPS = 2048
 # `debug` keeps the checks of indices. Without fusing products into sums, a value has the same bits wherever it is made.
 _OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
 

@@ -178,7 +178,7 @@ def _joined(loop: Loop, near: list[Conflict], jobs: dict[Operation, Job], tiling
 def _delay(
     earlier: dict[Operation, list[Conflict]], jobs: dict[Operation, Job], levels: dict[Operation, int], tiling: Tiling
 ) -> None:
-    """Move a loop that is a job by itself into the one job that needs it next, so that its result stays in registers."""
+    """Move a loop that is a job by itself into the one job that needs it next, to keep its result in registers."""
     later: dict[Operation, list[Conflict]] = defaultdict(list)
     for loop in reversed(earlier):
         for own, other, theirs in earlier[loop]:
