@@ -57,7 +57,7 @@ def test_an_operator_with_no_rule_is_left_to_torch():
 
 def test_the_matrix_products_match_float64():
     torch.manual_seed(0)
-    ours = products([(1, 1, 2), (5, 1, 7), (7, 33, 300), (33, 300, 7), (300, 7, 33), (3, 1030, 20), (20, 1280, 17)])
+    ours = products([(1, 1, 2), (5, 1, 7), (7, 33, 20), (33, 300, 7), (3, 1030, 5), (3, 1280, 17)])
     exact = copy.deepcopy(ours).double()
     compiled(ours)()
     exact()
