@@ -1,7 +1,7 @@
 """What the host spends on a step when the learner is on a GPU, beside bare physics. It needs no GPU.
 
 The host's side is the engine's own step, compiled as in a long run: its streams and timers, the physics, rewards,
-observations, resets and statistics. Acting, storing, updates and the two transfers are the GPU's work, and are left out.
+observations, resets and statistics. Acting, storing, updates and transfers are the GPU's work, and are left out.
 Bare physics is `mujoco.batch` on as many threads. Both take the same actions from the same states, in turns.
 """
 

@@ -1,7 +1,8 @@
 """Checks noeira on a real GPU, with the most important answer first. It needs no installed noeira.
 
   job      the default job as users get it: its steps a second, and whether every kernel ran as asked
-  graphs   graphs against eager code: their speeds, and then the tests that compare their results
+  graphs   the speeds of eager code, graphs, Inductor, generated kernels and any peers, and then the tests of graphs
+  tiles    the generated update's time with each tiling, and then the tests of generated kernels
   sweep    native physics against MJX at several sizes, which decides the threshold of env.physics=auto
   profile  the time by phase and by GPU function
   nccl     a compiled update, captured with NCCL's calls in it, on one rank
@@ -88,7 +89,7 @@ def main() -> int:
         return 2
     statuses = {}
     if importlib.util.find_spec("pytest") is None:
-        statuses = dict.fromkeys({"graphs", "nccl"}.intersection(names), "left out")
+        statuses = dict.fromkeys({"graphs", "tiles", "nccl"}.intersection(names), "left out")
         for name in statuses:
             print(f"{name} is left out, because it needs pytest. Run: {sys.executable} -m pip install pytest")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a part's processes end with this one

@@ -1,8 +1,12 @@
 """The parts of gpu_check.py. Each fills in a report as it goes, and returns whether all went as asked."""
 
 import argparse
+import contextlib
+import importlib.util
 import json
+import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,6 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import bench
+
+from noeira_cli.errors import first_line
 from noeira_cli.files import write_text
 
 ROOT = Path(__file__).parents[1]
@@ -19,8 +26,10 @@ WAYS = {
     "eager": "trainer.compile=false trainer.cuda_graph=false",
     "graph": "trainer.compile=false",
     "graph with tf32": "trainer.compile=false trainer.precision=tf32",
-    "compiled graph": "trainer.compile=true",
+    "Inductor": "trainer.compile=true trainer.kernels=inductor",
+    "generated": "trainer.compile=true trainer.kernels=triton",
 }
+PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
 
 
 class Report:
@@ -40,20 +49,23 @@ class Report:
 
 
 def job(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
-    """`noeira train`, which stops itself in time if it cannot finish."""
+    """`noeira train` with no cache, which stops itself in time if it cannot finish."""
     from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.runs.folder import read_summary
 
     began = time.monotonic()
     limit = f"trainer.max_minutes={max(deadline - began - CLOSING_SECONDS, 1) / 60}"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "noeira_cli", "train", f"run_dir={folder}", "logger=none", limit, *settings]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        no_cache = os.environ | {"NOEIRA_CACHE_DIR": cache}
+        with subprocess.Popen(command, env=no_cache, stdout=subprocess.PIPE, text=True) as run:
             assert run.stdout is not None
             for line in run.stdout:
                 print(line, end="", flush=True)
                 if line.startswith("kernels: "):
-                    report.update(kernels=line.removeprefix("kernels: ").strip())
+                    report.update(
+                        kernels=line.removeprefix("kernels: ").strip(), ready_seconds=time.monotonic() - began
+                    )
                 elif line.startswith("step "):
                     report.update(last_row=list(read_rows(Path(folder, "metrics.jsonl")))[-1])
         summary = read_summary(Path(folder))
@@ -78,7 +90,58 @@ def graphs(report: Report, settings: list[str], options: argparse.Namespace, dea
         report.add("speeds", way, speed)
         print(f"{way}: {speed['steps_per_second']:,.0f} steps/s", flush=True)
         as_asked &= not speed["fallbacks"]
+    if not settings:  # the peers are set up for the default job alone
+        report.update(peers=_peers())
+        print(f"peers, in steps/s: {report.found['peers']}", flush=True)
     return _tests(report, "test_gpu.py") and as_asked
+
+
+def _peers() -> dict[str, float | str]:
+    """Steps a second in the default job, as `make bench` sets it up for each, or why there is no figure."""
+    found: dict[str, float | str] = {}
+    for peer, package in PEERS.items():
+        found[title := bench.TITLES[peer]] = "not installed"
+        if importlib.util.find_spec(package):
+            with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+                try:
+                    worker = bench.Worker(
+                        ["sac", peer, "cuda", str(bench.JOBS["sac"].first_timed)], Path(folder), stack
+                    )
+                    found[title] = statistics.median(worker.turn() for _ in range(3))
+                except SystemExit as failure:
+                    found[title] = str(failure)
+    return found
+
+
+def tiles(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
+    """One update's microseconds with each of `TILINGS`, as a graph, and then the tests."""
+    from noeira_cli.build.engine import EngineBuilder
+    from noeira_cli.config.load import resolve
+    from noeira_cli.config.sources import Sources
+    from noeira_cli.kernels.gpu.kernel import TritonKernel
+    from noeira_cli.kernels.gpu.verdict import trial
+    from noeira_cli.kernels.graphs import capture
+    from noeira_cli.kernels.plan.tiles import TILINGS
+    from noeira_cli.kernels.runner import traced_for_plan
+    from noeira_cli.kernels.trace import trace
+    from noeira_cli.report.display import Display
+
+    builder, right = EngineBuilder(resolve([*settings, "device=cuda"], Sources()), Display()), True
+    with builder.process_settings():
+        engine, _ = builder.build()
+        owner, update = engine.collector, engine.kernels["update"]
+        program, eager = traced_for_plan(owner, update), trace(owner, update)
+        for name, tiling in TILINGS.items():
+            try:
+                kernel = TritonKernel(program, tiling)
+            except Exception as error:  # such as overlapped launches, before Hopper
+                found: Any = f"it cannot be built: {first_line(error)}"
+            else:
+                found = trial(owner, kernel, eager, capture)._asdict() | {"launches": kernel.source.launches}
+                right &= found["fault"] is None
+            report.add("tilings", name, found)
+            print(f"{name}: {found}", flush=True)
+    return _tests(report, "test_generated.py") and right
 
 
 def sweep(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
@@ -163,7 +226,7 @@ def _speed(settings: list[str], seconds: float, learn: bool) -> dict[str, Any]:
             torch.cuda.synchronize()
         rate = (iteration - first) * engine.stride / (time.perf_counter() - began)
         engine.release()
-    return {"steps_per_second": rate, "kernels": engine.execution_modes, "fallbacks": engine.preparer.fallbacks}
+    return {"steps_per_second": rate, "kernels": engine.described_modes(), "fallbacks": engine.preparer.fallbacks}
 
 
 def _tests(report: Report, file: str) -> bool:
@@ -177,4 +240,4 @@ def _tests(report: Report, file: str) -> bool:
     return tests.returncode == 0 and set(report.found.get("tests", {}).values()) == {"passed"}
 
 
-PARTS = {"job": job, "graphs": graphs, "sweep": sweep, "profile": profile, "nccl": nccl}
+PARTS = {"job": job, "graphs": graphs, "tiles": tiles, "sweep": sweep, "profile": profile, "nccl": nccl}

@@ -7,7 +7,18 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from noeira_cli.kernels.gpu.kernel import TritonKernel
+from noeira_cli.kernels.plan.tiles import Tiling
+from noeira_cli.kernels.runner import traced_for_plan
+
 aten = torch.ops.aten
+SMALL_TILES = Tiling(work=2**9, few_rows=0, columns=16, depth=16, elements=128, registers=256, programs=8)
+"""Small programs then need what large ones do: many tiles, loops, and sums in parts."""
+
+
+def generated(module, tiling=None):
+    """The module's `forward`, in Triton."""
+    return TritonKernel(traced_for_plan(module, module.forward), tiling)
 
 
 class Cases(nn.Module):

@@ -51,7 +51,7 @@ def _refuse_other_meanings(there: tuple[Space, Space], here: tuple[Space, Space]
     ranges = [_action_ranges(pair[1]) for pair in (there, here)]
     if ranges[0].shape != ranges[1].shape:
         raise UsageError(f"{policy} acts in {there[1]}, and this task in {here[1]}. Use a task with the same actions.")
-    if len(differing := np.flatnonzero(~np.isclose(*ranges, rtol=1e-6, atol=1e-9).all(1))):
+    if len(differing := np.flatnonzero(~np.isclose(ranges[0], ranges[1], rtol=1e-6, atol=1e-9).all(1))):
         then, now = ("from {:.6g} to {:.6g}".format(*one[differing[0]]) for one in ranges)
         raise UsageError(
             f"{policy} was trained with other action bounds, so its actions would change: action {differing[0]} runs "

@@ -81,7 +81,8 @@ def traced_for_plan(owner: nn.Module, function: Kernel) -> Program:
     with contextlib.ExitStack() as stack:
         if any(isinstance(module, nn.RNNBase) for module in owner.modules()):
             # These libraries' recurrent layers keep a workspace whose size tracing does not know.
-            for library in (torch.backends.mkldnn, torch.backends.cudnn):
+            libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+            for library in libraries:
                 stack.callback(setattr, library, "enabled", library.enabled)
                 library.enabled = False
         return trace(owner, function, decompositions())

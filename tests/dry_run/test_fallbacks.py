@@ -27,8 +27,8 @@ def test_a_kernel_that_does_not_compile_is_still_a_graph(cli, monkeypatch):
     def refuse(program, mode):
         raise AssertionError("in Inductor's scheduler")
 
-    monkeypatch.setattr(runner, "compile_program", refuse)
-    status, out, err = cli("train", *JOB, "trainer.compile=true")
+    monkeypatch.setattr(runner, "with_inductor", refuse)
+    status, out, err = cli("train", *JOB, "trainer.compile=true", "trainer.kernels=inductor")
     assert status == 0
     assert "The update kernel cannot run as 'compiled + CUDA graph'" in err
     assert fallbacks() == [(name, "compiled + CUDA graph", "CUDA graph") for name in ("update", "collect")]

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, custom, tiny
 
+from noeira_cli.kernels.plan.tiles import Tiling
+
 SCRIPT = [sys.executable, ROOT / "scripts/gpu_check.py", "--out=found", "--seconds=0.01", "--sizes=4"]
 JOB = [word for word in tiny(*custom("Slider"), "total_steps=80", "network.hidden=[8]") if word != "device=cpu"]
 
@@ -34,7 +36,7 @@ def run_here(parts, name, *settings):
 
 
 def test_the_job_comes_first(with_gpu, parts):
-    assert list(parts.PARTS) == ["job", "graphs", "sweep", "profile", "nccl"]
+    assert list(parts.PARTS) == ["job", "graphs", "tiles", "sweep", "profile", "nccl"]
     result = subprocess.run([*SCRIPT, "job", *JOB], env=with_gpu, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert "Every kernel ran as asked" in result.stdout
@@ -66,16 +68,37 @@ def test_without_a_gpu_it_says_so():
 
 def test_the_speeds_are_of_the_ways_that_they_name(parts, monkeypatch):
     monkeypatch.setattr(parts, "_tests", lambda report, file: (ROOT / "tests/gpu" / file).exists())
-    assert run_here(parts, "graphs")
+    assert run_here(parts, "graphs", "agent=ddpg", "trainer.updates_per_step=1")
     ways = {name: speed["kernels"]["update"] for name, speed in found("graphs")["speeds"].items()}
-    assert (ways["eager"], ways["graph"], ways["compiled graph"]) == ("eager", "CUDA graph", "compiled + CUDA graph")
+    assert (ways["eager"], ways["graph"]) == ("eager", "CUDA graph")
+    assert (ways["Inductor"], ways["generated"]) == tuple(
+        f"compiled + CUDA graph ({by})" for by in ("inductor", "triton")
+    )
+
+
+def test_a_peer_that_is_installed_is_timed_on_the_default_job(parts, monkeypatch):
+    commands = []
+    monkeypatch.setattr(parts.importlib.util, "find_spec", lambda name: name == "sbx" or None)
+    monkeypatch.setattr(parts.bench.Worker, "__init__", lambda worker, command, *_: commands.append(command))
+    monkeypatch.setattr(parts.bench.Worker, "turn", lambda worker: 7.0)
+    assert parts._peers() == {"Stable-Baselines3": "not installed", "SBX": 7.0}
+    assert commands == [["sac", "sbx", "cuda", "11000"]]
+
+
+def test_each_tiling_is_tried(parts, monkeypatch):
+    monkeypatch.setattr(parts, "_tests", lambda report, file: (ROOT / "tests/gpu" / file).exists())
+    tilings = {"small": Tiling(rows=16), "impossible": Tiling(rows=17, columns=0)}
+    monkeypatch.setattr("noeira_cli.kernels.plan.tiles.TILINGS", tilings)
+    assert run_here(parts, "tiles", "agent=ddpg")
+    tried = found("tiles")["tilings"]
+    assert tried["small"]["fault"] is None and 0 < tried["small"]["launches"] < 16 < tried["small"]["generated"]
+    assert "cannot be built" in tried["impossible"]
 
 
 def test_the_sweep_finds_where_mjx_begins_to_win(parts):
     assert run_here(parts, "sweep")
     speeds = found("sweep")["sizes"]["4"]
-    assert "step" in speeds["mjx"]["kernels"]
-    assert "step" not in speeds["mujoco"]["kernels"]
+    assert (speeds["mjx"]["kernels"]["step"], speeds["mujoco"]["kernels"].get("step")) == ("CUDA graph", None)
     assert parts.crossover({32: False, 512: True, 1024: False, 4096: True, 2048: True}) == 2048
     assert parts.crossover({32: True, 2048: False}) is None
 

@@ -63,7 +63,8 @@ def modes_on_gpu(folder):
 
 
 def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, with_gpu, without_gpu):
-    command = [*NOEIRA, "train", *MAIN_JOB, "trainer.compile=true", "total_steps=128", "run_dir=gpu"]
+    compiled = "trainer.compile=true", "trainer.kernels=inductor"
+    command = [*NOEIRA, "train", *MAIN_JOB, *compiled, "total_steps=128", "run_dir=gpu"]
     out = subprocess.check_output(command, env=with_gpu, stderr=subprocess.STDOUT, text=True)
     assert "warning" not in out.lower()
     assert "device: cuda:0 (chosen by device=auto: found a pretend GPU)" in out
@@ -85,6 +86,18 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
     obs, session = torch.randn(5, 17), onnxruntime.InferenceSession("policy.onnx")
     (actions,) = session.run(None, {session.get_inputs()[0].name: obs.numpy()})
     torch.testing.assert_close(torch.from_numpy(actions), load_policy("gpu")(obs), atol=1e-5, rtol=1e-5)
+
+
+def test_the_main_job_trains_through_generated_kernels(cli, without_gpu):
+    """With its own networks. The interpreter's speed allows only three updates, of a small batch."""
+    job = [*MAIN_JOB, "agent.batch_size=16", "trainer.updates_per_step=1", "total_steps=128"]
+    status, out, err = cli("train", *job, "trainer.compile=true", "run_dir=gpu")
+    assert (status, err) == (0, "")
+    assert "update compiled + CUDA graph (triton)" in out
+    assert summary("gpu")["kernel_backends"] == dict.fromkeys(["update", "act", "store"], "triton")
+    without_gpu("train", *job, "trainer.overlap=true", "run_dir=cpu")
+    assert last("gpu")["progress"]["updates"] == 3
+    torch.testing.assert_close(last("gpu")["state"], last("cpu")["state"], atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("agent", "precision"), [*((agent, "float32") for agent in AGENTS), ("sac", "bfloat16")])

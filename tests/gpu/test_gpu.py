@@ -57,9 +57,12 @@ def play_without_waiting(engine, job, iterations):
     return play(engine, 0)
 
 
-@pytest.mark.parametrize(("name", "compiled"), [("sac", True), *((name, False) for name in JOBS)])
+@pytest.mark.parametrize(
+    ("name", "compiled"), [("sac", "inductor"), ("dqn", "triton"), *((name, None) for name in JOBS)]
+)
 def test_graphs_equal_eager_and_neither_waits_for_the_device(name, compiled):
-    job = [*JOBS[name], f"trainer.compile={compiled}", "trainer.learning_starts=16", "env.max_episode_steps=7"]
+    job = [*JOBS[name], "trainer.learning_starts=16", "env.max_episode_steps=7"]
+    job += ["trainer.compile=true", f"trainer.kernels={compiled}"] if compiled else []
     graphed, eager = prepared_engine(job, CUDA), make_engine(job, CUDA)
     assert graphed.preparer.fallbacks == []
     assert set(graphed.execution_modes.values()) == {"compiled + CUDA graph" if compiled else "CUDA graph"}

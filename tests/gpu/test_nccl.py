@@ -37,7 +37,7 @@ def loopback(monkeypatch):
 
 @pytest.mark.parametrize(("compiled", "way"), [(False, "CUDA graph"), (True, "compiled + CUDA graph")])
 def test_a_graph_with_collectives_equals_eager_code_without(compiled, way):
-    with on_one_rank([*JOB, f"trainer.compile={compiled}"]) as engine:
+    with on_one_rank([*JOB, f"trainer.compile={compiled}", "trainer.kernels=inductor"]) as engine:
         assert set(engine.execution_modes.values()) == {way}
         replica = play(engine, 14)
     torch.testing.assert_close(replica, play(make_engine(JOB, CUDA), 14), atol=2e-3, rtol=2e-3, check_dtype=False)

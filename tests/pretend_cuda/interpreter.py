@@ -67,7 +67,10 @@ def _interpreter():
     def patch_once(function):  # it patches the language again for each call of tl.sum, which is most of its time
         return patch(function) if function.__name__.startswith("launch") else None
 
-    builder.binary_op, interpreter._patch_lang = with_true_type, patch_once
+    def all_ones(kind):  # it would make an unsigned -1, which NumPy refuses
+        return interpreter.TensorHandle(np.full(1, -1).astype(interpreter._get_np_dtype(kind)), kind.scalar)
+
+    builder.binary_op, builder.get_all_ones_value, interpreter._patch_lang = with_true_type, all_ones, patch_once
     patch(interpreter.tl.sum.fn)
     _BUILDER_METHODS.update({name: getattr(builder, name) for name in ("create_masked_load", "create_masked_store")})
     return interpreter

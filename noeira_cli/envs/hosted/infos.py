@@ -90,4 +90,4 @@ class Unread(dict):
     def _look(self, *_: Any) -> NoReturn:
         raise InfoNeededError
 
-    __getitem__ = __contains__ = __iter__ = __len__ = get = keys = values = items = copy = pop = setdefault = _look  # type: ignore[assignment]
+    __getitem__ = __contains__ = __iter__ = __len__ = get = keys = values = items = copy = pop = setdefault = _look

@@ -16,10 +16,10 @@ ORPHAN_SECONDS = 3
 """How long a worker whose run is gone gets to close its environments."""
 
 
-def processes_of(pids: Iterable[int]) -> list[psutil.Process]:
+def processes_of(pids: Iterable[int | None]) -> list[psutil.Process]:
     """Those that exist. Each is told apart from a later process that gets its number."""
     found = []
-    for pid in pids:
+    for pid in filter(None, pids):
         with contextlib.suppress(psutil.Error):
             found.append(psutil.Process(pid))
     return found

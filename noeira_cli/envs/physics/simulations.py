@@ -104,7 +104,7 @@ class Simulations:
     def _view(self, address: int, dtype: type | np.dtype, width: int) -> np.ndarray:
         memory = (ctypes.c_byte * (self.count * width * np.dtype(dtype).itemsize)).from_address(address)
         memory.handle = self._handle  # type: ignore[attr-defined]
-        return np.frombuffer(memory, dtype).reshape(self.count, width)
+        return np.frombuffer(memoryview(memory), dtype).reshape(self.count, width)
 
     def state_field(self, name: str, like: np.ndarray) -> np.ndarray:
         """The columns of `state` that are an MjData field, shaped as `like`."""

@@ -49,13 +49,14 @@ def verdict(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Cap
     path = cache_dir("kernels") / f"{hashlib.sha256(repr(build).encode()).hexdigest()[:32]}.verdict"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(path.read_bytes()))
-    found = _trial(owner, kernel, eager, capture)
+    found = trial(owner, kernel, eager, capture)
     cache.write(path, json.dumps(found._asdict()).encode())
     return found
 
 
-def _trial(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Capture | None) -> Verdict:
-    device, names = eager.tensors[0].device, _names(owner)
+def trial(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Capture | None) -> Verdict:
+    """Run both from one state, with the same draws, and compare what they leave."""
+    device = eager.tensors[0].device
     state = [_first_rows(tensor) for tensor in eager.tensors]
     results, times = [], []
     with contextlib.ExitStack() as stack, torch.no_grad(), _put_back(state):
@@ -73,9 +74,11 @@ def _trial(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Capt
             times.append(microseconds)
         reduced = torch.backends.cuda.matmul.allow_tf32 or "bfloat16" in eager.graph.code
         tolerance = _REDUCED_TOLERANCE if reduced else _TOLERANCE
-        wrong = (each[0] for each in zip(eager.tensors, state, *results, strict=True) if _differs(*each[1:], tolerance))
-        fault = next((names.get(tensor.data_ptr(), "a tensor") for tensor in wrong), None)
-    return Verdict(fault and f"it gives another {fault} than eager code does", *times)
+        for before, ours, theirs in zip(state, *results, strict=True):
+            if _differs(before, ours, theirs, tolerance):
+                name = _names(owner).get(before.data_ptr(), "tensor")
+                return Verdict(f"it gives another {name} than eager code does", *times)
+    return Verdict(None, *times)
 
 
 def _names(owner: nn.Module) -> dict[int, str]:
