@@ -11,9 +11,9 @@ from noeira_cli import OffPolicyAgent
 class Pull(OffPolicyAgent):
     """Moves its one number the share `tau` of the way to `goal`."""
 
-    def __init__(self, problem, networks, **unused):
+    def __init__(self, problem, networks, batch_size=4):
         super().__init__(problem, networks)
-        self.batch_size, self.gamma, self.tau, self.goal = 4, 0.9, 0.01, 1.0
+        self.batch_size, self.gamma, self.tau, self.goal = batch_size, 0.9, 0.01, 1.0
         self.actor = networks.actor(problem.observation_size, problem.action_size)
         self.register_buffer("x", torch.zeros(()))
 
@@ -55,8 +55,8 @@ class MovesWhileActing(Pull):
 
 
 class WithTorchAdam(Pull):
-    def __init__(self, problem, networks, **unused):
-        super().__init__(problem, networks)
+    def __init__(self, problem, networks, batch_size=4):
+        super().__init__(problem, networks, batch_size)
         self.optimiser = torch.optim.Adam(self.actor.parameters(), 1e-2)
 
     def update(self, batch, step, actor_turn=True):

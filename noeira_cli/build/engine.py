@@ -18,7 +18,7 @@ from noeira_cli.build.env import (
     reference_env,
     stepping_device,
 )
-from noeira_cli.build.images import choose_network
+from noeira_cli.build.images import choose_network, fit_pixel_scales
 from noeira_cli.build.learner import build_learner
 from noeira_cli.build.memory import refuse_if_too_large
 from noeira_cli.config.validate import Config, class_of
@@ -104,6 +104,7 @@ class EngineBuilder:
         learner = build_learner(config, env, self.network, self.device)
         self._warn_of_unused_settings(learner, env)
         self._describe_choices(learner)
+        fit_pixel_scales(config, learner, eval_env, self.display)
         engine = Engine(Collector(env, learner), self.settings, config["seed"], rank)
         if config.get("init_from"):
             engine.random_until = 0

@@ -65,7 +65,7 @@ def run_episodes(
                 recorder.add(obs, mask, action, step, counting)
             obs = step.obs
             reset_memory(step.endings()[1])
-            returns += step.reward.cpu().view_as(returns)
+            returns += env.scored(step.reward, step.diverged).cpu().view_as(returns)
             lengths += 1
             for index in (step.terminated | step.truncated).nonzero().flatten().tolist():
                 if len(finished[index]) < quota[index]:
