@@ -283,7 +283,7 @@ class Env(nn.Module):
         self.totals[0].add_(reward.sum())
 
     def _restart_if_any(self, done: Tensor, diverged: Tensor) -> None:
-        if done.any():
+        if np.count_nonzero(done.numpy()):  # in a fraction of the time of torch's `any`
             self._restart(done, diverged)
 
     @torch.no_grad()

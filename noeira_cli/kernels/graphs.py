@@ -1,12 +1,12 @@
 """Captures a kernel as a CUDA graph, so that the host launches it with one call."""
 
 import contextlib
-import gc
 
 import torch
 from torch import nn
 
 from noeira_cli.errors import first_line
+from noeira_cli.garbage import collector_paused
 from noeira_cli.graph_breaks import Call, graph_break, handling_breaks
 from noeira_cli.kernels.freezing import Inspection
 from noeira_cli.kernels.runner import CaptureError, Kernel, warm_up
@@ -65,15 +65,12 @@ def capture(owner: nn.Module, kernel: Kernel) -> Captured:
     finally:
         torch.cuda.current_stream(device).wait_stream(side)
 
-    captured, collecting = Captured(kernel), gc.isenabled()
-    gc.disable()  # a collection could free device memory in the middle of the capture
+    captured = Captured(kernel)
     try:
-        captured.record(side)
+        with collector_paused():  # a collection could free device memory in the middle of the capture
+            captured.record(side)
     except Exception as error:
         captured.release()
         # Ending a broken capture raises too, and says less than the error that broke it.
         raise CaptureError(first_line(error.__context__ or error)) from error
-    finally:
-        if collecting:
-            gc.enable()
     return captured

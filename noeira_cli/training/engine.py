@@ -50,6 +50,7 @@ class Engine:
             self.work["step"] = Work(collector.step_envs, 1, None)
         elif collector.compiles_around_physics:
             self.work["step"] = Work(collector.step_kernel, 1, WHOLE_STEP)
+        self._collects_on_device = collector.fused or collector.simulates_on_gpu
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
         self.backends: dict[str, str] = {}
@@ -252,7 +253,7 @@ class Engine:
     def collect(self, iteration: int, meanwhile: Call | None = None) -> None:
         """Step every env once. `meanwhile` queues work for the device to do while the physics runs."""
         collector, randomly = self.collector, iteration * self.stride < self.random_until
-        if collector.fused or collector.simulates_on_gpu:
+        if self._collects_on_device:
             with (
                 stream(self.seed, "collect", iteration, self.device),
                 self.timer.phase("collect"),
@@ -275,7 +276,7 @@ class Engine:
             meanwhile()
         arrived = actions()
         with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics", on_host=True):
-            if collector.compiles_around_physics:
+            if "step" in self.work:
                 self._run(("step",))
                 collector.send_results()
             else:

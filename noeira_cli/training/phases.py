@@ -19,27 +19,27 @@ class PhaseTimer:
         self._seconds: dict[str, float] = defaultdict(float)
         self._pending: list[tuple[str, torch.cuda.Event, torch.cuda.Event, int]] = []
 
-    @contextlib.contextmanager
-    def phase(self, name: str, on_host: bool = False) -> Iterator[None]:
+    def phase(self, name: str, on_host: bool = False) -> contextlib.AbstractContextManager[None]:
         """Add the block's time to the phase `name`. With `on_host`, use the host's clock even in a GPU run."""
-        with self._timed(name, on_host, sign=1), self._mark(name):
-            yield
+        return self._timed(name, on_host, 1, self._mark(name))
 
     def excluded_from(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Subtract the block's time from the enclosing phase `name`."""
-        return self._timed(name, on_host=False, sign=-1)
+        return self._timed(name, False, -1, contextlib.nullcontext())
 
     @contextlib.contextmanager
-    def _timed(self, name: str, on_host: bool, sign: int) -> Iterator[None]:
+    def _timed(self, name: str, on_host: bool, sign: int, mark: Any) -> Iterator[None]:
         if self._on_gpu and not on_host:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            yield
+            with mark:
+                yield
             end.record()
             self._pending.append((name, start, end, sign))
         else:
             began = time.perf_counter()
-            yield
+            with mark:
+                yield
             self._seconds[name] += sign * (time.perf_counter() - began)
 
     def seconds(self) -> dict[str, float]:

@@ -20,6 +20,7 @@ from noeira_cli.graph_breaks import on_host
 _WARNING = mujoco.mjtWarning
 _FATAL = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]
 _FATAL += [int(_WARNING.mjWARN_BADCTRL)]
+_NO_STAGE, _VELOCITY_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjtStage.mjSTAGE_VEL.value
 
 
 class NativePhysics(Physics):
@@ -33,7 +34,7 @@ class NativePhysics(Physics):
         # The AFTER_CONSTRAINT fields are computed from a whole MjData, so each simulation must then keep its own.
         self._batch = Simulations(model, num_envs, persistent=bool(self._late) or has_hidden_state(model))
         self._journal = Journal(self._batch) if has_hidden_state(model) else None
-        self._blank = self._batch.state[0].copy()
+        self._blank, self._diverged = self._batch.state[0].copy(), self.diverged.numpy()
         self._outputs = {name: self._batch.output(name, self.initial[name]) for name in self.derived}
         self._arrays = {name: self._batch.state_field(name, self.initial[name]) for name in STATE}
         for name in self.derived:
@@ -47,19 +48,18 @@ class NativePhysics(Physics):
         on_host(functools.partial(self._step, substeps), self.tensors["ctrl"].copy_(ctrl))
 
     def _step(self, substeps: int, _: Tensor) -> None:
-        diverged = self.diverged.numpy()
-        diverged[:] = False
+        diverged = self._diverged
+        diverged.fill(False)
         try:
             with quiet():
                 if self._journal is not None:
                     self._journal.step(substeps)
                 else:
-                    stage = mujoco.mjtStage.mjSTAGE_VEL if self.fields_are_current else mujoco.mjtStage.mjSTAGE_NONE
-                    self._batch.step(substeps, stage=stage.value)
+                    self._batch.step(substeps, stage=_VELOCITY_STAGE if self.fields_are_current else _NO_STAGE)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.
-        if self._batch.warnings.any():
+        if np.count_nonzero(self._batch.warnings):
             diverged |= self._batch.warnings[:, _FATAL].any(axis=1)
             self._batch.warnings[:] = 0
         if self._late:

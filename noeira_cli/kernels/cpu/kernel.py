@@ -134,7 +134,7 @@ class CpuKernel:
             for view, result in checked_results(call, function()):
                 place_of[view].copy_(result)
 
-        return run
+        return run if any(call.results) else function
 
     def _job(self, stages: Sequence[Stage]) -> Callable[[], None]:
         """A call that runs these stages in turn, without the GIL. The arrays are runtime.cpp's structures."""

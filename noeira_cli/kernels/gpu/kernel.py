@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from noeira_cli.garbage import collector_paused
 from noeira_cli.kernels import cache
 from noeira_cli.kernels.gpu.builder import GpuBuilder
 from noeira_cli.kernels.gpu.source import Function, Source
@@ -54,7 +55,9 @@ def build(functions: list[tuple[Any, Function, list[Tensor]]]) -> None:
             for jitted, function, tensors in functions:
                 jitted.warmup(*tensors, grid=(function.programs,), **function.options)
 
-    contextvars.copy_context().run(side_by_side)  # after a failure, the mode would stay on
+    # Before Python 3.11.8, `ast.parse` fails if a finaliser lets another thread parse in the middle of it.
+    with collector_paused():
+        contextvars.copy_context().run(side_by_side)  # after a failure, the mode would stay on
 
 
 def launch(jitted: Any, function: Function, tensors: list[Tensor]) -> None:
