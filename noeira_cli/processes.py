@@ -1,6 +1,7 @@
 """Child processes that run one of noeira's modules: a multirun's jobs, autotune's trials and data-parallel ranks."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -9,6 +10,9 @@ import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
+
+_RUN_MODULE = "import gc, runpy, sys; gc.disable(); runpy.run_module(sys.argv.pop(), None, '__main__', True)"
+"""As `python -m`, with the garbage collector off until `receive`. It would double the time of the imports."""
 
 
 def start(module: str, request: Any, environment: Mapping[str, object], **streams: Any) -> "subprocess.Popen[str]":
@@ -19,7 +23,7 @@ def start(module: str, request: Any, environment: Mapping[str, object], **stream
     variables = {name: str(value) for name, value in environment.items()}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     child = subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
+        [sys.executable, "-P", "-c", _RUN_MODULE, module],
         stdin=subprocess.PIPE,
         env=os.environ | variables,
         start_new_session=True,
@@ -39,6 +43,8 @@ def receive() -> Any:
             pass
         os.kill(os.getpid(), signal.SIGTERM)
 
+    gc.freeze()
+    gc.enable()
     request = json.loads(sys.stdin.readline())
     threading.Thread(target=watch, daemon=True).start()
     return request

@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
     arguments: str
     share: float | None = None
-    """Of Inductor's launches in an update."""
+    """Of Inductor's launches in an update. Inductor is slow to build, so it builds only the jobs that have one."""
     most: int | None = None
     """Launches in an update."""
     may_spill: bool = True
@@ -131,15 +131,17 @@ def check(label: str, work: Callable[..., tuple[str, list[str]]], *arguments: ob
     return not faults
 
 
-def main(jobs: dict[str, Job], only: str | None) -> int:
-    """The exit status."""
+def main(jobs: dict[str, Job], only: str | None, whole: bool) -> int:
+    """The exit status. With `whole`, Inductor builds every kernel too."""
     results: dict[object, bool] = {}
     for label, job in jobs.items():
         for name, owner, kernel in kernels(f"{job.arguments} {job.built}") if only != "inductor" else ():
             program = traced_for_plan(owner, kernel)
             if (text := generate(program, TILING).text) not in results:  # agents share some kernels, such as `store`
                 results[text] = check(f"{label}, {name}", generated, job, program)
-        for name, owner, kernel in kernels(job.arguments) if only != "generated" else ():
+        for name, owner, kernel in kernels(job.arguments) if only != "generated" and (job.share or whole) else ():
+            if name == "critic update" and not whole:  # it is a part of `update`
+                continue
             program = trace(owner, kernel)
             if (code := repr((program.graph.code, [tensor.shape for tensor in program.tensors]))) not in results:
                 results[code] = check(f"{label}, {name}", compared, job, name, owner, kernel, not job.built)
@@ -161,4 +163,4 @@ if __name__ == "__main__":
         offline_inductor.pretend_h100()
         logging.getLogger("torch._inductor.standalone_compile").disabled = True  # it misses the caches
         given = " ".join(options.settings)
-        sys.exit(main({given: Job(given)} if given else chosen, options.only))
+        sys.exit(main({given: Job(given)} if given else chosen, options.only, whole=bool(given)))

@@ -39,6 +39,10 @@ def pytest_configure(config):
         pretend_cuda.install()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made, which each full collection would search again
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

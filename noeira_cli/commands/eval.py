@@ -29,6 +29,7 @@ from typing import Any
 
 from noeira_cli.commands.flags import partition, read_options
 from noeira_cli.errors import RunError, UsageError, warn
+from noeira_cli.garbage import importing_torch
 from noeira_cli.paths import user_path, writable
 from noeira_cli.ranges import Count, Device, Seed
 
@@ -116,15 +117,16 @@ def _score_all(files: list[Path], changes: list[str], options: Options) -> int:
 
 def _score_one(checkpoint: str | Path, changes: list[str], options: Options, quiet: bool = False) -> dict[str, Any]:
     """Play the episodes and, unless `quiet`, print the scores and write the files that were asked for."""
-    from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
-    from noeira_cli.config.validate import class_of
-    from noeira_cli.envs.multi_agent import MultiAgentEnv
-    from noeira_cli.hardware import devices
-    from noeira_cli.replay import demonstrations
-    from noeira_cli.report import video
-    from noeira_cli.report.display import env_label, write_line
-    from noeira_cli.training.evaluation import UNSEEN_SEED, describe_divergence, run_episodes
-    from noeira_cli.training.recording import Recorder
+    with importing_torch():
+        from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
+        from noeira_cli.config.validate import class_of
+        from noeira_cli.envs.multi_agent import MultiAgentEnv
+        from noeira_cli.hardware import devices
+        from noeira_cli.replay import demonstrations
+        from noeira_cli.report import video
+        from noeira_cli.report.display import env_label, write_line
+        from noeira_cli.training.evaluation import UNSEEN_SEED, describe_divergence, run_episodes
+        from noeira_cli.training.recording import Recorder
 
     target = None if options.video is None else video.check_target(user_path(options.video))
     if options.record is not None and not options.record.lower().endswith(".npz"):

@@ -20,6 +20,7 @@ from typing import Literal
 from noeira_cli import __version__
 from noeira_cli.commands.flags import partition, read_options
 from noeira_cli.errors import UsageError, suggest, warn
+from noeira_cli.garbage import importing_torch
 from noeira_cli.paths import user_path, writable
 
 _ENDINGS = {"onnx": ".onnx", "torch": ".pt2", "bin": ".bin"}
@@ -44,10 +45,11 @@ def main(argv: list[str]) -> int:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
     kind, out = _format_and_path(options)
 
-    from noeira_cli.build.policy import LoadedCheckpoint
-    from noeira_cli.export.formats import export
-    from noeira_cli.export.portable import Portable, describe, keep_within
-    from noeira_cli.training.policies import TeamPolicy
+    with importing_torch():
+        from noeira_cli.build.policy import LoadedCheckpoint
+        from noeira_cli.export.formats import export
+        from noeira_cli.export.portable import Portable, describe, keep_within
+        from noeira_cli.training.policies import TeamPolicy
 
     trained = LoadedCheckpoint(options.checkpoint, named, options.trust, warn)
     loaded = trained.policy()

@@ -36,6 +36,7 @@ from typing import TYPE_CHECKING, Any
 
 from noeira_cli.commands.flags import Parser, take_jobs
 from noeira_cli.errors import MissingError, UsageError, warn
+from noeira_cli.garbage import importing_torch
 
 if TYPE_CHECKING:
     from noeira_cli.config.sources import Sources
@@ -58,16 +59,17 @@ def main(argv: list[str]) -> int:
         return 0
     jobs, arguments = take_jobs(flags.arguments)
 
-    from noeira_cli import files
-    from noeira_cli.config.load import assemble
-    from noeira_cli.config.overrides import resumed_run
-    from noeira_cli.config.validate import to_plain
-    from noeira_cli.distributed.ranks import is_follower
-    from noeira_cli.jobs import srun
-    from noeira_cli.jobs.request import Request
-    from noeira_cli.runs.folder import without_location
-    from noeira_cli.runs.provenance import invoked_as
-    from noeira_cli.train import train
+    with importing_torch():
+        from noeira_cli import files
+        from noeira_cli.config.load import assemble
+        from noeira_cli.config.overrides import resumed_run
+        from noeira_cli.config.validate import to_plain
+        from noeira_cli.distributed.ranks import is_follower
+        from noeira_cli.jobs import srun
+        from noeira_cli.jobs.request import Request
+        from noeira_cli.runs.folder import without_location
+        from noeira_cli.runs.provenance import invoked_as
+        from noeira_cli.train import train
 
     # Other ranks get their config from rank 0, so a run to resume need only be on rank 0's disk.
     request = Request(arguments, sources, None) if is_follower() else Request.of(arguments, sources)

@@ -33,8 +33,8 @@ class Adam(Optimiser):
         self.betas, self.eps = betas, eps
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         for index, parameter in enumerate(parameters):
-            self.register_buffer(f"mean_{index}", torch.zeros_like(parameter))
-            self.register_buffer(f"square_{index}", torch.zeros_like(parameter))
+            self.register_buffer(f"mean_{index}", parameter.new_zeros(parameter.shape))
+            self.register_buffer(f"square_{index}", parameter.new_zeros(parameter.shape))
 
     @torch.no_grad()
     def step(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], lr: float | Tensor) -> None:

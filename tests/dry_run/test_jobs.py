@@ -36,6 +36,7 @@ from noeira_cli.envs.physics import mjx
 from noeira_cli.envs.physics.simulations import using_threads
 from noeira_cli.hardware import threads
 from noeira_cli.report.display import Silent
+from noeira_cli.training.engine import Engine
 
 ON_GPU = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
 SHORT = "trainer.learning_starts=64 trainer.log_every=32 trainer.eval_every=64 trainer.checkpoint_every=64"
@@ -62,7 +63,7 @@ def modes_on_gpu(folder):
     return set(modes.values())
 
 
-def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, with_gpu, without_gpu):
+def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, with_gpu, without_gpu, monkeypatch):
     compiled = "trainer.compile=true", "trainer.kernels=inductor"
     command = [*NOEIRA, "train", *MAIN_JOB, *compiled, "total_steps=128", "run_dir=gpu"]
     out = subprocess.check_output(command, env=with_gpu, stderr=subprocess.STDOUT, text=True)
@@ -75,7 +76,9 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
     assert summary("gpu")["fallbacks"] == []
     assert cli("train", "resume=gpu", "total_steps=192")[::2] == (0, "")
 
-    without_gpu("train", *MAIN_JOB, "trainer.overlap=true", "total_steps=192", "run_dir=cpu")
+    with monkeypatch.context() as patch:  # the host's step is the one kernel that is really compiled here
+        patch.setattr(Engine, "_worth_compiling", lambda *_: {"step"})
+        without_gpu("train", *MAIN_JOB, "trainer.overlap=true", "total_steps=192", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
     scored = json.loads(cli("eval", "checkpoint=gpu", "json=true", "seed=0", "device=cuda")[1])
     assert scored["mean_return"] == summary("gpu")["eval_return"]

@@ -218,6 +218,6 @@ def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
 
 
 @pytest.mark.slow
-def test_mjx_lacks_the_dogs_collisions_and_says_so():
-    with pytest.raises(UsageError, match=r"collisions not implemented.*env\.physics=mujoco"):
+def test_mjx_lacks_the_dogs_solver_and_says_so():
+    with pytest.raises(UsageError, match=r"noslip solver.*env\.physics=mujoco"):
         make_env("dmc", 1, "mjx", id="dog-run")

@@ -110,7 +110,7 @@ def test_torch_tasks_follow_gymnasium(name):
 # After one step, each observation's error is |ours - theirs| / (1 + |theirs|), and a state's is its worst.
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
-STATES = 256
+STATES = 256 if os.environ.get("EVERY_MODEL") else 64
 # Planar contacts under Euler, a free body's under RK4, tendons with a replaced solver, a fluid, and no contact.
 ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "humanoid", "swimmer", "reacher"]
 

@@ -67,21 +67,6 @@ def test_tf32_on_a_cpu_says_that_it_uses_float32(cli):
     assert "tf32 needs a GPU, so this run uses float32" in err
 
 
-@needs_compiler
-@pytest.mark.slow
-def test_compiled_code_reads_tensors_that_were_uploaded_in_one_piece():
-    values = {"flags": torch.tensor([True, False, True]), "rows": torch.randn(3, 5), "reward": torch.randn(3)}
-    upload, owner = Upload(values, torch.device("cpu")), nn.Module()
-    for name, tensor in (upload.on_device | {"out": torch.zeros(3, 5)}).items():
-        owner.register_buffer(name, tensor)
-    kernel = with_inductor(
-        trace(owner, lambda: owner.out.copy_(owner.rows * owner.flags[:, None] + owner.reward[:, None]))
-    )
-    upload.send(values)
-    kernel()
-    torch.testing.assert_close(owner.out, values["rows"] * values["flags"][:, None] + values["reward"][:, None])
-
-
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_traced_schedule_warms_up_from_zero(agent):
     key = warm_up_from_zero(agent).partition("=")[0]
@@ -136,6 +121,21 @@ def test_a_run_with_a_compiled_step_resumes_exactly():
 
 def test_the_step_of_a_users_mujoco_task_stays_eager():
     assert "step" not in make_engine(tiny(*custom("Slider"))).work
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_compiled_code_reads_tensors_that_were_uploaded_in_one_piece():
+    values = {"flags": torch.tensor([True, False, True]), "rows": torch.randn(3, 5), "reward": torch.randn(3)}
+    upload, owner = Upload(values, torch.device("cpu")), nn.Module()
+    for name, tensor in (upload.on_device | {"out": torch.zeros(3, 5)}).items():
+        owner.register_buffer(name, tensor)
+    kernel = with_inductor(
+        trace(owner, lambda: owner.out.copy_(owner.rows * owner.flags[:, None] + owner.reward[:, None]))
+    )
+    upload.send(values)
+    kernel()
+    torch.testing.assert_close(owner.out, values["rows"] * values["flags"][:, None] + values["reward"][:, None])
 
 
 @needs_compiler
