@@ -40,15 +40,10 @@ fast_cpu: &fast
   network.hidden: [128, 128]
   network.actor_hidden: [64, 64]
   network.widening: null
-fast_gpu:  # the same, with wider networks and larger batches. So few environments keep the physics native
+fast_gpu:  # wider networks and larger batches. With 64 environments and half the updates, HalfCheetah often got stuck
   <<: *fast
-  total_steps: 2_000_000
-  env.num_envs: 64
-  trainer.updates_per_step: ${noeira.times:0.125,${env.num_envs}}
-  trainer.learning_starts: 10_000
-  trainer.log_every: 10_000
-  trainer.eval_every: 50_000
-  agent.batch_size: 512
+  trainer.log_every: 5_000
+  agent.batch_size: 256
   network.hidden: [256, 256]
   network.actor_hidden: [128, 128]
 fast_gpu_untuned:  # for tuned=: the published settings for a GPU simulator. They have not been tried
