@@ -30,7 +30,16 @@ def is_users(file: Path) -> bool:
     file = file.resolve()
     libraries = (CONF.parent, Path(os.__file__).parent, Path(sys.executable).parent)
     installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return not installed and not any(file.is_relative_to(folder.resolve()) for folder in libraries)
+    if installed or any(file.is_relative_to(folder.resolve()) for folder in libraries):
+        return False
+    return not any(file.relative_to(folder).as_posix() in _installed_in(folder) for folder in file.parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The files that `pip install --target` has put in a folder."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
 
 
 def writable(key: str, path: Path) -> Path:

@@ -92,18 +92,18 @@ def test_the_fast_recipe_is_the_same_for_every_task():
 
 
 @pytest.mark.parametrize(
-    ("device", "has_gpu", "entry", "envs"),
+    ("device", "has_gpu", "entry", "batch"),
     [
-        ("auto", False, "fast_cpu", 16),
-        ("cpu", True, "fast_cpu", 16),
-        ("auto", True, "fast_gpu", 64),
-        ("cuda:1", False, "fast_gpu", 64),
+        ("auto", False, "fast_cpu", 128),
+        ("cpu", True, "fast_cpu", 128),
+        ("auto", True, "fast_gpu", 256),
+        ("cuda:1", False, "fast_gpu", 256),
     ],
 )
-def test_the_fast_recipe_follows_the_device(monkeypatch, device, has_gpu, entry, envs):
+def test_the_fast_recipe_follows_the_device(monkeypatch, device, has_gpu, entry, batch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
     config = resolved(f"experiment=fast device={device}")
-    assert (config["tuned"], config["env.num_envs"]) == (f"flashsac/{entry}", envs)
+    assert (config["tuned"], config["agent.batch_size"]) == (f"flashsac/{entry}", batch)
 
 
 def test_an_unknown_entry_is_refused():

@@ -18,6 +18,7 @@ from noeira_cli.kernels import cache
 from noeira_cli.kernels.changes import Changes, Reads
 from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.trace import trace
+from noeira_cli.paths import is_users
 
 CALLS = 0
 TABLE = {"weight": 1.0}
@@ -278,3 +279,10 @@ def test_another_users_unreadable_library_is_built_again_and_then_reused(monkeyp
     second = cache.library("source", built)
     assert (second.read_bytes(), second == first) == (b"whole", replaceable)
     assert cache.library("source", None) == second
+
+
+def test_a_library_that_pip_put_beside_the_users_code_is_not_searched_as_theirs(tmp_path):
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    (tmp_path / "library-1.0.dist-info/RECORD").write_text("library/clock.py,sha256=x,10\n")
+    assert not is_users(tmp_path / "library/clock.py")
+    assert is_users(tmp_path / "mine/clock.py")
