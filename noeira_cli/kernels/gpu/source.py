@@ -13,6 +13,8 @@ from noeira_cli.kernels.plan.tiles import Launch, Tiling
 _HEAD = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _OVERLAP = ["tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()"]
 _ELEMENTS_OF_FOUR_WARPS = 2048
+_MOST_REGISTERS, _WARPS_AT_ONCE = 255, 108 * 8
+"""A thread's limit, and the warps that an A100 holds at that limit. The assembler would spill to make room for more."""
 # `debug` keeps the checks of indices. Without fusing products into sums, a value has the same bits wherever it is made.
 _OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
 
@@ -56,6 +58,7 @@ class Source:
             texts.append(f"@triton.jit\ndef {name}({', '.join(used.values())}):\n{text}")
             warps = 8 if max(writers[job].largest_tile for job in step) > _ELEMENTS_OF_FOUR_WARPS else 4
             options = _OPTIONS | {"num_warps": warps, "num_stages": tiling.stages, "launch_pdl": tiling.overlapped}
+            options |= {"maxnreg": _MOST_REGISTERS} if first * warps <= _WARPS_AT_ONCE else {}
             self.steps.append(Function(name, first, list(used), options))
         self.text = "\n\n".join(texts)
 
