@@ -39,6 +39,14 @@ def pytest_configure(config):
         pretend_cuda.install()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a test of every agent, TD-MPC2's case takes several times as long as the rest, so `make test-slow` runs it."""
+    for item in items:
+        if "tdmpc2" in item.name.partition("[")[2] and item.path.parent.name not in ("gpu", "dry_run"):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # what the imports made, which each full collection would search again
 

@@ -139,6 +139,7 @@ def opengl():
 
 
 @pytest.mark.parametrize(("env", "name", "count"), [("half_cheetah", "my gait,1.mp4", 13), ("pendulum", "a/b.gif", 13)])
+@pytest.mark.slow
 def test_a_video_shows_the_episode_moving(cli, opengl, env, name, count):
     import imageio.v2 as imageio
 

@@ -141,6 +141,7 @@ def test_a_simulation_that_blows_up_in_a_repeat_is_reset_alone():
 
 
 @pytest.mark.parametrize("id", ["finger-turn_hard", "quadruped-walk"])
+@pytest.mark.slow
 def test_a_run_resumes_exactly(id):
     resumed_equals_whole(tiny("env=dmc", f"env.id={id}", "env.action_repeat=2", agent="flashsac"))
 

@@ -65,6 +65,7 @@ def test_masses_are_drawn_for_each_episode_and_survive_a_resume(physics):
     assert masses.min() >= 0.5 and masses.max() <= 4
 
 
+@pytest.mark.slow
 def test_masses_move_between_back_ends_with_their_checkpoint():
     run(tiny(*PAYLOAD, "total_steps=60", "run_dir=run"))
     before = last("run")["state"]["env.obs.group_mass"]

@@ -20,6 +20,7 @@ def assert_all_closed(at_least=1):
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.slow
 def test_workers_give_the_run_of_one_process_and_may_change_at_a_resume():
     job = tiny(*hosted("Globals"), "trainer.eval_episodes=5")
     run([*job, "run_dir=alone"])

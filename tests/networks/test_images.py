@@ -157,6 +157,7 @@ def test_a_million_large_transitions_are_estimated_at_under_25_gb():
 
 
 @pytest.mark.parametrize(("name", "kind"), [("pixels", "onnx"), ("masked pixels", "torch")])
+@pytest.mark.slow
 def test_a_policy_on_stacked_frames_exports(cli, name, kind):
     run([*VARIANTS[name], "total_steps=48", "run_dir=run"])
     status, out, err = cli("export", "checkpoint=run", f"format={kind}")

@@ -51,6 +51,7 @@ def test_a_stopped_and_resumed_run_is_the_unbroken_one(name):
     resumed_equals_whole(JOBS[name])
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_while_its_model_is_pretrained_resumes_exactly(monkeypatch):
     run(tiny("run_dir=whole", agent="tdmpc2"))
     learn = Engine.learn
@@ -207,6 +208,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(cli, part):
     assert len(rows(part)) == 4
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_rename_of_a_save_loses_nothing(whole, part, monkeypatch):
     """Copies the folder as a kill would leave it, before and after each step of a save."""
     copies, replace = [], Path.replace
