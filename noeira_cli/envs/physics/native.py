@@ -14,13 +14,12 @@ from torch import Tensor
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics, has_hidden_state
 from noeira_cli.envs.physics.journal import Journal
 from noeira_cli.envs.physics.models import quiet
-from noeira_cli.envs.physics.simulations import Simulations
+from noeira_cli.envs.physics.simulations import NO_STAGE, VELOCITY_STAGE, Simulations
 from noeira_cli.graph_breaks import on_host
 
 _WARNING = mujoco.mjtWarning
 _FATAL = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]
 _FATAL += [int(_WARNING.mjWARN_BADCTRL)]
-_NO_STAGE, _VELOCITY_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjtStage.mjSTAGE_VEL.value
 
 
 class NativePhysics(Physics):
@@ -55,7 +54,7 @@ class NativePhysics(Physics):
                 if self._journal is not None:
                     self._journal.step(substeps)
                 else:
-                    self._batch.step(substeps, stage=_VELOCITY_STAGE if self.fields_are_current else _NO_STAGE)
+                    self._batch.step(substeps, stage=VELOCITY_STAGE if self.fields_are_current else NO_STAGE)
         except batch.SimulationError as error:
             diverged[error.ids] = True
         # The engine silently restarts a simulation that diverges. Only its warning counters reveal that.

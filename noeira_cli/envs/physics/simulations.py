@@ -64,7 +64,8 @@ def _load_library() -> ctypes.CDLL:
 
 
 _C = _load_library()
-_NO_STAGE, _ALL_STAGES = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjtStage.mjSTAGE_ACC.value
+NO_STAGE, VELOCITY_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjtStage.mjSTAGE_VEL.value
+_ALL_STAGES = mujoco.mjtStage.mjSTAGE_ACC.value
 _CALLBACKS = ("passive", "control", "contactfilter", "sensor", "time", "act_dyn", "act_gain", "act_bias")
 
 
@@ -128,7 +129,7 @@ class Simulations:
             raise UsageError(f"MuJoCo cannot keep {name} for each simulation, since its size is not fixed.")
         return self._view(address, like.dtype, like.size).reshape(self.count, *like.shape)
 
-    def step(self, substeps: int, ids: np.ndarray | None = None, stage: int = _NO_STAGE) -> None:
+    def step(self, substeps: int, ids: np.ndarray | None = None, stage: int = NO_STAGE) -> None:
         """Call `mj_step` so many times, and then compute the stages up to `stage`."""
         self._call(_C.mjb_step, ids, substeps, stage)
 
@@ -138,7 +139,7 @@ class Simulations:
 
     def reset(self, ids: np.ndarray) -> None:
         """Call `mj_resetData`."""
-        self._call(_C.mjb_reset, ids, None, _NO_STAGE)
+        self._call(_C.mjb_reset, ids, None, NO_STAGE)
 
     def set_const(self, ids: np.ndarray) -> None:
         """Call `mj_setConst`."""
@@ -147,7 +148,7 @@ class Simulations:
     def post_constraint(self) -> None:
         """Call `mj_rnePostConstraint` on what the last call left, in a persistent batch."""
         self._call(_C.mjb_apply, None, _C.mj_rnePostConstraint, None, 0)  # it ignores the last two of four arguments
-        self._call(_C.mjb_forward, None, _NO_STAGE)  # this computes nothing, and refreshes the outputs
+        self._call(_C.mjb_forward, None, NO_STAGE)  # this computes nothing, and refreshes the outputs
 
     def _call(self, function: "ctypes._NamedFuncPointer", ids: np.ndarray | None, *more: object) -> None:
         if ids is None:
