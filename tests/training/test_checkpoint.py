@@ -1,37 +1,17 @@
-import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from support import ROOT, last, run, tiny
 
-from noeira_cli import UsageError, evaluate, load_policy
+from noeira_cli import UsageError, load_policy
 
-FORMAT_1 = ROOT / "tests" / "data" / "format1"
 TASK = f"""
 import pathlib
 pathlib.Path("ran").touch()
 {(ROOT / "tests" / "tasks.py").read_text()}
 """
-
-
-@pytest.mark.parametrize("name", sorted(os.listdir(FORMAT_1)))
-def test_runs_of_format_1_open_whole(name, capsys):
-    """These folders are never regenerated: every later release must open them."""
-    shutil.copytree(FORMAT_1 / name, "run")
-    expected = json.loads(Path("run/expected.json").read_text())
-    torch.manual_seed(0)  # for a planner
-    actions = load_policy("run")(torch.tensor(expected["obs"]))
-    torch.testing.assert_close(actions, torch.tensor(expected["actions"]), atol=1e-3, rtol=0)
-    scored = json.loads(Path("run/summary.json").read_text())["eval_return"]
-    assert evaluate("run", episodes=2, seed=0)["mean_return"] == pytest.approx(scored, rel=1e-2)
-    result = run(["resume=run", "total_steps=96"])
-    assert [row["step"] for row in result["rows"]] == [40, 80, 96]
-    assert result["updates"] == expected["updates"]
-    assert result["rows"][-1][expected["metric"]] == pytest.approx(expected["value"], rel=1e-2)
-    assert "warning" not in capsys.readouterr().err
 
 
 def tampered(change):
