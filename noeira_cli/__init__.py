@@ -1,8 +1,6 @@
 """noeira: a fast command-line runner for deep reinforcement learning."""
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from noeira_cli.errors import RunError, UsageError
@@ -37,17 +35,8 @@ __all__ = [  # noqa: F405
 ]
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        # Imported on first use, so that `noeira --help` does not wait for torch.
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.api"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing train.py would otherwise bind that module in place of the function `train`.
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `noeira --help` does not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.api"), name)

@@ -1,6 +1,5 @@
 """The Python interface. `noeira_cli` exports these names."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,41 +12,42 @@ from omegaconf import DictConfig
 from noeira_cli.agents.base import OffPolicyAgent as OffPolicyAgent
 from noeira_cli.agents.ppo import compute_advantage as compute_advantage
 from noeira_cli.agents.sac import SAC as SAC
-from noeira_cli.build.env import place, ready_made, reference_env
-from noeira_cli.build.policy import LoadedCheckpoint, refuse_misfit
 from noeira_cli.config import presets
 from noeira_cli.config.arguments import check_value
 from noeira_cli.config.compose import compose
 from noeira_cli.config.load import load
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask as MujocoTask
 from noeira_cli.envs.multi_agent import Group as Group
 from noeira_cli.envs.multi_agent import MultiAgentTask as MultiAgentTask
-from noeira_cli.envs.spaces import ObservationGroups as ObservationGroups
 from noeira_cli.envs.task import Task
 from noeira_cli.envs.tasks.joystick import Joystick as Joystick
-from noeira_cli.errors import UsageError
-from noeira_cli.hardware import devices
+from noeira_cli.errors import Printer, UsageError
+from noeira_cli.evaluation.episodes import UNSEEN_SEED, run_episodes
+from noeira_cli.evaluation.policies import Acting
+from noeira_cli.job.env import place, reference_env
+from noeira_cli.job.given import ready_made
+from noeira_cli.job.train import train as train
+from noeira_cli.job.trained import LoadedCheckpoint, refuse_misfit
 from noeira_cli.networks.factory import Network
 from noeira_cli.networks.mlp import ensemble as ensemble
 from noeira_cli.networks.optim import Adam as Adam
 from noeira_cli.networks.optim import frozen_copy as frozen_copy
 from noeira_cli.networks.optim import polyak as polyak
 from noeira_cli.networks.optim import trainable as trainable
-from noeira_cli.ranges import Count, Device, Seed
 from noeira_cli.replay.uniform import Batch as Batch
-from noeira_cli.train import train as train
-from noeira_cli.training.evaluation import UNSEEN_SEED, run_episodes
-from noeira_cli.training.policies import Acting
+from noeira_cli.settings import Count, Device, Seed
+from noeira_cli.spaces.parts import ObservationGroups as ObservationGroups
+from noeira_cli.system import devices
 
 _ENVS_FOR_A_POLICY = 8
 
 
 def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
     """Return the validated config for arguments such as `["env=hopper", "agent=sac"]` or `["resume=RUN"]`."""
-    return load(overrides, Sources(None if config_dir is None else Path(config_dir)))
+    return load(overrides, SearchPath(None if config_dir is None else Path(config_dir)))
 
 
 def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
@@ -56,7 +56,7 @@ def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network
     It also takes a Gymnasium environment's own observation, and then returns one action. A policy with an LSTM,
     stacked frames or a planner has a memory: call its `reset(mask)` where episodes end.
     """
-    return LoadedCheckpoint(checkpoint, (), trust, _warn).policy(network)
+    return LoadedCheckpoint(checkpoint, (), trust).policy(network)
 
 
 def evaluate(
@@ -80,9 +80,9 @@ def evaluate(
             raise UsageError("To score a policy, pass env=make_env(...) too.")
         with ready_made(env, {"seed": seed, "env": {"num_envs": _ENVS_FOR_A_POLICY}}, episodes) as batched:
             return run_episodes(checkpoint, batched, episodes, seed)
-    trained = LoadedCheckpoint(checkpoint, (), trust, _warn)
+    trained = LoadedCheckpoint(checkpoint, (), trust)
     policy = trained.policy()
-    scene = closing(trained.env(episodes, _warn)) if env is None else ready_made(env, trained.config, episodes)
+    scene = closing(trained.env(episodes)) if env is None else ready_made(env, trained.config, episodes)
     with scene as batched:
         refuse_misfit(policy, batched)
         return run_episodes(policy, batched, episodes, seed)
@@ -93,18 +93,15 @@ def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = 
 
     A Gymnasium environment's observations are flat, even with pictures, unless `images=True` is given.
     """
-    config = to_plain(compose([f"env={name}"], Sources()))
-    settings = {"images": False} | settings if name == "gymnasium" else settings
+    config = to_plain(compose([f"env={name}"], SearchPath()))
+    settings = {"images": False} | settings if "images" in config["env"] else settings
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-    if name == "joystick":
+    if "preset" in config["env"]:
         config["env"] |= presets.choose(settings.pop("preset", "auto"), settings.get("model"))
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)
     chosen, _, _ = devices.choose(check_value("device", str(device), Device))
-    env = place(reference_env(config, config["env"]["num_envs"]), physics, chosen, _warn)
+    with Printer():
+        env = place(reference_env(config, config["env"]["num_envs"]), physics, chosen)
     env.recipe = config["env"]
     return env
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=4)

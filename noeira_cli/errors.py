@@ -1,11 +1,13 @@
-"""The errors that users see without a traceback."""
+"""The errors that users see without a traceback, and the log that takes every note and warning."""
 
+import contextlib
 import difflib
-import functools
+import logging
 import re
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from typing import Self, TextIO
 
 
 class UsageError(ValueError):
@@ -31,12 +33,43 @@ def exit_status(command: Callable[[], int]) -> int:
         return 128 + signal.SIGINT
 
 
-def warn(text: str) -> None:
-    """Print a warning to standard error, because standard output may be JSON."""
-    print(f"warning: {text}", file=sys.stderr)
+log = logging.getLogger("noeira")
+"""`log.info` says what noeira chose or did by itself, and `log.warning` what may be wrong."""
 
 
-warn_once = functools.cache(warn)
+class Printer(logging.Handler):
+    """Prints each message of the log once, from `level` up. While it is entered, it replaces the printer before it."""
+
+    def __init__(self, level: int = logging.INFO) -> None:
+        super().__init__(level)
+        self._printed: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._replaced = [handler for handler in log.handlers if isinstance(handler, Printer)]
+        log.handlers = [self, *(handler for handler in log.handlers if handler not in self._replaced)]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        log.handlers = [*self._replaced, *(handler for handler in log.handlers if handler is not self)]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._printed:
+            self._printed.add(text)
+            self.show(text, record.levelno >= logging.WARNING)
+
+    def show(self, text: str, is_warning: bool = False) -> None:
+        """Print a line. Warnings go to standard error, because standard output may be JSON."""
+        if is_warning:
+            write_line(sys.stderr, f"warning: {text}")
+        elif self.level <= logging.INFO:
+            write_line(sys.stdout, text)
+
+
+QUIET, SILENT = logging.WARNING, logging.CRITICAL
+"""The levels of a printer that shows only warnings, and of one that shows nothing."""
+log.setLevel(logging.INFO)
+log.addHandler(Printer(QUIET))
+log.propagate = False  # or a program that sets up logging would print everything twice
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
@@ -59,3 +92,10 @@ def first_line(error: BaseException) -> str:
 def describe_error(error: BaseException) -> str:
     """The whole message of one of noeira's errors, or the first line of any other."""
     return str(error) if isinstance(error, UsageError | RunError) else first_line(error)
+
+
+def write_line(stream: TextIO, text: str) -> None:
+    """Write a line in one call, so that threads do not interleave. A closed pipe or a full disk must not end a run."""
+    with contextlib.suppress(OSError, ValueError):
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding) + "\n", end="", file=stream, flush=True)

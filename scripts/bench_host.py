@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from mujoco import batch
 
-from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.envs.physics.models import quiet
-from noeira_cli.report.display import Silent
+from noeira_cli.errors import SILENT
+from noeira_cli.job.build import built
+from noeira_cli.report.display import Display
 from noeira_cli.training.engine import Engine
 
 Clock = Callable[[], float]
@@ -48,15 +49,13 @@ def time_bare_physics(engine: Engine, bare: batch.Batch, states: list[np.ndarray
 def measure(name: str, flags: argparse.Namespace) -> str:
     """One row of the table."""
     job = f"env={name} env.num_envs={flags.num_envs} device=cpu trainer.compile=true network.hidden=[16]"
-    builder = EngineBuilder(resolve(job.split(), Sources()), Silent())
     clock = time.process_time if flags.cpu_time else time.perf_counter
-    with builder.process_settings():
-        engine, _ = builder.build()
-        engine.prepare(0, Silent())
+    with built(resolve(job.split(), SearchPath()), Display(SILENT)) as (resolved, engine, _):
+        engine.prepare(0, Display(SILENT))
         assert engine.execution_modes["step"] == "compiled"
         engine.random_until, engine.kernels["act"], engine.kernels["store"] = 0, lambda: None, lambda: None
         env, turns = engine.collector.env, []
-        bare = batch.Batch(env.task.model, env.num_envs, min(builder.physics_threads, env.num_envs))
+        bare = batch.Batch(env.task.model, env.num_envs, min(resolved.machine.physics_threads, env.num_envs))
         for _ in range(flags.rounds):
             actions, states = torch.stack([env.random_action() for _ in range(flags.steps)]), []
             engine.reset()

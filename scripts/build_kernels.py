@@ -24,13 +24,14 @@ import offline_triton
 import torch
 from torch import nn
 
-from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.errors import SILENT
+from noeira_cli.job.build import built
 from noeira_cli.kernels.gpu.kernel import TILING, generate
 from noeira_cli.kernels.runner import Kernel, traced_for_plan
 from noeira_cli.kernels.trace import Program, trace
-from noeira_cli.report.display import Silent
+from noeira_cli.report.display import Display
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
@@ -74,8 +75,8 @@ DRAWS = r"\baten\.(?:rand|randn|randint|randperm)\b"
 
 def kernels(arguments: str) -> Iterator[tuple[str, nn.Module, Kernel]]:
     """Yield those that a job compiles for a GPU, each with its name and its owner."""
-    engine, _ = EngineBuilder(resolve([*arguments.split(), "device=cpu"], Sources()), Silent()).build()
-    yield from ((name, engine.collector, engine.kernels[name]) for name in engine.execution_modes if name != "step")
+    with built(resolve([*arguments.split(), "device=cpu"], SearchPath()), Display(SILENT)) as (_, engine, _):
+        yield from ((name, engine.collector, engine.kernels[name]) for name in engine.execution_modes if name != "step")
 
 
 def generated(job: Job, program: Program) -> tuple[str, list[str]]:
@@ -156,7 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["generated", "inductor"])
     parser.add_argument("--few", action="store_true", help=f"only {', '.join(FEW)}")
     options = parser.parse_intermixed_args()
-    assert JOBS.keys() >= set(Sources().files("agent")), "Each agent needs a job here."
+    assert JOBS.keys() >= set(SearchPath().files("agent")), "Each agent needs a job here."
     chosen = {name: JOBS[name] for name in FEW} if options.few else JOBS
     with tempfile.TemporaryDirectory() as cache:  # a real run must never find what was built for a pretend card
         os.environ |= {"NOEIRA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from noeira_cli import load_config
-from noeira_cli.build.engine import EngineBuilder
-from noeira_cli.config.validate import to_plain
+from noeira_cli.config.load import resolve
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.errors import SILENT
+from noeira_cli.job.build import built
+from noeira_cli.job.choices import claimed_machine
 from noeira_cli.kernels.runner import prepare
-from noeira_cli.report.display import Silent
+from noeira_cli.report.display import Display
 
 SIDE, PAIRS, SECONDS = 256, 32, 0.7
 
@@ -42,9 +44,8 @@ class Floor:
     """Of the job that `arguments` describe."""
 
     def __init__(self, arguments: list[str]) -> None:
-        self.builder = EngineBuilder(to_plain(load_config(arguments)), Silent())
-        with self.builder.process_settings():
-            engine, _ = self.builder.build()
+        self.config = resolve(arguments, SearchPath())
+        with built(self.config, Display(SILENT)) as (_, engine, _):
             engine.reset()
             engine.collect(0)
             work = engine.learner.work().values()
@@ -55,7 +56,7 @@ class Floor:
 
     def rates(self) -> list[float]:
         """FLOP a second, now: of torch's BLAS, and of noeira's compiled products."""
-        with self.builder.process_settings():
+        with claimed_machine(self.config):
             return [self._rate(way) for way in self.execution_modes]
 
     def _rate(self, way: Callable[[], None]) -> float:

@@ -80,7 +80,7 @@ def main() -> int:
         inside(names[0], options, settings)
         return 0
 
-    from noeira_cli.hardware.devices import choose
+    from noeira_cli.system.devices import choose
 
     try:
         choose("cuda")

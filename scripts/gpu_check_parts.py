@@ -17,7 +17,7 @@ from typing import Any
 import bench
 
 from noeira_cli.errors import first_line
-from noeira_cli.files import write_text
+from noeira_cli.system.files import write_text
 
 ROOT = Path(__file__).parents[1]
 CLOSING_SECONDS = 40
@@ -50,8 +50,8 @@ class Report:
 
 def job(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """`noeira train` with no cache, which stops itself in time if it cannot finish."""
-    from noeira_cli.report.metrics_file import read_rows
     from noeira_cli.runs.folder import read_summary
+    from noeira_cli.runs.rows import read_rows
 
     began = time.monotonic()
     limit = f"trainer.max_minutes={max(deadline - began - CLOSING_SECONDS, 1) / 60}"
@@ -115,9 +115,9 @@ def _peers() -> dict[str, float | str]:
 
 def tiles(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """One update's microseconds with each of `TILINGS`, as a graph, and then the tests."""
-    from noeira_cli.build.engine import EngineBuilder
     from noeira_cli.config.load import resolve
-    from noeira_cli.config.sources import Sources
+    from noeira_cli.config.sources import SearchPath
+    from noeira_cli.job.build import built
     from noeira_cli.kernels.gpu.kernel import TritonKernel
     from noeira_cli.kernels.gpu.verdict import trial
     from noeira_cli.kernels.graphs import capture
@@ -126,9 +126,8 @@ def tiles(report: Report, settings: list[str], options: argparse.Namespace, dead
     from noeira_cli.kernels.trace import trace
     from noeira_cli.report.display import Display
 
-    builder, right = EngineBuilder(resolve([*settings, "device=cuda"], Sources()), Display()), True
-    with builder.process_settings():
-        engine, _ = builder.build()
+    right = True
+    with Display() as display, built(resolve([*settings, "device=cuda"], SearchPath()), display) as (_, engine, _):
         owner, update = engine.collector, engine.kernels["update"]
         program, eager = traced_for_plan(owner, update), trace(owner, update)
         for name, tiling in TILINGS.items():
@@ -147,7 +146,7 @@ def tiles(report: Report, settings: list[str], options: argparse.Namespace, dead
 def sweep(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """Acting, stepping and storing. Updates are left out, since they cost the same on both back ends."""
     from noeira_cli.envs.physics.backends import MJX
-    from noeira_cli.hardware.threads import physics_cores
+    from noeira_cli.system.threads import physics_cores
 
     cores = physics_cores()
     threshold = MJX.auto_from_envs(cores)
@@ -184,11 +183,11 @@ def crossover(mjx_wins: dict[int, bool]) -> int | None:
 def profile(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
     """What `noeira profile` measures. The trace goes beside the report."""
     from noeira_cli.config.load import resolve
-    from noeira_cli.config.sources import Sources
+    from noeira_cli.config.sources import SearchPath
     from noeira_cli.report.display import Display
-    from noeira_cli.tuning.profile import profile
+    from noeira_cli.studies.profile import profile
 
-    found = profile(resolve([*settings, "device=cuda"], Sources()), 10, options.out / "trace.json", Display())
+    found = profile(resolve([*settings, "device=cuda"], SearchPath()), 10, options.out / "trace.json", Display())
     kernels = [{"name": name, "calls": calls, "seconds": seconds} for name, calls, seconds in found.operators[:40]]
     report.update(steps=found.steps, seconds=found.seconds, phase_seconds=found.phases, gpu_kernels=kernels)
     for phase, seconds in found.phases.items():
@@ -206,16 +205,14 @@ def _speed(settings: list[str], seconds: float, learn: bool) -> dict[str, Any]:
     """Steps a second in a run's steady state, with no logging, evaluation or saving."""
     import torch
 
-    from noeira_cli.build.engine import EngineBuilder
     from noeira_cli.config.load import resolve
-    from noeira_cli.config.sources import Sources
+    from noeira_cli.config.sources import SearchPath
+    from noeira_cli.job.build import built
     from noeira_cli.report.display import Display
 
-    config = resolve([*settings, "device=cuda", "trainer.learning_starts=0"], Sources())
-    builder = EngineBuilder(config, Display())
-    with builder.process_settings():
-        engine, _ = builder.build()
-        engine.prepare(config["total_steps"], Display())
+    config = resolve([*settings, "device=cuda", "trainer.learning_starts=0"], SearchPath())
+    with Display() as display, built(config, display) as (_, engine, _):
+        engine.prepare(config["total_steps"], display)
         engine.reset()
         iteration = updates = 0
         for limit in (seconds / 5, seconds):  # the first pass warms up

@@ -22,7 +22,7 @@ def pip_install(*arguments: str) -> None:
 
 def plan(extras: str) -> tuple[str, list[list[str]]]:
     """What to tell the user, and the arguments of each `pip install`."""
-    from noeira_cli.hardware.driver import DEFAULT_BUILD, fitting_torch, nvidia_driver
+    from noeira_cli.system.driver import DEFAULT_BUILD, fitting_torch, nvidia_driver
 
     driver = nvidia_driver()
     package = ["--editable", f".[{extras}]"]

@@ -19,7 +19,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from noeira_cli.report.metrics_file import read_rows
+from noeira_cli.runs.rows import read_rows
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "outputs" / "robots"

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from noeira_cli.report.metrics_file import read_rows
+from noeira_cli.runs.rows import read_rows
 
 ROOT = Path(__file__).parents[1]
 GOAL, RECIPE = 5_000, "experiment=half_cheetah_fast"

@@ -22,11 +22,12 @@ import numpy as np
 import psutil
 import torch
 
-from noeira_cli import evaluate, load_config, make_env, train
-from noeira_cli.build.env import reference_env
-from noeira_cli.build.memory import estimate
+from noeira_cli import evaluate, load_config, make_env
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.job import train
+from noeira_cli.job.env import reference_env
+from noeira_cli.job.memory import estimate
 
 SEEDS = (0, 1, 2)
 PIXEL_ENVS, PIXEL_HORIZON, PIXEL_MINIBATCH, PIXEL_EPOCHS, PIXEL_RATE, PIXEL_ENTROPY = 64, 32, 256, 4, 1e-3, 0.01
@@ -179,7 +180,7 @@ def memory() -> list[str]:
     job += " total_steps=115_040 trainer.learning_starts=115_000 trainer.log_every=115_032 trainer.eval_every=0"
 
     def estimated(capacity: int) -> float:
-        config = resolve([*job.split(), f"replay.capacity={capacity}"], Sources())
+        config = resolve([*job.split(), f"replay.capacity={capacity}"], SearchPath())
         return sum(estimate(config, reference_env(config, 1), None, torch.device("cpu"))[torch.device("cpu")].values())
 
     million, small, sizes = estimated(1_000_000), estimated(100_000), [psutil.Process().memory_info().rss]

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -73,7 +74,7 @@ def cli(capsys):
 def planned(monkeypatch):
     """A multirun's jobs are put in this list, and not run."""
     jobs = []
-    monkeypatch.setattr("noeira_cli.jobs.multirun.run_here", lambda tally, at_once: jobs.extend(tally.jobs))
+    monkeypatch.setattr("noeira_cli.studies.multirun.run_here", lambda tally, at_once: jobs.extend(tally.jobs))
     return jobs
 
 
@@ -82,3 +83,24 @@ def forget_experiment_files():
     """Hydra copies its global store whenever it composes, so each test's files would slow all later tests."""
     yield
     ConfigStore.instance().repo.pop("experiment", None)
+
+
+@pytest.fixture(autouse=True)
+def with_fresh_warnings():
+    """A printer shows each message once, so each test gets its own."""
+    from noeira_cli.errors import QUIET, Printer
+
+    with Printer(QUIET):
+        yield
+
+
+@pytest.fixture
+def logged():
+    """The notes and warnings of the log, as they come."""
+    from noeira_cli.errors import log
+
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    log.addHandler(handler)
+    yield lines
+    log.removeHandler(handler)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -11,19 +12,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from noeira_cli import evaluate, load_config, train
-from noeira_cli.build.env import place, reference_env, stepping_device
-from noeira_cli.build.learner import build_learner, built_in_agents
-from noeira_cli.config.sources import Sources
-from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.report.display import Silent
+from noeira_cli import evaluate, load_config
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.config.validate import built_in_class, to_plain, validate
+from noeira_cli.errors import SILENT
+from noeira_cli.job import train
+from noeira_cli.job.env import place, reference_env, stepping_device
+from noeira_cli.job.learner import build_learner
+from noeira_cli.report.display import Display
+from noeira_cli.settings import Settings
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
-AGENTS = list(Sources().files("agent"))
+AGENTS = list(SearchPath().files("agent"))
+AGENT_CLASSES = {name: pkgutil.resolve_name(built_in_class("agent", name)) for name in AGENTS}
 NOEIRA = [sys.executable, "-m", "noeira_cli"]
 
 TINY = "device=cpu network.hidden=[16,16] env.num_envs=4 total_steps=240 trainer.log_every=40 trainer.eval_every=80"
@@ -41,7 +45,7 @@ OWN = {
 
 def tiny(*more, agent="sac"):
     """Arguments for a run of a fraction of a second, with wrapping replay, resets and evaluations."""
-    env = "cartpole" if "discrete" in built_in_agents()[agent].actions else "pendulum"
+    env = "cartpole" if "discrete" in AGENT_CLASSES[agent].actions else "pendulum"
     chosen = [] if any(argument.startswith("env=") for argument in more) else [f"env={env}"]
     return [*chosen, f"agent={agent}", *TINY.split(), *OWN.get(agent, OFF_POLICY).split(), *more]
 
@@ -73,7 +77,7 @@ def make_engine(arguments, device="cpu", way=None):
     """A run's tensors, reset and ready to collect. `way` prepares each kernel."""
     config, device = validate(to_plain(load_config(arguments))), torch.device(device)
     env, physics = reference_env(config, config["env"]["num_envs"]), config["env"]["physics"]
-    env = place(env, physics, stepping_device(env, physics, env.num_envs, device), print)
+    env = place(env, physics, stepping_device(env, physics, env.num_envs, device))
     collector = Collector(env, build_learner(config, env, None, device))
     engine = Engine(collector, Settings(**config["trainer"]), config["seed"])
     for name in engine.execution_modes if way else ():
@@ -86,7 +90,7 @@ def make_engine(arguments, device="cpu", way=None):
 def prepared_engine(arguments, device):
     """One whose kernels are compiled and captured as in a run."""
     engine = make_engine(arguments, device)
-    engine.prepare(240, Silent())
+    engine.prepare(240, Display(SILENT))
     engine.reset()
     return engine
 

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from support import ROOT
 
-from noeira_cli.hardware.driver import NEWEST_TORCH
+from noeira_cli.system.driver import NEWEST_TORCH
 
 PINNED = "--constraint constraints.txt --editable .[plot]"
 
@@ -68,7 +68,7 @@ def test_the_bounds_on_torch_are_the_releases_that_are_tested():
 @pytest.mark.parametrize(("macos", "pinned"), [("13.6", False), ("14.0", True)])
 def test_a_macos_that_lacks_the_pinned_torch_gets_the_newest_that_it_has(monkeypatch, macos, pinned):
     monkeypatch.setattr("platform.mac_ver", lambda: (macos, (), "arm64"))
-    monkeypatch.setattr("noeira_cli.hardware.driver.nvidia_driver", lambda: None)
+    monkeypatch.setattr("noeira_cli.system.driver.nvidia_driver", lambda: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     _, (arguments,) = runpy.run_path(str(ROOT / "scripts/install.py"))["plan"]("plot")
     assert ("constraints.txt" in arguments) == pinned

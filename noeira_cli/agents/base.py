@@ -1,19 +1,20 @@
 """The base classes that every algorithm implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from noeira_cli.inputs import InputLayout
 from noeira_cli.networks.cnn import CNN
 from noeira_cli.networks.factory import Network, Networks, on_first_columns
 from noeira_cli.networks.norms import Normaliser, TailNormaliser, Unchanged
 from noeira_cli.networks.optim import Optimiser
-from noeira_cli.observations import Groups
 from noeira_cli.replay.base import Layout
+from noeira_cli.replay.minibatches import Chunk, Sampling
+from noeira_cli.replay.rollout import Record
+from noeira_cli.spaces.observations import Observations
 
 
 class Problem(NamedTuple):
@@ -30,15 +31,13 @@ class Problem(NamedTuple):
     """The number of agents in each environment that this policy controls."""
     processes: int = 1
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
-    groups: Groups = ()
-    """The observation groups, if any, in the order in which they are concatenated into the agent's input."""
-    inputs: InputLayout = InputLayout()
-    """Where that input has its action mask and frames, if any. `observation_size` counts them."""
+    observations: Observations = Observations()
+    """How the agent's input is laid out. `observation_size` counts any action mask and stacked frames."""
 
     @property
     def actor_observation_size(self) -> int:
         """The width of the part of an observation that the actor may see. The critic-only groups follow it."""
-        return self.observation_size - sum(group.size for group in self.groups if group.critic_only)
+        return self.observation_size - sum(group.size for group in self.observations.groups if group.critic_only)
 
     def actor_network(self, network: Network, outputs: int) -> nn.Module:
         """Build a network that is given whole observations, and reads only the actor's part."""
@@ -59,6 +58,10 @@ class Recurrent(nn.Module, ABC):
     def forward(self, obs: Tensor, memory: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
         """Return the actions and the next memory."""
 
+    def without_search(self) -> nn.Module | None:
+        """For a policy that plans: a plain network that can stand in for it in an export."""
+        return None
+
 
 class Agent(nn.Module, ABC):
     """An algorithm: no loop, no logging and no choice of device.
@@ -72,9 +75,10 @@ class Agent(nn.Module, ABC):
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
     """The kinds of action space that it supports: continuous, discrete or both."""
     replay_kind: ClassVar[str]
-    learner_class: ClassVar[str]
-    """The import path of the `AgentLearner` that runs it in the loop."""
-    plans: ClassVar[bool] = False
+    """What it learns from: transitions, sequences or rollouts. That also decides which learner runs it."""
+    network_kinds: ClassVar[tuple[str, ...]] = ("layers",)
+    """The networks that it fits, by their class's `network_kind`. A class that has none is `layers`."""
+    uses_planner: ClassVar[bool] = False
     """Whether it acts by planning in a model, which it trains on the random steps before it first acts."""
     many_agents: ClassVar[bool] = False
     """Whether it can be a policy in a task with many agents. Its learner then takes `frozen` too."""
@@ -86,22 +90,24 @@ class Agent(nn.Module, ABC):
     """Whether it puts `networks.cnn` before its other networks."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """The settings that shape its state, which a resumed run cannot change."""
+    state_root: ClassVar[str] = "agent"
+    """What messages about its Python state call it."""
     metrics: tuple[str, ...] = ()
     """The scalars, among those that its updates return, that end the run if they are not finite. All are logged."""
 
     def __init__(self, problem: Problem, networks: Networks) -> None:
         super().__init__()
         self.problem = problem
-        size, raw = problem.observation_size, problem.inputs.prefix_size
+        size, raw = problem.observation_size, problem.observations.prefix_size
         self.normaliser: Normaliser | Unchanged = Unchanged()
         if networks.normalize_obs and size > raw:
             self.normaliser = TailNormaliser(raw, size - raw) if raw else Normaliser(size)
-        copies, groups = problem.num_envs * problem.agents, () if raw else problem.groups
-        self.layout = Layout(copies, size, problem.action_size, groups=groups, inputs=problem.inputs)
+        copies, groups = problem.num_envs * problem.agents, () if raw else problem.observations.groups
+        self.layout = Layout(copies, size, problem.action_size, groups=groups, observations=problem.observations)
 
-    def image_encoder(self) -> CNN | None:
-        """Return the encoder of `network=cnn`, wherever the agent keeps it, or None."""
-        return next((module for module in self.modules() if isinstance(module, CNN)), None)
+    def image_encoders(self) -> list[CNN]:
+        """The encoder of `networks.cnn`, wherever the agent keeps it, and then any copies, such as a target's."""
+        return [module for module in self.modules() if isinstance(module, CNN)]
 
     def learned_state(self) -> dict[str, Tensor]:
         """Return the state dict without the optimisers' state. Normalisers and target networks are included."""
@@ -121,7 +127,6 @@ class OffPolicyAgent(Agent):
     """An agent that learns from batches sampled from a replay buffer."""
 
     replay_kind = "transitions"
-    learner_class = "noeira_cli.training.learners.off_policy.OffPolicyLearner"
     batch_size: int
     gamma: float
     actor_delay: int = 1
@@ -140,6 +145,56 @@ class OffPolicyAgent(Agent):
 
     def workloads(self) -> dict[str, int]:
         return {"agent.batch_size": self.batch_size}
+
+
+class OnPolicyAgent(Agent):
+    """An agent that learns from rollouts of its present policy, in the minibatches that `sampling` describes."""
+
+    replay_kind = "rollouts"
+    sampling: Sampling
+    policy: Recurrent
+    """Holds every parameter that `loss` trains."""
+
+    @abstractmethod
+    def act(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sample an action. Returns it, its log-probability, the observation's value, and the next memory."""
+
+    @abstractmethod
+    def value(self, obs: Tensor, memory: Tensor) -> Tensor:
+        """The value of an observation, to bootstrap from. The memory is not advanced."""
+
+    @abstractmethod
+    def scale_reward(self, reward: Tensor, returns: Tensor, done: Tensor, counted: Tensor | None) -> Tensor:
+        """Divide rewards, [B, 1], by the running standard deviation of the discounted `returns`, updated in place.
+
+        Only the rows where `counted` is true update that statistic. If `counted` is None, none do.
+        """
+
+    @abstractmethod
+    def advantages(self, record: Record, value: Tensor, ratio: Tensor) -> Tensor:
+        """Estimate a rollout's advantages, [copies, steps], from the newest values and ratios π/π_old of its steps."""
+
+    @abstractmethod
+    def explained_variance(self, advantage: Tensor, value: Tensor, valid: Tensor) -> Tensor:
+        """The share of the returns' variance that the values account for."""
+
+    @abstractmethod
+    def draw_by_priority(self, advantage: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw segments, [segments, steps], by the size of their advantages. Returns indices and importance weights."""
+
+    @abstractmethod
+    def minibatch_targets(
+        self, value: Tensor, advantage: Tensor, valid: Tensor, weight: Tensor | float
+    ) -> list[Tensor]:
+        """Return each step's old value, value target, standardised advantage, and weight in the loss."""
+
+    @abstractmethod
+    def loss(self, chunk: Chunk, step: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
+        """Return the chunk's contribution to the minibatch's loss and metrics, and its new ratios and values."""
+
+    @abstractmethod
+    def descend(self, gradients: Sequence[Tensor], step: Tensor) -> dict[str, Tensor]:
+        """Clip a whole minibatch's gradients, and take one optimiser step at the annealed learning rate."""
 
 
 @contextmanager

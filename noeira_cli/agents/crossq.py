@@ -13,10 +13,10 @@ from noeira_cli.networks.factory import Network, Networks, Renormalisable
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, trainable
-from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.temperature import Temperature
-from noeira_cli.ranges import Amount, Beta, Count, Fraction, LearningRate, Members, Natural, Positive
 from noeira_cli.replay.uniform import Batch
+from noeira_cli.settings import Amount, BelowOne, Count, Fraction, LearningRate, Members, Natural, Positive
+from noeira_cli.settings.schedule import Schedule
 
 
 class CrossQ(SoftActorCritic):
@@ -36,7 +36,7 @@ class CrossQ(SoftActorCritic):
         target_entropy: float | None = None,
         actor_delay: Count = 3,
         critics: Members = 2,
-        adam_beta1: Beta = 0.5,
+        adam_beta1: BelowOne = 0.5,
         renorm_warm_up: Natural = 100_000,
     ) -> None:
         super().__init__(problem, networks)

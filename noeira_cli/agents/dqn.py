@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
-from noeira_cli.agents.exploration import Exploration
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import without_illegal
 from noeira_cli.networks.optim import Adam, frozen_copy, trainable
-from noeira_cli.networks.schedule import Schedule
-from noeira_cli.ranges import Count, Fraction, LearningRate, Positive, Probability
 from noeira_cli.replay.uniform import Batch
+from noeira_cli.settings import Count, Fraction, LearningRate, Positive, Probability
+from noeira_cli.settings.schedule import Exploration, Schedule
 
 MAX_ACTIONS = 10_000
 
@@ -109,7 +108,7 @@ class DQN(OffPolicyAgent):
         values = networks.critic(inputs if cnn is None else cnn.outputs(inputs), self.count + dueling)
         values = values if cnn is None else nn.Sequential(cnn, values)
         values = nn.Sequential(values, Dueling()) if dueling else values
-        self.policy = Argmax(values, problem.choices, masked=problem.inputs.mask_size > 0)
+        self.policy = Argmax(values, problem.choices, masked=problem.observations.mask_size > 0)
         self.target = frozen_copy(self.policy.values)
         self.adam = Adam(trainable(self.policy))
 

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
 from noeira_cli.agents.base import Problem, mode
@@ -17,10 +18,20 @@ from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble, product, stack
 from noeira_cli.networks.norms import BatchNorm, Normaliser, RMSNorm
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
-from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.temperature import Temperature
-from noeira_cli.ranges import COSINE, Amount, Count, Fraction, LearningRate, Members, Positive, Range, Rate, Scheduled
 from noeira_cli.replay.uniform import Batch
+from noeira_cli.settings import (
+    COSINE,
+    Amount,
+    Count,
+    Fraction,
+    LearningRate,
+    Members,
+    Positive,
+    Rate,
+    Scheduled,
+)
+from noeira_cli.settings.schedule import Schedule
 
 MAX_VALUE = 5.0
 """The critics' atoms span ±MAX_VALUE, in scaled rewards."""
@@ -54,6 +65,8 @@ class FlashNetwork(nn.Module):
 
     With no `widening` it is XQC's plain trunk: batch norm, a normalised layer for each entry, and the head.
     """
+
+    network_kind = "flash"
 
     def __init__(
         self, inputs: int, outputs: int, hidden: Sequence[Count] = (256, 256), widening: Count | None = 4
@@ -152,6 +165,8 @@ class FlashSAC(SoftActorCritic):
     An environment's memory holds its noise, the steps for which that is still held, and its discounted return.
     """
 
+    network_kinds = ("layers", "flash")
+
     fixed = ("critics", "initial_alpha", "atoms")
     atoms: Tensor
     hold_cdf: Tensor
@@ -170,9 +185,9 @@ class FlashSAC(SoftActorCritic):
         target_std: Positive = 0.15,
         actor_delay: Count = 2,
         critics: Members = 2,
-        atoms: Annotated[int, Range(2, 10_000, open_high=False)] = 101,
+        atoms: Annotated[int, Interval(ge=2, le=10_000)] = 101,
         project_weights: bool = True,
-        max_noise_hold: Annotated[int, Range(1, 10_000, open_high=False)] = 16,
+        max_noise_hold: Annotated[int, Interval(ge=1, le=10_000)] = 16,
     ) -> None:
         super().__init__(problem, networks)
         rate: Scheduled = lr

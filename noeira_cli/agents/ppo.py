@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from noeira_cli.agents.base import Agent, Problem, Recurrent
+from noeira_cli.agents.base import OnPolicyAgent, Problem, Recurrent
 from noeira_cli.agents.batch_sizes import minibatch_sizes, rollout_sizes
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
@@ -22,10 +22,10 @@ from noeira_cli.networks.heads import Categorical, Gaussian, gumbel, without_ill
 from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import Normaliser, Unchanged
 from noeira_cli.networks.optim import Adam, clip_norm, trainable
-from noeira_cli.networks.schedule import Schedule
-from noeira_cli.ranges import Amount, Beta, Count, Fraction, LearningRate, NonNegative, Positive
 from noeira_cli.replay.minibatches import Chunk, Sampling
 from noeira_cli.replay.rollout import Record
+from noeira_cli.settings import Amount, BelowOne, Count, Fraction, LearningRate, NonNegative, Positive
+from noeira_cli.settings.schedule import Schedule
 
 
 class PPOPolicy(Recurrent):
@@ -49,14 +49,11 @@ class PPOPolicy(Recurrent):
         return without_illegal(outputs, obs[:, : self.mask_size]) if self.mask_size else outputs
 
 
-Likeliest = PPOPolicy  # its name in programs written for earlier releases
-
-
-class PPO(Agent):
+class PPO(OnPolicyAgent):
     """Collects a rollout with the current policy, and then takes some epochs of clipped policy-gradient steps on it."""
 
-    actions, replay_kind = ("continuous", "discrete"), "rollouts"
-    learner_class = "noeira_cli.training.learners.on_policy.OnPolicyLearner"
+    policy: PPOPolicy
+    actions = ("continuous", "discrete")
     many_agents = privileged_critic = masks_actions = reads_images = True
     fixed = (
         *("batch_size", "bptt_horizon", "optimizer"),
@@ -91,8 +88,8 @@ class PPO(Agent):
         learning_rate: LearningRate = 3e-4,
         anneal_lr: bool = True,
         min_lr_ratio: Fraction = 0.0,
-        adam_beta1: Beta = 0.9,
-        adam_beta2: Beta = 0.999,
+        adam_beta1: BelowOne = 0.9,
+        adam_beta2: BelowOne = 0.999,
         adam_eps: Positive = 1e-5,
         max_grad_norm: Positive = 0.5,
         use_rnn: bool = False,
@@ -121,7 +118,7 @@ class PPO(Agent):
         lstm_size = rnn_size if use_rnn else None
         inputs, critic_only = problem.observation_size, problem.observation_size - problem.actor_observation_size
         network = ActorCritic(inputs, distribution.inputs, networks, shared_encoder, lstm_size, critic_only)
-        self.policy = PPOPolicy(network, distribution, memory_size, problem.inputs.mask_size)
+        self.policy = PPOPolicy(network, distribution, memory_size, problem.observations.mask_size)
         self.reward_normaliser = Normaliser(1, centre=False) if normalize_reward else Unchanged()
         if optimizer == "muon":
             self.optimiser: Muon | Adam = Muon(self.policy, adam_beta1)
@@ -138,7 +135,6 @@ class PPO(Agent):
     # 1. Collect a rollout.
 
     def act(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Sample an action. Returns it, its log-probability, the observation's value, and the next memory."""
         network, distribution = self.policy.network, self.policy.distribution
         features, memory = network.features(obs[:, None], memory)
         outputs = self.policy.actor(features, obs)
@@ -146,14 +142,9 @@ class PPO(Agent):
         return action, distribution.score(outputs, action)[0], network.critic(features)[:, 0], memory
 
     def value(self, obs: Tensor, memory: Tensor) -> Tensor:
-        """The value of an observation, to bootstrap from. The memory is not advanced."""
         return self.policy.network.critic(self.policy.network.features(obs[:, None], memory)[0])[:, 0]
 
     def scale_reward(self, reward: Tensor, returns: Tensor, done: Tensor, counted: Tensor | None) -> Tensor:
-        """Divide rewards, [B, 1], by the running standard deviation of the discounted `returns`, updated in place.
-
-        Only the rows where `counted` is true update that statistic. If `counted` is None, none do.
-        """
         discounted = self.sampling.gamma * returns + reward
         returns.copy_(discounted.masked_fill(done[:, None], 0))
         if counted is not None:
@@ -163,7 +154,6 @@ class PPO(Agent):
     # 2. Estimate its advantages.
 
     def advantages(self, record: Record, value: Tensor, ratio: Tensor) -> Tensor:
-        """Estimate a rollout's advantages, [copies, steps], from the newest values and ratios π/π_old of its steps."""
         sampling = self.sampling
         continues = pad((record.done[:, :-1] == 0) & (record.valid[:, 1:] > 0), (0, 1))
         # Where the next column does not continue the episode, add the recorded bootstrap value to the reward.
@@ -173,7 +163,6 @@ class PPO(Agent):
         return compute_advantage(*shifted, *rates)[:, :-1]
 
     def explained_variance(self, advantage: Tensor, value: Tensor, valid: Tensor) -> Tensor:
-        """The share of the returns' variance that the values account for."""
         unexplained, whole = (_moments(x, valid)[2] for x in (advantage, advantage + value))
         return torch.where(whole > 0, 1 - unexplained / whole, 0)
 
@@ -184,7 +173,6 @@ class PPO(Agent):
         return ((step // (self.layout.span * self.problem.stride) - 1) / self.rollouts).clamp(0, 1)
 
     def draw_by_priority(self, advantage: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-        """Draw segments, [segments, steps], by the size of their advantages. Returns indices and importance weights."""
         alpha, beta0 = self.sampling.prio_alpha, self.sampling.prio_beta0
         priority = (advantage.abs().sum(1) ** alpha).nan_to_num(0, 0, 0)
         probability = (priority + 1e-6) / (priority.sum() + 1e-6)
@@ -195,7 +183,6 @@ class PPO(Agent):
     def minibatch_targets(
         self, value: Tensor, advantage: Tensor, valid: Tensor, weight: Tensor | float
     ) -> list[Tensor]:
-        """Return each step's old value, value target, standardised advantage, and weight in the loss."""
         count, mean, variance = _moments(advantage, valid)
         standardised = weight * (advantage - mean) / (variance.sqrt() + 1e-8)
         return [value, advantage + value, standardised, valid * replicas.count() / count]
@@ -203,7 +190,6 @@ class PPO(Agent):
     # 4. Compute the clipped loss, and step the optimiser.
 
     def loss(self, chunk: Chunk, step: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
-        """Return the chunk's contribution to the minibatch's loss and metrics, and its new ratios and values."""
         network, shape = self.policy.network, chunk.share.shape
         features, _ = network.features(chunk.obs, chunk.memory, chunk.done)
         outputs = self.policy.actor(features, chunk.obs.flatten(0, 1))
@@ -230,7 +216,6 @@ class PPO(Agent):
         return loss, means, ratio.detach(), value.detach()
 
     def descend(self, gradients: Sequence[Tensor], step: Tensor) -> dict[str, Tensor]:
-        """Clip a whole minibatch's gradients, and take one optimiser step at the annealed learning rate."""
         cosine = (1 + torch.cos(math.pi * self.progress(step))) / 2
         lr = self.lr(step) * (self.min_lr_ratio + (1 - self.min_lr_ratio) * cosine)
         self.optimiser.step(trainable(self.policy), clip_norm(gradients, self.max_grad_norm), lr)

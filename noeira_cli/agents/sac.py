@@ -13,10 +13,10 @@ from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble, random_members
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
-from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.temperature import Temperature
-from noeira_cli.ranges import Amount, Count, Fraction, LearningRate, Members, Positive, Rate
 from noeira_cli.replay.uniform import Batch
+from noeira_cli.settings import Amount, Count, Fraction, LearningRate, Members, Positive, Rate
+from noeira_cli.settings.schedule import Schedule
 
 
 class SAC(SoftActorCritic):
@@ -78,9 +78,9 @@ class SAC(SoftActorCritic):
             with torch.no_grad():
                 next_obs = self.cnn(batch.next_obs)
             batch = batch._replace(obs=self.cnn(batch.obs), next_obs=next_obs)
-        logged = self._update_critics(batch, alpha, step)
+        logged = self.update_critics(batch, alpha, step)
         if actor_turn:
-            logged |= self._update_actor(batch.obs.detach(), alpha, step)
+            logged |= self.update_actor(batch.obs.detach(), alpha, step)
         polyak(self.targets, self.critics, self.tau)
         return logged | {"alpha": alpha}
 
@@ -100,11 +100,3 @@ class SAC(SoftActorCritic):
         action, log_prob = self.actor.sample(obs)
         q = q_values(self.critics, obs, action)
         return self.step_actor(q.amin(0) if self.actor_q == "min" else q.mean(0), log_prob, alpha, step)
-
-    # Subclasses that were written for earlier releases override these two.
-
-    def _update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
-        return self.update_critics(batch, alpha, step)
-
-    def _update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
-        return self.update_actor(obs, alpha, step)

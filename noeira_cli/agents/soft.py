@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from noeira_cli.agents.base import OffPolicyAgent
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.optim import Adam
-from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.temperature import Temperature
+from noeira_cli.settings.schedule import Schedule
 
 
 class SoftActorCritic(OffPolicyAgent):

@@ -5,13 +5,12 @@ from torch import Tensor, nn
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
 from noeira_cli.agents.critics import q_values, regression
-from noeira_cli.agents.exploration import Exploration
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
-from noeira_cli.networks.schedule import Schedule
-from noeira_cli.ranges import Amount, Count, Fraction, LearningRate, Members, NonNegative, Rate
 from noeira_cli.replay.uniform import Batch
+from noeira_cli.settings import Amount, Count, Fraction, LearningRate, Members, NonNegative, Rate
+from noeira_cli.settings.schedule import Exploration, Schedule
 
 
 class TD3(OffPolicyAgent):

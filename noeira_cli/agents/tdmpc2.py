@@ -10,13 +10,13 @@ from noeira_cli.agents.base import OffPolicyAgent, Problem, Recurrent, mode
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 from noeira_cli.networks.factory import Networks
-from noeira_cli.networks.heads import gumbel
+from noeira_cli.networks.heads import SquashedGaussian, gumbel
 from noeira_cli.networks.optim import Adam, clip_norm, frozen_copy, gradients, polyak, trainable
-from noeira_cli.networks.schedule import Schedule
 from noeira_cli.networks.world_model import WorldModel, from_bins, two_hot
-from noeira_cli.ranges import Amount, Count, Fraction, LearningRate, Natural, NonNegative, Positive, Rate
 from noeira_cli.replay.ring import Span
 from noeira_cli.replay.sequence import Sequences
+from noeira_cli.settings import Amount, Count, Fraction, LearningRate, Natural, NonNegative, Positive, Rate
+from noeira_cli.settings.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Planner(Recurrent):
             action = (action + std[:, 0, 0] * torch.randn(action.shape, device=obs.device)).clamp(-1, 1)
         return action, mean.flatten(1)
 
+    def without_search(self) -> nn.Module:
+        """The policy prior."""
+        return nn.Sequential(self.model.encoder, SquashedGaussian(self.model.prior))
+
     def _follow_prior(self, start: Tensor) -> Tensor:
         """Roll out the policy prior in the model, to give some of the candidate plans."""
         z, actions = _repeat(start, self.search.policy_samples), []
@@ -89,7 +93,7 @@ class Planner(Recurrent):
 class TDMPC2(OffPolicyAgent):
     """Each update trains the model on sequences, then the policy prior on its latents, then moves the targets."""
 
-    replay_kind, plans = "sequences", True
+    replay_kind, network_kinds, uses_planner = "sequences", ("world model",), True
     fixed = ("horizon", "episodic")
     scale: Tensor
 

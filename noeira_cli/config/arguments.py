@@ -10,27 +10,14 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Union
 
-from pydantic import (
-    AfterValidator,
-    AllowInfNan,
-    BeforeValidator,
-    InstanceOf,
-    StrictBool,
-    StrictFloat,
-    StrictInt,
-    StrictStr,
-    TypeAdapter,
-    ValidationError,
-)
+from annotated_types import Interval, Predicate
+from pydantic import AllowInfNan, PydanticUserError, TypeAdapter, ValidationError
 
 from noeira_cli.errors import MissingError, UsageError, suggest
-from noeira_cli.ranges import Range, Rule
 
 MISSING = "???"
-_WHOLE = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
-_FINITE = Annotated[StrictFloat, AllowInfNan(False)]
-_SCALARS = {int: _WHOLE, float: _FINITE, bool: StrictBool, str: StrictStr, dict: dict, type(None): None}
-_adapter = functools.cache(TypeAdapter)
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_TYPES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
 
 
 def check_arguments(
@@ -87,74 +74,68 @@ def explain_unknown_argument(section: str, target: type, error: TypeError) -> No
 
 
 def check_value(key: str, value: Any, kind: Any) -> Any:
-    """Return `value` as the type `kind`: 1e6 becomes a whole number where one is needed."""
+    """Return `value` as plain data of the type `kind`: 1e6 becomes a whole number where one is needed."""
     try:
-        return _adapter(_strict(kind)).validate_python(value)
-    except ValidationError as error:
-        shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
-        causes = (one.get("ctx", {}).get("error") for one in error.errors())
-        if broken := next((cause for cause in causes if isinstance(cause, _BrokenConstraint)), None):
-            raise UsageError(f"{key} must be what its annotation allows, not {shown}. {broken}.") from None
-        raise UsageError(f"{key} must be {describe(kind)}, not {shown}.") from None
-
-
-class _BrokenConstraint(ValueError):
-    """A value breaks one of pydantic's own constraints. The message is pydantic's."""
-
-
-def _is_pydantics(part: Any) -> bool:
-    """Whether a part of an annotation is one of pydantic's constraints, validators or models, or holds one."""
-    own = type(part).__module__.startswith(("pydantic", "annotated_types"))
-    return own or hasattr(part, "__get_pydantic_core_schema__") or any(map(_is_pydantics, typing.get_args(part)))
-
-
-def _strict(kind: Any) -> Any:
-    """Translate an annotation into a strict pydantic type that yields plain data, and keeps pydantic's constraints."""
-    if typing.get_origin(kind) in (Union, types.UnionType) or not _is_pydantics(kind):
-        return _plain(kind)
-    judge: TypeAdapter = TypeAdapter(
-        list[kind], config={"arbitrary_types_allowed": True}
-    )  # a model alone takes no config
-
-    def check(value: Any) -> Any:  # what pydantic would turn the value into cannot be stored in a config
-        try:
-            judge.validate_python([value])
-        except ValidationError as error:
-            raise _BrokenConstraint(error.errors()[0]["msg"]) from None
+        adapter = _adapter(dict if typing.get_origin(kind) is dict else kind)
+    except (TypeError, PydanticUserError):  # a user's annotation need not be a type
         return value
+    try:
+        return _as_given(value, adapter.validate_python([value])[0])
+    except ValidationError as error:
+        if any(map(_wants_an_object, error.errors())):
+            return value
+        wanted, cause = describe(kind), ""
+        if _has_users_constraint(kind):
+            wanted, cause = "what its annotation allows", f" {error.errors()[0]['msg']}."
+    except TypeError:
+        wanted, cause = describe(kind), ""
+    shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
+    raise UsageError(f"{key} must be {wanted}, not {shown}.{cause}")
 
-    return Annotated[_plain(kind), AfterValidator(check)]
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter:
+    """It takes a list of one value, because a pydantic model alone would refuse the config."""
+    return TypeAdapter(list[kind], config={"arbitrary_types_allowed": True, "allow_inf_nan": False})
 
 
-def _plain(kind: Any) -> Any:
-    """The type, with noeira's own ranges and rules. An unknown class accepts anything."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Annotated:
-        rules = [rule for rule in parts if isinstance(rule, Range | Rule)]
-        ranged = parts[0] is float and any(isinstance(rule, Range) for rule in rules)  # it may allow ±inf
-        inner = StrictFloat if ranged else _strict(parts[0])
-        return Annotated[inner, *(AfterValidator(rule.check) for rule in rules)] if rules else inner
-    if origin in (Union, types.UnionType):
-        return Union[*map(_strict, parts)]
-    if origin is tuple and parts and parts[-1] is not ...:
-        return Annotated[tuple[*map(_strict, parts)], AfterValidator(list)]  # type: ignore[misc]
-    if origin in (tuple, list, Sequence):
-        return list[_strict(parts[0] if parts else Any)]  # type: ignore[misc]
-    if origin is Mapping and parts[:1] == (str,):
-        return dict[StrictStr, _strict(parts[1])]  # type: ignore[misc]
-    if dataclasses.is_dataclass(kind):
-        return InstanceOf[kind]  # type: ignore[misc]
-    if origin is Literal:
-        return kind
-    return next((strict for plain, strict in _SCALARS.items() if plain is (origin or kind)), Any)
+def _as_given(given: Any, checked: Any) -> Any:
+    """Keep only pydantic's conversions between numbers. Raises TypeError where it read text or a switch as one."""
+    if isinstance(given, list | tuple) and isinstance(checked, list | tuple) and len(given) == len(checked):
+        return [*map(_as_given, given, checked)]
+    if isinstance(given, dict) and isinstance(checked, dict):
+        return {name: _as_given(value, checked.get(name, value)) for name, value in given.items()}
+    is_number = type(checked) in (int, float, bool)
+    is_misread = isinstance(given, str) or isinstance(given, bool) != isinstance(checked, bool)
+    if dataclasses.is_dataclass(checked) or (is_number and is_misread):
+        raise TypeError
+    return checked if is_number and checked == given else given
+
+
+def _wants_an_object(error: Any) -> bool:
+    """A config cannot hold an instance of any other class, so such an argument gets the value as it was written."""
+    wanted = error.get("ctx", {}).get("class")
+    return error["type"] in ("is_instance_of", "is_subclass_of", "is_type", "callable_type") and wanted != "Sequence"
+
+
+def _has_users_constraint(kind: Any) -> bool:
+    """Whether an annotation holds one of pydantic's constraints, validators or models that `describe` cannot word."""
+    own = type(kind).__module__.startswith(("pydantic", "annotated_types")) and not isinstance(kind, AllowInfNan)
+    return (own and not _wording(kind)) or any(map(_has_users_constraint, typing.get_args(kind)))
+
+
+def _wording(constraint: Any) -> str:
+    if isinstance(constraint, Interval):
+        bounds = ((words, getattr(constraint, name)) for name, words in _BOUNDS.items())
+        return " and ".join(f"{words} {bound:,.12g}" for words, bound in bounds if bound is not None)
+    return constraint.func.__doc__ or "" if isinstance(constraint, Predicate) else ""
 
 
 def describe(kind: Any) -> str:
     """Describe in words the values that the annotation `kind` accepts."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
-        wordings = [str(rule) for rule in parts if isinstance(rule, Range | Rule)]
-        return " ".join([describe(parts[0]), *wordings])
+        return " ".join([describe(parts[0]), *filter(None, map(_wording, parts[1:]))])
     if origin in (Union, types.UnionType):
         return ", or ".join(describe(part) for part in parts)
     if origin is Literal:
@@ -170,5 +151,4 @@ def describe(kind: Any) -> str:
         return f"a mapping, each entry {describe(parts[1])}"
     if dataclasses.is_dataclass(kind):
         return "left at its default (a config holds only plain values: make the dataclass's fields arguments)"
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
-    return "null" if kind is type(None) else words.get(origin or kind, "anything")
+    return "null" if kind is type(None) else _TYPES.get(origin or kind, "anything")

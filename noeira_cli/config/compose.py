@@ -24,14 +24,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from noeira_cli.config import hydra_block, overrides
-from noeira_cli.config.habits import fill_in_hydras_values, folder_name, referred_to
-from noeira_cli.config.hydra_block import HydraBlock
+from noeira_cli.config.hydra_block import HydraBlock, fill_in_hydras_values, folder_name, referred_to
 from noeira_cli.config.sources import (
     GROUPS,
     PRIMARY,
     STORED,
     RunSource,
-    Sources,
+    SearchPath,
     TolerantSource,
     is_stored,
     read_stored,
@@ -40,15 +39,14 @@ from noeira_cli.config.sources import (
 from noeira_cli.config.tuned import Layer, tune
 from noeira_cli.config.validate import TOP_LEVEL_KEYS, agent_name
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.files import read_text
-from noeira_cli.paths import CONF, user_path
 from noeira_cli.runs import trust
-from noeira_cli.yaml_files import leaves, literal, parse, unescaped
+from noeira_cli.system.files import read_text
+from noeira_cli.system.paths import CONF, user_path
+from noeira_cli.system.yaml_files import leaves, literal, parse, unescaped
 
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.entry_point": "gymnasium", "env.model": "locomotion"}
-_IMPLIED_NETWORKS = {"network._target_": "custom"} | {
-    f"network.{key}": "cnn" for key in ("convolutions", "features", "channels", "frame_stack", "shift")
-}
+IMAGE_KEYS = ("frame_stack", "convolutions", "features", "channels", "shift")
+_IMPLIED_NETWORKS = {"network._target_": "custom"} | {f"network.{key}": "cnn" for key in IMAGE_KEYS}
 _ALTERNATIVES = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
@@ -74,7 +72,7 @@ class _Loader(ConfigLoaderImpl):
         return parsed, self._files
 
 
-def make_hydra(sources: Sources) -> Hydra:
+def make_hydra(sources: SearchPath) -> Hydra:
     """Create a private Hydra instance, leaving the calling program's global one untouched."""
     Plugins.instance().register(TolerantSource)
     Plugins.instance().register(RunSource)
@@ -87,7 +85,7 @@ def make_hydra(sources: Sources) -> Hydra:
     return Hydra(task_name="noeira", config_loader=_Loader(search_path))
 
 
-def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
+def hydra_overrides(arguments: Sequence[str], sources: SearchPath) -> list[str]:
     """Translate command-line arguments into Hydra overrides, adding the `env=` or `network=` that they imply."""
     keys = {overrides.split(argument)[0] for argument in arguments}
     if "experiment=fast" in arguments:  # it chooses no env, and the size of whichever network is chosen
@@ -105,7 +103,7 @@ def hydra_overrides(arguments: Sequence[str], sources: Sources) -> list[str]:
     ]
 
 
-def _is_listed(choice: str, loader: Any, sources: Sources) -> bool:
+def _is_listed(choice: str, loader: Any, sources: SearchPath) -> bool:
     """Whether the main file's defaults list has the group of `GROUP=OPTION`. If not, Hydra needs a + before it."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -131,7 +129,7 @@ def _register_experiment_file(argument: str) -> str:
 
 
 def tuned_overrides(
-    arguments: Sequence[str], sources: Sources, mode: RunMode = RunMode.RUN, hydra: Hydra | None = None
+    arguments: Sequence[str], sources: SearchPath, mode: RunMode = RunMode.RUN, hydra: Hydra | None = None
 ) -> tuple[str | None, list[str], dict[str, Any]]:
     """Return the tuned entry that applies, Hydra overrides for it and the arguments, and the user's `hydra` keys."""
     lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
@@ -141,12 +139,12 @@ def tuned_overrides(
     in_files = {key: value for one in layers for key, value in (dict.fromkeys(one.choices) | one.settings).items()}
     in_files, typed = ({key: one[key] for key in filter(hydra_block.is_hydra_key, one)} for one in (in_files, given))
     hydra_block.check_keys(in_files, typed, launcher)
-    entry, tuned_lines = tune(layers, [*lines, *(a for a in arguments if overrides.split(a)[0] == "tuned")], sources)
+    entry, tuned_lines = tune(layers, [*lines, *(a for a in arguments if overrides.split(a)[0] == "tuned")])
     return entry, [*tuned_lines, *lines], in_files | typed
 
 
 def _read_layers(
-    hydra: Hydra, lines: list[str], given: dict[str, str], sources: Sources, mode: RunMode
+    hydra: Hydra, lines: list[str], given: dict[str, str], sources: SearchPath, mode: RunMode
 ) -> tuple[list[Layer], str]:
     """Return the files that the config is composed from, and the launcher's name. A run's file must pass the gate."""
     loader: Any = hydra.config_loader
@@ -167,12 +165,12 @@ def _read_layers(
     return layers, launcher
 
 
-def read_hydra_block(arguments: Sequence[str], sources: Sources) -> HydraBlock:
+def read_hydra_block(arguments: Sequence[str], sources: SearchPath) -> HydraBlock:
     """Compose a config for its `hydra` node alone. A group that a sweep will choose may still be missing."""
     return _compose(arguments, sources, RunMode.MULTIRUN)[1]
 
 
-def _compose(arguments: Sequence[str], sources: Sources, mode: RunMode) -> tuple[str | None, HydraBlock]:
+def _compose(arguments: Sequence[str], sources: SearchPath, mode: RunMode) -> tuple[str | None, HydraBlock]:
     hydra = make_hydra(sources)
     entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode, hydra)
     with plain_errors(sources):
@@ -181,7 +179,7 @@ def _compose(arguments: Sequence[str], sources: Sources, mode: RunMode) -> tuple
     return entry, HydraBlock(config, hydra_settings)
 
 
-def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
+def compose(arguments: Sequence[str], sources: SearchPath) -> DictConfig:
     """Compose one job's config, without validating it."""
     entry, block = _compose(arguments, sources, RunMode.RUN)
     if block.asks_for_multirun:
@@ -210,7 +208,7 @@ def compose(arguments: Sequence[str], sources: Sources) -> DictConfig:
 
 
 def _drop_idle_helpers(
-    config: DictConfig, in_folder: set[str], given: dict[str, str], arguments: Sequence[str], sources: Sources
+    config: DictConfig, in_folder: set[str], given: dict[str, str], arguments: Sequence[str], sources: SearchPath
 ) -> None:
     """Remove the helper keys that only name the folder, or whose every use an argument has replaced."""
     idle = set(map(str, config)) - TOP_LEVEL_KEYS - referred_to([OmegaConf.to_container(config)])
@@ -223,7 +221,7 @@ def _drop_idle_helpers(
 
 
 @contextmanager
-def plain_errors(sources: Sources) -> Iterator[None]:
+def plain_errors(sources: SearchPath) -> Iterator[None]:
     """Turn Hydra's errors into short ones."""
     try:
         with warnings.catch_warnings():

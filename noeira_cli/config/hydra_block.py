@@ -1,15 +1,17 @@
-"""The `hydra:` block of a user's YAML, and `hydra.` arguments: the few keys that noeira honours."""
+"""What Hydra's users write and noeira honours: the `hydra:` block, helper keys, `${hydra:...}` and folders' names."""
 
 import re
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
-from noeira_cli.errors import UsageError, warn_once
-from noeira_cli.nesting import refuse_runaway_interpolations
-from noeira_cli.paths import is_auto
+from noeira_cli.errors import UsageError, log
+from noeira_cli.system.yaml_files import leaves, literal, refuse_runaway_interpolations
 
 _HONOURED = re.compile(
     r"hydra/(launcher|sweeper)|hydra\.(run\.dir|sweep\.dir|mode|searchpath|sweeper\.params(\..+)?|launcher\..+)"
@@ -30,7 +32,7 @@ def check_keys(in_files: Collection[str], typed: Collection[str], launcher: str)
             raise UsageError(f"{key} is not supported: remove it. {hint if key == 'hydra.launcher' else _SUPPORTED}")
     for key in typed:
         if not _HONOURED.fullmatch(key):
-            warn_once(f"{key} has no effect. {_SUPPORTED}")
+            log.warning(f"{key} has no effect. {_SUPPORTED}")
     for key in (*in_files, *typed) if launcher == "basic" else ():
         if key.startswith("hydra.launcher."):
             raise UsageError(
@@ -69,7 +71,66 @@ class HydraBlock:
         """The resolved `run.dir` or `sweep.dir`, as `kind` is run or sweep. None unless the user set it."""
         if f"hydra.{kind}.dir" not in self.settings:
             return None
-        if is_auto(self.config.get("resume")) and "${now:" in str(self.settings[f"hydra.{kind}.dir"]):
+        if self.config.get("resume") == "auto" and "${now:" in str(self.settings[f"hydra.{kind}.dir"]):
             raise UsageError(f"resume=auto needs a folder that every attempt finds, but hydra.{kind}.dir has the time.")
         refuse_runaway_interpolations(OmegaConf.to_container(self.config))
         return str(self.config.hydra[kind].dir or "") or None
+
+
+_KNOWN = re.compile(r"runtime\.cwd|runtime\.choices\.[\w/]+|job\.name")
+_NOW = re.compile(r"\$\{now:([^{}]*)\}")
+
+
+def referred_to(values: Iterable[Any]) -> set[str]:
+    """The top-level keys that the interpolations among these values may read."""
+    return set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*([\w-]+)\s*[.\[,}]", repr(list(values))))
+
+
+def fill_in_hydras_values(config: DictConfig) -> None:
+    """Resolve the settings that hold a `${hydra:KEY}`, while the config still has its `hydra` node."""
+    OmegaConf.register_new_resolver("hydra", _hydras_value, replace=True)  # Hydra registers its own at every load
+    raw: Any = OmegaConf.to_container(config)
+    for key in (key for key, value in leaves(raw) if "${hydra:" in repr(value) and not is_hydra_key(key)):
+        refuse_runaway_interpolations(raw)
+        value = OmegaConf.select(config, key)
+        value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        OmegaConf.update(config, key, literal(value), merge=False)
+
+
+def _hydras_value(key: str, *, _root_: DictConfig) -> Any:
+    """Hydra's own resolver reads a global that only `@hydra.main` sets. A calling program's config still gets that."""
+    if "hydra" not in _root_:
+        return OmegaConf.select(HydraConfig.get(), key)  # type: ignore[arg-type]
+    if not _KNOWN.fullmatch(key) or (value := OmegaConf.select(_root_.hydra, key)) is None:
+        raise InterpolationResolutionError(
+            f"${{hydra:{key}}} is not supported. noeira has runtime.cwd, runtime.choices.GROUP and job.name."
+        )
+    return value
+
+
+def at_this_moment(text: str) -> str:
+    """Replace each `${now:FORMAT}`, so that all of a multirun's jobs agree on the time."""
+    now = time.localtime()
+    return _NOW.sub(lambda match: time.strftime(match[1], now), text)
+
+
+def folder_name(text: str, config: DictConfig) -> str:
+    """Fill in a typed path's `${SETTING}`, `${now:...}`, `${oc.env:...}` and `${hydra:...}`.
+
+    Any other `${...}` may be part of a real name, so it stays, with a warning.
+    """
+
+    def value_of(match: re.Match[str]) -> str:
+        refuse_runaway_interpolations(OmegaConf.to_container(config))
+        is_resolver = match[1].startswith(("oc.env:", "hydra:"))
+        is_setting = (
+            re.fullmatch(r"(?!run_dir|init_from)[\w.]+", match[1]) and OmegaConf.select(config, match[1]) is not None
+        )
+        if is_resolver or is_setting:
+            value = OmegaConf.create({"value": match[0]}, parent=config).value
+            if not OmegaConf.is_dict(value):
+                return str(value)
+        log.warning(f"{match[0]} names no setting, so it stays as it is in {text}.")
+        return match[0]
+
+    return re.sub(r"\$\{([^{}]+)\}", value_of, at_this_moment(text))

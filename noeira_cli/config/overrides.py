@@ -11,9 +11,7 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from noeira_cli.errors import UsageError
-from noeira_cli.nesting import MAX_DEPTH, refuse_oversized
-from noeira_cli.paths import is_auto
-from noeira_cli.yaml_files import literal
+from noeira_cli.system.yaml_files import MAX_DEPTH, literal, refuse_oversized
 
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
@@ -49,7 +47,7 @@ def given(arguments: Sequence[str]) -> dict[str, str]:
 def resumed_run(arguments: Sequence[str]) -> str | None:
     """The saved run whose settings these arguments change, if they name one with `resume=`."""
     source = given(arguments).get("resume", "null")
-    return None if source == "null" or is_auto(source) else source
+    return None if source in ("null", "auto") else source
 
 
 def unquote(value: str) -> str:

@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.paths import CONF, MENAGERIE
-from noeira_cli.yaml_files import flatten, leaves, read_literal
+from noeira_cli.system.paths import CONF, MENAGERIE
+from noeira_cli.system.yaml_files import flatten, leaves, read_literal
 
 _UNTUNED = "untuned"
 

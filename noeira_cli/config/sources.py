@@ -10,10 +10,10 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from noeira_cli.errors import UsageError
-from noeira_cli.files import read_text
-from noeira_cli.paths import CONF
-from noeira_cli.runs.folder import CONFIG, is_run, without_location
-from noeira_cli.yaml_files import literal, parse, read_literal
+from noeira_cli.runs.folder import CONFIG, is_run, read_config, without_location
+from noeira_cli.system.files import read_text
+from noeira_cli.system.paths import CONF
+from noeira_cli.system.yaml_files import literal, parse, read_literal
 
 GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")
 PRIMARY = "train"
@@ -22,7 +22,7 @@ STORED = "stored run"
 
 
 @dataclass(frozen=True)
-class Sources:
+class SearchPath:
     """A user's config folder, which is searched before the built-in one, and the name of the main file."""
 
     folder: Path | None = None
@@ -51,7 +51,7 @@ def is_stored(file: Path) -> bool:
 
 def read_stored(file: Path) -> DictConfig:
     """Read a run's config.yaml as data: its text is never interpolated, and it can give Hydra no instructions."""
-    config = without_location(read_literal(file))
+    config = without_location(read_config(file.parent))
     known = {*read_literal(CONF / f"{PRIMARY}.yaml"), *GROUPS} - {"defaults", "experiment"}
     for key in config.keys() - known:
         raise UsageError(f"{file} is a run's config, which cannot hold {key!r}. Remove that, or use a copy elsewhere.")
@@ -86,10 +86,6 @@ class TolerantSource(FileConfigSource):
             return ConfigResult(STORED, f"{self.scheme()}://{self.path}", read_stored(path), {"package": "_global_"})
         text = read_text(path)
         config = parse(text, path)
-        if OmegaConf.is_list(config.get("defaults")):  # a copy of an earlier release's agent may list a file now gone
-            listed: Any = OmegaConf.to_container(config.defaults)
-            gone = [one for one in listed if str(one).startswith("/tuned/agent/") and not self.is_config(one[1:])]
-            config.defaults = [one for one in listed if one not in gone]
         header = self._get_header_dict(re.sub(r"\A\s*---\s*\n", "", text))
         if config_path.startswith("experiment/"):  # its keys could only be meant for the top level
             header["package"] = header["package"] or "_global_"

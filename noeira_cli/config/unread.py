@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from noeira_cli.config.sources import Sources
-from noeira_cli.yaml_files import read_literal
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.system.yaml_files import read_literal
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def _uses(function: Any, rest: str) -> Iterator[str | type | None]:
 
 def is_inherited(section: str, key: str, config: dict[str, Any]) -> bool:
     """Whether a key's value is the one that noeira's own files give, for the built-in choice that it started from."""
-    given, sources = config[section], Sources()
+    given, sources = config[section], SearchPath()
     agent, _, task = str(config.get("tuned")).partition("/")
     started = _starting_choices(section, agent if section == "agent" else given.get("name"), given)
     # A config does not name its experiment, but has most of that one's values.
@@ -78,17 +78,19 @@ def is_inherited(section: str, key: str, config: dict[str, Any]) -> bool:
 
 def _starting_choices(section: str, name: Any, given: dict[str, Any]) -> list[dict[str, Any]]:
     """The settings of the choice `name`, or of one that extends it and is nearer. Else of all that may be it."""
-    files = Sources().files(section)
+    files = SearchPath().files(section)
     if name not in files:
-        return [own for other in files if (own := _built_in(section, other)).keys() <= given.keys()]
+        return [own for other in files if (own := built_in_settings(section, other)).keys() <= given.keys()]
     family = [name, *(other for other, file in files.items() if name in read_literal(file).get("defaults", ()))]
-    choices = [_built_in(section, one) for one in family]
+    choices = [built_in_settings(section, one) for one in family]
     return [min(choices, key=lambda own: sum(given.get(key) != value for key, value in own.items()))]
 
 
-def _built_in(section: str, name: str) -> dict[str, Any]:
+def built_in_settings(section: str, name: str) -> dict[str, Any]:
     """The settings of a built-in choice, with those of the choices that it extends."""
-    files = Sources().files(section)
+    files = SearchPath().files(section)
     own = dict(read_literal(files[name]))
-    parents = [_built_in(section, one) for one in own.pop("defaults", ()) if isinstance(one, str) and one in files]
+    parents = [
+        built_in_settings(section, one) for one in own.pop("defaults", ()) if isinstance(one, str) and one in files
+    ]
     return {key: value for layer in (*parents, own) for key, value in layer.items()}

@@ -1,43 +1,38 @@
 """Checks a whole config before anything is allocated, and returns it as plain data."""
 
+import copy
 import inspect
+import pkgutil
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
+from annotated_types import Interval
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
-from noeira_cli import imports
 from noeira_cli.agents.base import Agent
-from noeira_cli.agents.flashsac import FlashNetwork, FlashSAC
 from noeira_cli.config import policies
 from noeira_cli.config.arguments import MISSING, check_arguments, check_value
-from noeira_cli.config.habits import referred_to
-from noeira_cli.config.sources import Sources
-from noeira_cli.config.tuned import CNN_FOR_IMAGES
+from noeira_cli.config.hydra_block import referred_to
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.config.tuned import FOR_IMAGES
 from noeira_cli.config.unread import is_inherited, keys_read
-from noeira_cli.envs import versions
-from noeira_cli.envs.hosted.task import HostedTask
-from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.randomisation import Ranges
 from noeira_cli.envs.task import Task
-from noeira_cli.envs.tasks.joystick import Joystick
 from noeira_cli.errors import MissingError, UsageError, suggest
-from noeira_cli.nesting import refuse_runaway_interpolations
-from noeira_cli.networks.cnn import CNN
-from noeira_cli.networks.world_model import WorldModel
-from noeira_cli.paths import is_auto, user_path
-from noeira_cli.ranges import Count, Device, Range, Seed
-from noeira_cli.replay.base import Replay
-from noeira_cli.replay.hindsight import HindsightReplay
+from noeira_cli.networks.factory import kind_of
+from noeira_cli.replay.base import ExperienceStore
 from noeira_cli.report.logger import Logger
+from noeira_cli.runs import upgrade
 from noeira_cli.runs.trust import READY_MADE
-from noeira_cli.training.settings import Settings
-from noeira_cli.yaml_files import flatten, read_literal
+from noeira_cli.settings import Count, Device, Seed, Settings
+from noeira_cli.system import imports
+from noeira_cli.system.paths import user_path
+from noeira_cli.system.yaml_files import flatten, read_literal, refuse_runaway_interpolations
 
 Config = dict[str, Any]
 
@@ -45,15 +40,9 @@ PARTS: dict[str, tuple[str, type, int]] = {
     "env": ("task", Task, 1),
     "agent": ("_target_", Agent, 2),
     "network": ("_target_", nn.Module, 2),
-    "replay": ("_target_", Replay, 1),
+    "replay": ("_target_", ExperienceStore, 1),
 }
 """For each section that builds a class: the key that names it, its base, and how many arguments the builder passes."""
-
-_REPLAYS = {
-    "transitions": "replay=uniform, replay=n_step, replay=prioritised, replay=recency or replay=her",
-    "sequences": "replay=sequence",
-    "rollouts": "replay=rollout",
-}
 
 
 @dataclass
@@ -83,7 +72,7 @@ TOP_LEVEL_KEYS = frozenset(_TopLevel.__annotations__)
 
 _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
     "env": {
-        "num_envs": (Annotated[int, Range(1, 2**24, open_high=False)], 32),
+        "num_envs": (Annotated[int, Interval(ge=1, le=2**24)], 32),
         "physics": (str, "auto"),
         "max_episode_steps": (Count | None, None),
     },
@@ -95,16 +84,20 @@ _OWN_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
 def class_arguments(section: str, config: Config) -> dict[str, Any]:
     """The keys of a section that go to its class. A user's agent is spared the inherited ones that it does not read."""
     spared = unread_keys(section, config) if section == "agent" else ()
-    return {key: value for key, value in _offered(section, config).items() if key not in spared}
+    return copy.deepcopy({key: value for key, value in _offered(section, config).items() if key not in spared})
 
 
 def _offered(section: str, config: Config) -> dict[str, Any]:
-    own = {"name", CNN_FOR_IMAGES, PARTS[section][0], *_OWN_KEYS.get(section, {})}
-    if section == "env":
-        own |= _robot_keys(config)
-    if section == "replay" and reads_preload(config):
-        own.add("preload")
+    own = {"name", PARTS[section][0], *_OWN_KEYS.get(section, {}), *_reserved(section, config)}
     return {key: value for key, value in config[section].items() if key not in own}
+
+
+def _reserved(section: str, config: Config) -> set[str]:
+    """The keys that a section may have, and that noeira applies. A task that takes one of them gets it instead."""
+    if section != "env":
+        return {"network": {FOR_IMAGES}, "replay": {"preload"}}.get(section, set())
+    task = class_of("env", config)
+    return set(task.reserved_keys) - inspect.signature(task).parameters.keys()
 
 
 def unread_keys(section: str, config: Config) -> list[str]:
@@ -112,7 +105,7 @@ def unread_keys(section: str, config: Config) -> list[str]:
     if config[section].get(PARTS[section][0]) == READY_MADE:
         return []
     part = class_of(section, config)
-    read = None if part.__module__.startswith("noeira_cli.") else keys_read(part)
+    read = None if imports.is_noeiras(part.__module__) else keys_read(part)
     return [key for key in _offered(section, config) if read is not None and key not in read]
 
 
@@ -133,23 +126,9 @@ def _not_read(section: str, key: str, part: type, positional: int = 0) -> UsageE
     return UsageError(f"There is no setting {section}.{key}: {part.__name__} does not read it. {hint}")
 
 
-def _robot_keys(config: Config) -> set[str]:
-    """Those of `randomize` and `preset` that are given, and are noeira's to read rather than the task's."""
-    if not (given := config["env"].keys() & {"randomize", "preset"}):
-        return set()
-    task = class_of("env", config)
-    offered = {key for key, base in (("randomize", MujocoTask), ("preset", Joystick)) if issubclass(task, base)}
-    return given & offered - inspect.signature(task).parameters.keys()
-
-
-def reads_preload(config: Config) -> bool:
-    """Whether `replay.preload` is given, and is noeira's to read rather than an argument of a user's replay."""
-    return "preload" in config["replay"] and "preload" not in inspect.signature(class_of("replay", config)).parameters
-
-
 def randomised_ranges(config: Config) -> dict[str, Any]:
     """The checked entries of `env.randomize` that are in use."""
-    given = config["env"]["randomize"] if "randomize" in _robot_keys(config) else None
+    given = config["env"].get("randomize") if "randomize" in _reserved("env", config) else None
     if given is None or given is False:
         return {}
     if not isinstance(given, dict):
@@ -190,7 +169,7 @@ def validate(given: Config) -> Config:
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
-    is_new, loggers = not config["resume"] or is_auto(config["resume"]), config["logger"] or {}
+    is_new, loggers = config["resume"] in (None, "", "auto"), config["logger"] or {}
     config["logger"] = {name: _validate_logger(name, entry, is_new) for name, entry in loggers.items()}
     config["policies"] = policies.entries(config["policies"]) or None
     if is_new:
@@ -210,13 +189,13 @@ def _settle_labels(config: Config) -> None:
         if not config["init_from"]:
             raise UsageError("init_from= needs a run folder or a checkpoint file.")
         config["init_from"] = str(user_path(config["init_from"]).absolute())
-    if not config["resume"] or is_auto(config["resume"]):
+    if config["resume"] in (None, "", "auto"):
         config["agent"]["name"] = agent_name(config["agent"]["name"], config["agent"]["_target_"])
 
 
 def agent_name(name: str, target: str) -> str:
     """A user's class that has only the name of the built-in agent whose settings it took is named after itself."""
-    borrowed = name in ("agent", *Sources().files("agent")) and not target.startswith("noeira_cli.")
+    borrowed = name in ("agent", *SearchPath().files("agent")) and not imports.is_noeiras(target)
     return imports.split(target)[1].lower() if borrowed else name
 
 
@@ -230,41 +209,47 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     if section == "env":
         check_value("env.physics", checked["physics"], Literal["auto", *BACKENDS])
     checked["name"] = str(checked["name"])
-    if checked.get(CNN_FOR_IMAGES) is True:  # as if it were absent
-        del checked[CNN_FOR_IMAGES]
+    if checked.get(FOR_IMAGES) is True:  # as if it were absent
+        del checked[FOR_IMAGES]
     if checked.get(key) == READY_MADE:
         return checked
+    part = class_of(section, config)
     if section == "env":
         randomised_ranges(config)
-    if section == "replay" and reads_preload(config) and check_value("replay.preload", checked["preload"], str | None):
+    if section == "replay" and check_value("replay.preload", checked.get("preload"), str | None):
         checked["preload"] = str(user_path(checked["preload"]).absolute())
-    also = [
-        *own,
-        *["randomize"] * issubclass(class_of(section, config), MujocoTask),
-        *["preload"] * (section == "replay"),
-    ]
-    checked |= check_arguments(section, class_arguments(section, config), class_of(section, config), positional, also)
-    if section in ("env", "replay"):
-        checked = versions.for_new_run(checked, class_of(section, config))
+    also = [*own, *_reserved(section, config)]
+    checked |= check_arguments(section, class_arguments(section, config), part, positional, also)
+    if section in upgrade.VERSIONED and (newest := upgrade.newest_version(part)):
+        checked.setdefault("version", newest)  # so every run that is stored names its own
     _refuse_relabelling(section, checked["name"], checked[key])
     checked[key] = imports.absolute(checked[key])
     model = checked.get("model") if section == "env" else None
     if isinstance(model, str) and user_path(model).is_file():
         checked["model"] = str(user_path(model).absolute())
-    if issubclass(part := class_of(section, config), HostedTask | HindsightReplay):
-        return part.checked_settings(checked)
-    return checked
+    return part.checked_settings(checked) if hasattr(part, "checked_settings") else checked
+
+
+def choices_where(section: str, fits: Callable[[Any], object]) -> list[str]:
+    """The built-in choices of a group whose class `fits`."""
+    specs = {name: built_in_class(section, name) for name in SearchPath().files(section)}
+    return [name for name, spec in specs.items() if spec != MISSING and fits(pkgutil.resolve_name(spec))]
+
+
+def any_of(section: str, fits: Callable[[Any], object]) -> str:
+    """Word those choices for a message, as in `agent=dqn or agent=ppo`."""
+    return " or ".join(f"{section}={name}" for name in choices_where(section, fits))
 
 
 def built_in_class(section: str, name: str) -> str:
     """The import path of the class that a built-in choice, such as agent=ddpg, builds."""
-    choice = read_literal(Sources().files(section)[name])
+    choice = read_literal(SearchPath().files(section)[name])
     return choice.get(PARTS[section][0]) or built_in_class(section, choice["defaults"][0])
 
 
 def _refuse_relabelling(section: str, name: str, target: str) -> None:
     """`name` is only a label, so env.name=hopper would otherwise train HalfCheetah under that name."""
-    built_in = name in Sources().files(section) and target.startswith("noeira_cli.")
+    built_in = name in SearchPath().files(section) and imports.is_noeiras(target)
     if built_in and built_in_class(section, name) not in (target, MISSING):
         raise UsageError(f"{section}.name is only a label. To choose {name}, write {section}={name}.")
 
@@ -302,26 +287,24 @@ def _refuse_mismatched_parts(config: Config) -> None:
     if agent.replay_kind != class_of("replay", config).kind:
         raise UsageError(
             f"agent={names['agent']} learns from {agent.replay_kind}, which replay={names['replay']} does not give. "
-            f"Use {_REPLAYS[agent.replay_kind]}."
+            f"Use {any_of('replay', lambda replay: replay.kind == agent.replay_kind)}."
         )
     if config["network"]["_target_"] == READY_MADE:
         return
-    network = class_of("network", config)
-    if issubclass(network, WorldModel) != agent.plans:
-        fitting = "network=mlp" if issubclass(network, WorldModel) else "network=tdmpc2_5m or network=tdmpc2_1m"
-        raise UsageError(f"agent={names['agent']} does not fit network={names['network']}. Use {fitting}.")
-    if issubclass(network, FlashNetwork) and not issubclass(agent, FlashSAC):
-        raise UsageError(f"network={names['network']} is for agent=flashsac. Use that agent, or network=mlp.")
-    if issubclass(network, CNN) and not agent.reads_images:
+    if not _fits(agent, network := class_of("network", config)):
         raise UsageError(
-            f"agent={names['agent']} does not fit network=cnn, which reads images, and which network.frame_stack, "
-            "shift, channels, features and convolutions select. Drop those, or use agent=ppo, agent=dqn or agent=sac. "
-            "To stack a Gymnasium environment's vectors, use env.wrappers=[{FrameStackObservation:{stack_size:4}}]."
+            f"agent={names['agent']} does not fit network={names['network']}{getattr(network, 'misfit_advice', '')}. "
+            f"Use {any_of('network', lambda other: _fits(agent, other))}, "
+            f"or else {any_of('agent', lambda other: _fits(other, network))}."
         )
     if agent.replay_kind == "rollouts" and config["network"].get("dropout"):
-        raise UsageError("network.dropout would make PPO's policy differ from the one that acted. Use 0.")
+        raise UsageError("network.dropout would make the policy that learns differ from the one that acted. Use 0.")
     if config["network"]["actor_hidden"] is not None and "hidden" not in config["network"]:
         raise UsageError("network.actor_hidden replaces network.hidden for the actor, and this network has none.")
+
+
+def _fits(agent: type[Agent], network: type) -> bool:
+    return agent.reads_images if kind_of(network) == "images" else kind_of(network) in agent.network_kinds
 
 
 def _refuse_contradictions(config: Config) -> None:

@@ -10,16 +10,17 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from noeira_cli import observations
-from noeira_cli.envs import spaces
-from noeira_cli.envs.buffers import changing_only, fixed_buffers
-from noeira_cli.envs.masks import checked_masks, mask_leaf
-from noeira_cli.envs.metrics import MetricSums
-from noeira_cli.envs.task import Task, is_built_in
+from noeira_cli.envs.actions import ChoiceActions, actions_for, is_discrete
+from noeira_cli.envs.metrics import TaskMetrics
+from noeira_cli.envs.task import Simulator, Task, changing_only, checked_masks, fixed_buffers, is_built_in, simulator_of
 from noeira_cli.errors import UsageError
-from noeira_cli.graph_breaks import on_host
-from noeira_cli.observations import assign, each
-from noeira_cli.randomness import stream
+from noeira_cli.spaces import batches
+from noeira_cli.spaces.batches import assign, each
+from noeira_cli.spaces.observations import mask_part
+from noeira_cli.spaces.parts import flatten, groups_in, observation_size
+from noeira_cli.spaces.stored import pair_to_plain
+from noeira_cli.system.graph_breaks import on_host
+from noeira_cli.system.randomness import stream
 
 
 class Step(NamedTuple):
@@ -96,10 +97,10 @@ class Env(nn.Module):
         self.observation_space, self.action_space = joint_spaces or (task.observation_space, task.action_space)
         self.declared_space = self.observation_space
         """The space of what the task's `observe` returns, for one environment."""
-        self.observation_size = spaces.observation_size(self.observation_space)
-        self.discrete = spaces.is_discrete(self.action_space)
+        self.observation_size = observation_size(self.observation_space)
+        self.discrete = is_discrete(self.action_space)
         self.reward_shape: tuple[int, ...] = (num_envs,)
-        self.sampler = spaces.actions_for(self.action_space)
+        self.sampler = actions_for(self.action_space)
         self.traceable = not task.external
         """Whether `advance` may run inside a kernel."""
         self.eager_because: str | None = None
@@ -110,15 +111,15 @@ class Env(nn.Module):
         """The `env` settings that `make_env` built it from, so that a checkpoint can build it again."""
         self._seed: int | None = None
         self._draws = 0
-        self.observation_groups = spaces.groups_in(self.observation_space)
-        blank = observations.allocate(self.observation_groups, num_envs) or torch.zeros(num_envs, self.observation_size)
-        observations.register(self, "obs", blank)
-        self.metric_sums = MetricSums(task, num_envs)
+        self.observation_groups = groups_in(self.observation_space)
+        blank = batches.allocate(self.observation_groups, num_envs) or torch.zeros(num_envs, self.observation_size)
+        batches.register(self, "obs", blank)
+        self.metric_sums = TaskMetrics(task, num_envs)
         self.masked = False
         """Whether it has action masks, and they are used."""
         if self.discrete:
-            self._mask_leaf = mask_leaf(task.own_observation_space or self.observation_space, self.action_space)
-            self._find_masks(self._mask_leaf is not None, (num_envs, sum(self.sampler.choices)))
+            self._mask_part = mask_part(self.observation_space, self.action_space)
+            self._find_masks(self._mask_part is not None, (num_envs, sum(self.sampler.choices)))
         self.register_buffer("episode_return", torch.zeros(num_envs, dtype=torch.float64))
         self.register_buffer("episode_length", torch.zeros(num_envs, dtype=torch.int64))
         self.register_buffer("totals", torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
@@ -132,6 +133,15 @@ class Env(nn.Module):
     def device(self) -> torch.device:
         """Where the task's tensors are. Native physics is always on the CPU."""
         return self.totals.device
+
+    @property
+    def simulator(self) -> Simulator:
+        """What steps the task outside torch, or a stand-in that does nothing."""
+        return simulator_of(self.task)
+
+    def outside_tensors(self) -> list[dict[str, Any]]:
+        """The simulator's tensors, which a trace must replace as it does buffers."""
+        return self.simulator.traced_tensors()
 
     @torch.no_grad()
     def reset(self, seed: int | None = None) -> Any:
@@ -168,7 +178,7 @@ class Env(nn.Module):
                 diverged = diverged | reported
             broken = diverged[:, None] if agents else diverged
             reward = reward.float().masked_fill(broken, 0)
-            final_obs = observations.where(broken, self.obs, final_obs)
+            final_obs = batches.where(broken, self.obs, final_obs)
             terminated = terminated.bool() & ~diverged
 
             self._count_reward(self.scored(reward, diverged))
@@ -176,7 +186,7 @@ class Env(nn.Module):
             if (reported := self.task.truncated()) is not None:
                 truncated = truncated | reported
             done = terminated | truncated
-            self.metric_sums.add(self.task, diverged, done)
+            self.metric_sums.count_step(self.task, diverged, done)
             if self.masked:
                 self.final_mask.copy_(self._masks_for(final_obs))
         assign(self.obs, final_obs)
@@ -189,7 +199,7 @@ class Env(nn.Module):
     def scored(self, reward: Tensor, diverged: Tensor) -> Tensor:
         """What the last step, whose reward for learning was `reward`, adds to the reported returns."""
         own = self.task.unwrapped_reward()
-        return reward if own is None else own.float().masked_fill(observations.leading(diverged, own), 0)
+        return reward if own is None else own.float().masked_fill(batches.leading(diverged, own), 0)
 
     def action_masks(self) -> Tensor | None:
         """Which choices are legal now, [N, choices], with a MultiDiscrete's side by side. None if it has no masks."""
@@ -197,19 +207,19 @@ class Env(nn.Module):
 
     def _masks_for(self, obs: Any) -> Tensor:
         """The masks of the task's present state, whose observations are `obs`."""
-        if (leaf := self._mask_leaf) is not None:
-            return obs[leaf.name].flatten(1) != 0 if self.observation_groups else obs[:, leaf.columns] != 0
-        return checked_masks(self.task, self.task.action_masks(), self.final_mask.shape)  # type: ignore[operator]
+        if (part := self._mask_part) is not None:
+            return obs[part.name].flatten(1) != 0 if self.observation_groups else obs[:, part.columns] != 0
+        return checked_masks(self.task, self.task.action_masks(), self.final_mask.shape)
 
     def random_action(self) -> Tensor:
         """Sample uniform legal actions, in the form that `step` takes."""
-        if isinstance(self.sampler, spaces.ChoiceActions) and (mask := self.action_masks()) is not None:
+        if isinstance(self.sampler, ChoiceActions) and (mask := self.action_masks()) is not None:
             return self.sampler(self.sampler.random_legal(mask))
         return self.sampler(self.sampler.random(self.num_envs))
 
     def close(self) -> None:
         """Close the Gymnasium or PettingZoo environments behind it, and end their workers."""
-        self.task.release_simulator()
+        self.simulator.close()
 
     def for_task(self, action: Tensor) -> Any:
         """Convert actions from the form that `step` takes to the form that the task's own `step` takes."""
@@ -219,7 +229,7 @@ class Env(nn.Module):
         """The task's present observations: flattened, or each group in its dtype."""
         seen: Any = self.task.observe()
         groups = {group.name: seen[group.name].to(group.dtype) for group in self.observation_groups}
-        return groups or spaces.flatten(self.observation_space, seen)
+        return groups or flatten(self.observation_space, seen)
 
     def observe_only(self, mask: Tensor) -> Any:
         """As `observe`, but what that writes to the buffers of the environments outside `mask` is undone.
@@ -234,7 +244,7 @@ class Env(nn.Module):
         """Put a MuJoCo task in these states, [N, nq] and [N, nv]. Returns the observations."""
         if self._seed is None:
             self.reset()
-        self.task.set_physics_state(*(torch.as_tensor(part, device=self.device) for part in (qpos, qvel)))
+        self.simulator.set_state(*(torch.as_tensor(part, device=self.device) for part in (qpos, qvel)))
         assign(self.obs, self.observe())
         return each(torch.clone, self.obs)
 
@@ -253,12 +263,10 @@ class Env(nn.Module):
     def describe(self) -> dict[str, Any]:
         """Return what is needed to rebuild or deploy a policy, as plain data: spaces, time limit and hardware."""
         described = self._described_spaces() | {"max_episode_steps": self.max_episode_steps} | self.task.hardware()
-        if self.task.own_observation_space is not None:
-            described["own_observation"] = spaces.to_plain(self.task.own_observation_space)
         return described | {"masked": True} if self.masked else described
 
     def _described_spaces(self) -> dict[str, Any]:
-        return spaces.pair_to_plain(self.observation_space, self.action_space)
+        return pair_to_plain(self.observation_space, self.action_space)
 
     def take_totals(self) -> Totals:
         """Read the episode statistics from the device, and reset them to zero."""
@@ -293,7 +301,7 @@ class Env(nn.Module):
             if is_built_in(self.task):  # its `observe` changes nothing
                 assign(self.obs, self.observe())
                 return
-        assign(self.obs, observations.where(done, self.observe_only(done), self.obs))
+        assign(self.obs, batches.where(done, self.observe_only(done), self.obs))
 
     def _end_episodes(self, done: Tensor, diverged: Tensor) -> None:
         counted = (done & ~diverged).double()
@@ -304,7 +312,7 @@ class Env(nn.Module):
         self._reset_task(done)
 
     def _reset_task(self, mask: Tensor) -> None:
-        self.task.before_reset(mask)
+        self.simulator.before_reset(mask)
         self.task.reset(mask)
 
     def _own_stream(self) -> AbstractContextManager[None]:

@@ -1,10 +1,11 @@
 """Any Gymnasium environment, as a `Task`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
@@ -12,13 +13,12 @@ from noeira_cli.envs.hosted.factory import Factory
 from noeira_cli.envs.hosted.goals import GoalFunction
 from noeira_cli.envs.hosted.gymnasium_instance import GymnasiumInstance
 from noeira_cli.envs.hosted.task import HostedTask, inside
-from noeira_cli.envs.images import is_picture
-from noeira_cli.envs.leaves import leaves_of
-from noeira_cli.envs.spaces import ObservationGroups, encoded_box
 from noeira_cli.envs.task import Observation
 from noeira_cli.envs.tasks.dmc import task as dmc
 from noeira_cli.errors import MissingError, UsageError
-from noeira_cli.ranges import Natural
+from noeira_cli.settings import Natural
+from noeira_cli.spaces.observations import is_picture
+from noeira_cli.spaces.parts import ObservationGroups, encoded_box, made_from, parts_of
 
 
 class GymnasiumTask(HostedTask):
@@ -29,9 +29,6 @@ class GymnasiumTask(HostedTask):
     """
 
     adapter, versioned = GymnasiumInstance, True
-    action_masks: Callable[[], Tensor] | None = None
-    compute_reward: GoalFunction | None = None
-    compute_terminated: GoalFunction | None = None
 
     def __init__(
         self,
@@ -54,15 +51,16 @@ class GymnasiumTask(HostedTask):
         factory = Factory(id, entry_point, kwargs or {}, wrappers, max_episode_steps, version)
         super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
         self.id, self.kwargs, self.images = id, kwargs or {}, images
-        self.own_observation_space, self.action_space = self.description.spaces[""]
-        self._leaves = leaves_of(self.own_observation_space)
-        self.observation_space = Box(-np.inf, np.inf, (sum(leaf.size for leaf in self._leaves),))
-        if images and any(is_picture(leaf.space) for leaf in self._leaves):
-            self.observation_space = ObservationGroups({leaf.name: encoded_box(leaf) for leaf in self._leaves})
+        source, self.action_space = self.description.spaces[""]
+        self._parts = parts_of(source)
+        space: Space = Box(-np.inf, np.inf, (sum(part.size for part in self._parts),))
+        if images and any(is_picture(part.space) for part in self._parts):
+            space = ObservationGroups({part.name: encoded_box(part) for part in self._parts})
+        self.observation_space = made_from(space, source)
         if self.description.masked:
             self.action_masks = lambda: torch.from_numpy(self.arrays["mask"])
         for method in self.description.goal_methods:
-            setattr(self, method, GoalFunction(self.pool, method, self.own_observation_space))
+            setattr(self, method, GoalFunction(self.pool, method, source))
 
     def sibling(self, num_envs: int) -> "GymnasiumTask":
         factory: Any = self.factory
@@ -72,14 +70,14 @@ class GymnasiumTask(HostedTask):
         )
 
     def flat_observations(self) -> Tensor:
-        parts = [leaf.encode(self.arrays[number]) for number, leaf in enumerate(self._leaves)]
-        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+        columns = [part.encode(self.arrays[number]) for number, part in enumerate(self._parts)]
+        return torch.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
 
     def observe(self) -> Observation:
         if not isinstance(self.observation_space, ObservationGroups):
             return self.flat_observations()
-        arrays = ((leaf, self.arrays[number]) for number, leaf in enumerate(self._leaves))
-        return {leaf.name: torch.from_numpy(leaf.encode(batch) if leaf.one_hot else batch) for leaf, batch in arrays}
+        arrays = ((part, self.arrays[number]) for number, part in enumerate(self._parts))
+        return {part.name: torch.from_numpy(part.encode(batch) if part.one_hot else batch) for part, batch in arrays}
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
         return self.play(inside(self.action_space, action))

@@ -8,9 +8,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from noeira_cli.envs import multi_agent, spaces
-from noeira_cli.envs.leaves import mask_size
+from noeira_cli.envs import multi_agent
 from noeira_cli.envs.multi_agent import Group
+from noeira_cli.spaces.parts import mask_size, observation_size
 
 
 class Side(NamedTuple):
@@ -33,7 +33,7 @@ class Lineup(nn.Module):
         self.sides, self.tags, self.joint_spaces = sides, list(sides), multi_agent.joint_spaces(groups)
         self.groups = dict(groups)
         self._counts = [len(side.ids) for side in sides.values()]
-        self._widths = [spaces.observation_size(side.spaces[0]) for side in sides.values()]
+        self._widths = [observation_size(side.spaces[0]) for side in sides.values()]
         order = torch.tensor([agent for side in sides.values() for agent in side.ids])
         self.register_buffer("order", order, persistent=False)
         self.register_buffer("places", order.argsort(), persistent=False)

@@ -1,7 +1,6 @@
 """A task's own metrics: the values of the last step, and their running sums on the device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from noeira_cli.envs.hosted.instance import SUCCESS
 from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.errors import UsageError, describe_error
+from noeira_cli.system.sums import NamedSums
 
 SUCCESSES = "successes of episodes"
 """The name of the sum of `is_success` over episodes' last steps."""
@@ -34,32 +34,28 @@ class StepValues(nn.Module):
         return dict(zip(self.names, self.values.unbind(), strict=True))
 
 
-class MetricSums(nn.Module):
-    """The sum and the count of each metric's finite values, since they were last taken.
+class TaskMetrics(NamedSums):
+    """The sums of the finite values that a task's `metrics` gives."""
 
-    They are saved by name and are optional in a checkpoint, so a task may gain or lose metrics between resumes.
-    """
-
-    sums: Tensor
     success: Tensor
     """For each environment whose episode the last step ended: 1, 0, or NaN if the task did not say."""
 
     def __init__(self, task: Task, num_envs: int) -> None:
-        super().__init__()
         self.num_envs = num_envs
-        self.names: list[str] = []
         self.only: Tensor | None = None
         """If set, the mask of the environments whose steps count. An evaluation leaves out its spare episodes so."""
         self.ignored_because: str | None = None
         """Why nothing is logged. It is no error, since a task may have a `metrics` of its own for another purpose."""
         try:
-            self.names = list(self._checked(task))
+            self.given = list(self._checked(task))
         except Exception as error:
-            self.ignored_because = f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}"
+            self.given, self.ignored_because = (
+                [],
+                f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}",
+            )
         # A Gymnasium environment's `is_success` is always among the names, whether or not it ever gives one.
-        self._each_step = [name for name in self.names if name != SUCCESS or not is_built_in(task)]
-        self._summed = self._each_step + [SUCCESSES] * (SUCCESS in self.names)
-        self.register_buffer("sums", torch.zeros(len(self._summed), 2, dtype=torch.float64), persistent=False)
+        each_step = [name for name in self.given if name != SUCCESS or not is_built_in(task)]
+        super().__init__(each_step + [SUCCESSES] * (SUCCESS in self.given))
         self.register_buffer("success", torch.full((num_envs,), torch.nan), persistent=False)
 
     def _checked(self, task: Task) -> dict[str, Tensor]:
@@ -73,38 +69,21 @@ class MetricSums(nn.Module):
         return metrics
 
     def read(self, task: Task) -> list[Tensor]:
-        """The task's metrics for the step just taken, in the order of `names`."""
+        """The task's metrics for the step just taken, in the order of `given`."""
         metrics = {} if self.ignored_because else self._checked(task)
-        if metrics.keys() != set(self.names):
+        if metrics.keys() != set(self.given):
             raise UsageError(
-                f"{type(task).__name__}.metrics() gave {self.names} before the first step, and now {list(metrics)}. "
+                f"{type(task).__name__}.metrics() gave {self.given} before the first step, and now {list(metrics)}. "
                 "Return the same names every time, from buffers that __init__ registers."
             )
-        return [metrics[name] for name in self.names]
+        return [metrics[name] for name in self.given]
 
-    def add(self, task: Task, diverged: Tensor, done: Tensor) -> None:
+    def count_step(self, task: Task, diverged: Tensor, done: Tensor) -> None:
         """Count the step just taken, except where it diverged."""
-        if metrics := dict(zip(self.names, self.read(task), strict=True)):
+        if metrics := dict(zip(self.given, self.read(task), strict=True)):
             if SUCCESS in metrics:
                 self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
                 metrics[SUCCESS] = metrics[SUCCESSES] = self.success  # an episode's, so only its last step counts
-            values = torch.stack([metrics[name] for name in self._summed]).double()
+            values = torch.stack([metrics[name] for name in self.names]).double()
             counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
-            counted = counted if self.only is None else counted & self.only
-            self.sums.add_(torch.stack([torch.where(counted, values, 0), counted], dim=1).sum(2))
-
-    def take(self) -> dict[str, list[float]]:
-        """Read each metric's [sum, count] from the device, and reset them to zero."""
-        taken = dict(zip(self._summed, self.sums.tolist() if self.names else (), strict=True))
-        self.sums.zero_()
-        return taken
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: row for name, row in zip(self._summed, self.sums, strict=True)})
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, row in zip(self._summed, self.sums, strict=True):
-            if prefix + name in state:
-                row.copy_(state[prefix + name])
-            else:
-                row.zero_()
+            self.add(0, values, counted if self.only is None else counted & self.only)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import mujoco
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from noeira_cli.envs.physics.backends import BACKENDS, NATIVE, Backend
+from noeira_cli.envs.physics.backends import NATIVE, Backend
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.envs.physics.comparison import compare
 from noeira_cli.envs.physics.models import NO_ACTUATORS, load_model, part_names
@@ -18,8 +18,8 @@ from noeira_cli.envs.physics.native import NativePhysics
 from noeira_cli.envs.randomisation import Randomiser
 from noeira_cli.envs.robots.tree import main_body
 from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.task import Task
-from noeira_cli.errors import UsageError
+from noeira_cli.envs.task import Simulator, Task
+from noeira_cli.errors import UsageError, log
 
 
 class MujocoTask(Task):
@@ -31,6 +31,9 @@ class MujocoTask(Task):
     """
 
     external = True
+    reserved_keys: ClassVar[tuple[str, ...]] = ("randomize",)
+    scales_its_space: ClassVar[bool] = False
+    """Whether its argument `action_scale` sizes the action space, which a trained policy keeps."""
     physics_backend = NATIVE
     init_qpos: Tensor
     init_qvel: Tensor
@@ -51,6 +54,11 @@ class MujocoTask(Task):
         self.physics: Physics = NativePhysics(self.model, num_envs, fields, torch.device("cpu"))
         self.register_buffer("init_qpos", torch.tensor(self.model.qpos0), persistent=False)
         self.register_buffer("init_qvel", torch.zeros(self.model.nv, dtype=torch.float64), persistent=False)
+
+    @property
+    def simulator(self) -> "MujocoSimulator":
+        """Its physics, as the rest of noeira handles it."""
+        return MujocoSimulator(self)
 
     def simulate(self, ctrl: Tensor) -> None:
         """Advance the physics by `dt`."""
@@ -82,23 +90,12 @@ class MujocoTask(Task):
             key = f"env.randomize.{randomiser.fields[field][0]}"
             raise UsageError(f"{key} would change {field}, which {type(self).__name__} sets itself. Set {key}=null.")
         self._randomiser = randomiser
-        self.before_reset(everywhere)
-
-    def before_reset(self, mask: Tensor) -> None:
-        if "_randomiser" in self._modules:
-            self._randomiser.draw(self.physics, mask)
-
-    def setup_warnings(self) -> list[str]:
-        idle = self._randomiser.without_effect if "_randomiser" in self._modules else []
-        return [
-            f"env.randomize.{name} has no effect: what it scales is 0 or switched off in this model." for name in idle
-        ]
+        randomiser.draw(self.physics, everywhere)
+        for name in randomiser.without_effect:
+            log.warning(f"env.randomize.{name} has no effect: what it scales is 0 or switched off in this model.")
 
     def diverged(self) -> Tensor:
         return self.physics.diverged
-
-    def simulator_tensors(self) -> list[dict[str, Any]]:
-        return self.physics.traced_tensors()
 
     def hardware(self) -> dict[str, Any]:
         return {"control_period": self.dt} | part_names(self.model)
@@ -106,64 +103,75 @@ class MujocoTask(Task):
     def scene(self) -> Scene:
         return Scene(self.model, self.physics.qpos[0].cpu().double().numpy().copy(), self.dt)
 
-    def attach(self, backend: str, device: torch.device) -> None:
-        """Choose the back end and device. The builder calls this last, so a constructor may edit the model."""
-        self.dt = float(self.model.opt.timestep) * self.frame_skip
-        if not hasattr(self, "observation_space"):
-            obs = self.observe()
-            if not isinstance(obs, Tensor):
-                raise UsageError(f"{type(self).__name__} observes a dict, so it must set self.observation_space.")
-            self.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
-        physics = self.build_physics(BACKENDS[backend], device)
-        if BACKENDS[backend] != NATIVE:
-            self._refuse_other_dynamics(physics, BACKENDS[backend])
-        self.physics, self.physics_backend = physics, BACKENDS[backend]
-        self.to(physics.device)
-
-    def build_physics(self, backend: Backend, device: torch.device) -> Physics:
-        """Build its simulations on a back end, without stepping them. Raises UsageError if that lacks a feature."""
-        physics = backend.load()(self.model_for(backend), self.num_envs, self.physics.derived, device)
-        physics.fields_are_current = self.physics.fields_are_current
-        physics.set_model_fields(self.physics.model_fields)
-        return physics
-
     def model_for(self, backend: Backend) -> mujoco.MjModel:
         """The model that a back end is given. Its steps are compared with those of `model` on native MuJoCo."""
         return self.model
-
-    def _substeps(self) -> int:
-        """How many time steps each call to the physics takes."""
-        return self.frame_skip
-
-    def _refuse_other_dynamics(self, physics: Physics, backend: Backend) -> None:
-        differences = compare(physics, self.model, self.init_qpos, self.action_space, self._substeps())
-        if too_large := [one for one in differences if one.tolerances > 1]:
-            raise UsageError(
-                f"{backend.title} does not simulate this model as {NATIVE.title} does: "
-                f"{max(too_large, key=lambda one: one.tolerances)}. Use env.physics={NATIVE.name}."
-            )
-
-    def place_on(self, device: torch.device, backend: Backend) -> None:
-        self.attach(backend.name, device)
-
-    def warm_up_physics(self) -> None:
-        self.physics.warm_up(self._substeps())
-
-    def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
-        for name, given, field in (("qpos", qpos, self.physics.qpos), ("qvel", qvel, self.physics.qvel)):
-            if given.shape != field.shape:
-                raise UsageError(f"{name} must have shape {list(field.shape)}, not {list(given.shape)}.")
-        self.physics.set_state(torch.ones_like(self.physics.diverged), qpos, qvel)
-
-    def bytes_per_env(self) -> int:
-        return self.working_bytes + self.physics.bytes_per_simulation()
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return self.physics.state_dict()
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         self.physics.load_state_dict(state)
-        self.inexact_because = self.physics.inexact_because
+
+
+class MujocoSimulator(Simulator):
+    """Keeps no state of its own: that is all in the task and its `physics`."""
+
+    def __init__(self, task: MujocoTask, substeps: int | None = None) -> None:
+        """`substeps` are the time steps in each call to the physics, where that is not the task's `frame_skip`."""
+        self.task, self.substeps = task, substeps or task.frame_skip
+        self.backend, self.inexact_because = task.physics_backend, task.physics.inexact_because
+
+    def place_on(self, device: torch.device, backend: Backend) -> None:
+        """The builder calls this last, so a task's constructor may edit the model."""
+        task = self.task
+        task.dt = float(task.model.opt.timestep) * task.frame_skip
+        if not hasattr(task, "observation_space"):
+            obs = task.observe()
+            if not isinstance(obs, Tensor):
+                raise UsageError(f"{type(task).__name__} observes a dict, so it must set self.observation_space.")
+            task.observation_space = Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32)
+        physics = self.build_physics(backend, device)
+        if backend != NATIVE:
+            self._refuse_other_dynamics(physics, backend)
+        task.physics, task.physics_backend = physics, backend
+        task.to(physics.device)
+
+    def build_physics(self, backend: Backend, device: torch.device) -> Physics:
+        """Build the simulations on a back end, without stepping them. Raises UsageError if that lacks a feature."""
+        task = self.task
+        physics = backend.load()(task.model_for(backend), task.num_envs, task.physics.derived, device)
+        physics.fields_are_current = task.physics.fields_are_current
+        physics.set_model_fields(task.physics.model_fields)
+        return physics
+
+    def _refuse_other_dynamics(self, physics: Physics, backend: Backend) -> None:
+        differences = compare(physics, self.task.model, self.task.init_qpos, self.task.action_space, self.substeps)
+        if too_large := [one for one in differences if one.tolerances > 1]:
+            raise UsageError(
+                f"{backend.title} does not simulate this model as {NATIVE.title} does: "
+                f"{max(too_large, key=lambda one: one.tolerances)}. Use env.physics={NATIVE.name}."
+            )
+
+    def before_reset(self, mask: Tensor) -> None:
+        if "_randomiser" in self.task._modules:
+            self.task._randomiser.draw(self.task.physics, mask)
+
+    def traced_tensors(self) -> list[dict[str, Any]]:
+        return self.task.physics.traced_tensors()
+
+    def warm_up(self) -> None:
+        self.task.physics.warm_up(self.substeps)
+
+    def set_state(self, qpos: Tensor, qvel: Tensor) -> None:
+        physics = self.task.physics
+        for name, given, field in (("qpos", qpos, physics.qpos), ("qvel", qvel, physics.qvel)):
+            if given.shape != field.shape:
+                raise UsageError(f"{name} must have shape {list(field.shape)}, not {list(given.shape)}.")
+        physics.set_state(torch.ones_like(physics.diverged), qpos, qvel)
+
+    def bytes_per_env(self) -> int:
+        return self.task.physics.bytes_per_simulation()
 
 
 def _control_space(model: mujoco.MjModel) -> Box:

@@ -11,12 +11,13 @@ from gymnasium.spaces import Box, Dict
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from noeira_cli.envs import spaces
+from noeira_cli.envs.actions import Actions, ChoiceActions, actions_for, is_discrete
 from noeira_cli.envs.env import Env, Step, Totals
-from noeira_cli.envs.leaves import mask_size
-from noeira_cli.envs.masks import checked_masks, mask_leaf
-from noeira_cli.envs.task import Task
+from noeira_cli.envs.task import Task, checked_masks
 from noeira_cli.errors import UsageError
+from noeira_cli.spaces.observations import mask_part
+from noeira_cli.spaces.parts import mask_size, observation_size
+from noeira_cli.spaces.stored import pair_to_plain
 
 SHARED = "shared"
 
@@ -68,8 +69,8 @@ def groups_of(task: MultiAgentTask) -> dict[str, Group]:
 def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
     """Return the [agents, width] observation and action spaces, with each agent's flattened and padded with zeros."""
     count = sum(group.size for group in groups.values())
-    observations = max(spaces.observation_size(group.observation_space) for group in groups.values())
-    actions = max(spaces.actions_for(group.action_space).width for group in groups.values())
+    observations = max(observation_size(group.observation_space) for group in groups.values())
+    actions = max(actions_for(group.action_space).width for group in groups.values())
     return Box(-np.inf, np.inf, (count, observations)), Box(-np.inf, np.inf, (count, actions))
 
 
@@ -93,13 +94,13 @@ class MultiAgentEnv(Env):
         self.reward_shape = (num_envs, self.num_agents)
         declared = {name: self._with_agents(group.observation_space, group.size) for name, group in groups.items()}
         self.declared_space = declared[SHARED] if task.groups is None else Dict(list(declared.items()))
-        self.samplers = nn.ModuleList(spaces.actions_for(group.action_space) for group in groups.values())
+        self.samplers = nn.ModuleList(actions_for(group.action_space) for group in groups.values())
         self.obs = self.obs.view(num_envs, self.num_agents, -1)
         self.register_buffer("agent_return", torch.zeros(self.reward_shape, dtype=torch.float64))
         self.register_buffer("agent_totals", torch.zeros(2, self.num_agents, dtype=torch.float64))
-        self._mask_leaves = {name: mask_leaf(*group[1:]) for name, group in groups.items()}
+        self._mask_parts = {name: mask_part(*group[1:]) for name, group in groups.items()}
         if width := max(mask_size(group.action_space) for group in groups.values()):
-            self._find_masks(any(self._mask_leaves.values()), (*self.reward_shape, width))
+            self._find_masks(any(self._mask_parts.values()), (*self.reward_shape, width))
 
     def _with_agents(self, space: Space, count: int) -> Space:
         if isinstance(space, Dict):
@@ -123,8 +124,8 @@ class MultiAgentEnv(Env):
         given = {SHARED: given} if self.task.groups is None else given or {}
         for (name, group), own in zip(self.groups.items(), self._by_group(obs), strict=True):
             shape = self.num_envs, group.size, mask_size(group.action_space)
-            if (leaf := self._mask_leaves[name]) is not None:
-                parts.append(own[..., leaf.columns])
+            if (observed := self._mask_parts[name]) is not None:
+                parts.append(own[..., observed.columns])
             elif given.get(name) is not None:
                 parts.append(checked_masks(self.task, given[name], shape))
             else:
@@ -138,8 +139,8 @@ class MultiAgentEnv(Env):
     def random_action(self) -> Tensor:
         parts, masks = [], self.action_masks()
         for index, (sampler, group) in enumerate(zip(self.samplers, self.groups.values(), strict=True)):
-            assert isinstance(sampler, spaces.Actions)
-            if masks is not None and isinstance(sampler, spaces.ChoiceActions):
+            assert isinstance(sampler, Actions)
+            if masks is not None and isinstance(sampler, ChoiceActions):
                 drawn = sampler.random_legal(self._by_group(masks)[index].flatten(0, 1)[:, : sum(sampler.choices)])
             else:
                 drawn = sampler.random(self.num_envs * group.size)
@@ -151,7 +152,7 @@ class MultiAgentEnv(Env):
         for (name, group), part in zip(self.groups.items(), parts, strict=True):
             shape = group.action_space.shape or ()
             part = part[..., : math.prod(shape)].reshape(self.num_envs, group.size, *shape)
-            own[name] = part.long() if spaces.is_discrete(group.action_space) else part
+            own[name] = part.long() if is_discrete(group.action_space) else part
         return own[SHARED] if self.task.groups is None else own
 
     def observe(self) -> Tensor:
@@ -187,7 +188,7 @@ class MultiAgentEnv(Env):
         super()._end_episodes(done, diverged)
 
     def _described_spaces(self) -> dict[str, Any]:
-        groups = {name: {"size": group.size} | spaces.pair_to_plain(*group[1:]) for name, group in self.groups.items()}
+        groups = {name: {"size": group.size} | pair_to_plain(*group[1:]) for name, group in self.groups.items()}
         return {"groups": groups}
 
     def take_totals(self) -> Totals:

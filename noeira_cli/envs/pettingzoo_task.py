@@ -13,19 +13,17 @@ from torch import Tensor
 from noeira_cli.envs.hosted.factory import Factory
 from noeira_cli.envs.hosted.pettingzoo_instance import PettingZooInstance
 from noeira_cli.envs.hosted.task import HostedTask, inside
-from noeira_cli.envs.leaves import leaves_of
 from noeira_cli.envs.multi_agent import Group, MultiAgentTask
-from noeira_cli.envs.spaces import encoded_box
 from noeira_cli.envs.task import Observation
 from noeira_cli.errors import UsageError
-from noeira_cli.ranges import Natural
+from noeira_cli.settings import Natural
+from noeira_cli.spaces.parts import encoded_box, parts_of
 
 
 class PettingZooTask(HostedTask, MultiAgentTask):
     """Agents whose names differ only by a number, and whose spaces are the same, form a group."""
 
     adapter, versioned = PettingZooInstance, True
-    action_masks: Callable[[], dict[str, Tensor]] | None = None
 
     def __init__(
         self,
@@ -42,11 +40,11 @@ class PettingZooTask(HostedTask, MultiAgentTask):
         super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
         spaces = self.description.spaces
         self._members = _group_agents(spaces)
-        self._leaves = {name: leaves_of(spaces[agents[0]][0]) for name, agents in self._members.items()}
+        self._parts = {name: parts_of(spaces[agents[0]][0]) for name, agents in self._members.items()}
         self.groups = {}
         for name, agents in self._members.items():
-            boxes = [(leaf.name, encoded_box(leaf)) for leaf in self._leaves[name]]
-            observed = Dict(boxes) if self._leaves[name][0].path else boxes[0][1]
+            boxes = [(part.name, encoded_box(part)) for part in self._parts[name]]
+            observed = Dict(boxes) if self._parts[name][0].path else boxes[0][1]
             self.groups[name] = Group(len(agents), observed, spaces[agents[0]][1])
         self._order = [list(spaces).index(agent) for agents in self._members.values() for agent in agents]
         """For each of noeira's agent numbers, which go group by group, the agent's place in `possible_agents`."""
@@ -61,16 +59,16 @@ class PettingZooTask(HostedTask, MultiAgentTask):
     def _stacked(self, group: str, key: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
         return torch.from_numpy(np.stack([convert(self.arrays[agent, key]) for agent in self._members[group]], axis=1))
 
-    def _leaf_tensors(self, group: str) -> dict[str, Tensor]:
-        leaves = enumerate(self._leaves[group])
-        return {leaf.name: self._stacked(group, n, leaf.encode if leaf.one_hot else np.asarray) for n, leaf in leaves}
+    def _tensors(self, group: str) -> dict[str, Tensor]:
+        parts = enumerate(self._parts[group])
+        return {part.name: self._stacked(group, n, part.encode if part.one_hot else np.asarray) for n, part in parts}
 
     def observe(self) -> Observation:
-        seen = {name: self._leaf_tensors(name) for name in self._members}
-        return {name: own if self._leaves[name][0].path else own["obs"] for name, own in seen.items()}  # type: ignore[misc]
+        seen = {name: self._tensors(name) for name in self._members}
+        return {name: own if self._parts[name][0].path else own["obs"] for name, own in seen.items()}  # type: ignore[misc]
 
     def flat_observations(self) -> Tensor:
-        parts = [part.flatten(1).float() for name in self._members for part in self._leaf_tensors(name).values()]
+        parts = [part.flatten(1).float() for name in self._members for part in self._tensors(name).values()]
         return torch.cat(parts, dim=1)
 
     def active(self) -> Tensor:

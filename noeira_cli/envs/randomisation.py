@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.errors import UsageError
-from noeira_cli.ranges import ASCENDING, NonNegative, NonNegativeSpan, Positive, Span
+from noeira_cli.settings import ASCENDING, NonNegative, NonNegativeSpan, Positive, Span
 
 _Scale = Positive | Annotated[tuple[Positive, Positive], ASCENDING] | None
 _ScaleOrZero = NonNegative | NonNegativeSpan | None

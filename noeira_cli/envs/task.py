@@ -1,6 +1,7 @@
-"""`Task`, the base class that defines an environment's dynamics, rewards and observations."""
+"""`Task`, the base class that defines an environment, and the rules that its code is held to."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -10,48 +11,83 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.errors import UsageError
-from noeira_cli.fingerprints import Fingerprint
+from noeira_cli.spaces.batches import leading
+from noeira_cli.system import imports
+from noeira_cli.system.fingerprints import Fingerprint
 
 if TYPE_CHECKING:
     from noeira_cli.envs.scene import Scene
 
 Observation = Tensor | dict[str, "Observation"]
-_EXTERNAL_BYTES = 50_000
-"""A guess at the memory of one environment that lives outside torch."""
+
+
+class Simulator:
+    """What steps a task outside torch. Each default is right for a task that has none."""
+
+    backend: Backend | None = None
+    """Where `env.physics` applies, the back end that it is on."""
+    needs_opengl = False
+    """Whether the task's `render` needs MuJoCo's OpenGL to be chosen first."""
+    restored = True
+    """False after loading a checkpoint whose episodes could not be restored. They then start afresh."""
+    inexact_because: str | None = None
+    """After loading a checkpoint whose episodes go on, but not exactly as they would have: the reason."""
+
+    def place_on(self, device: torch.device, backend: Backend) -> None:
+        """Move the task to this back end. Raises UsageError if that would not simulate it rightly."""
+
+    def before_reset(self, mask: Tensor) -> None:
+        """Prepare the simulations that the task's `reset` is about to start."""
+
+    def traced_tensors(self) -> list[dict[str, Any]]:
+        """The dicts that hold its tensors, if its step is an `on_host` call that can be traced around."""
+        return []
+
+    def warm_up(self) -> None:
+        """Let a back end compile its step, without changing the state."""
+
+    def set_state(self, qpos: Tensor, qvel: Tensor) -> None:
+        """Put every copy in these MuJoCo states."""
+        raise UsageError("set_state needs a MuJoCo task, and this is not one.")
+
+    def bytes_per_env(self) -> int:
+        """The memory that it needs for one copy."""
+        return 0
+
+    def close(self) -> None:
+        """Close what it has opened. It is not stepped again."""
 
 
 class Task(nn.Module):
     """Many copies of one problem, stepped together. All state is buffers, with copies on axis 0.
 
     A subclass takes `num_envs` as its first argument, sets both spaces (for one copy), and defines
-    `reset`, `observe` and `step`. Time limits and automatic resets are added around it.
-
-    With discrete actions it may define `action_masks()`, which returns [num_envs, choices], true where a choice is
-    legal. For `replay=her` it defines `compute_reward(achieved_goal, desired_goal)`, on batches of any size.
+    `reset`, `observe` and `step`. Time limits and automatic resets are added around it. The rest is optional, such as
+    `simulator`, a `Simulator` for a task that steps outside torch.
     """
 
     observation_space: Space
     action_space: Space
+    action_masks: Callable[[], Any]
+    """With discrete actions: returns [num_envs, choices], true where a choice is legal."""
+    compute_reward: Callable[..., Tensor]
+    """For hindsight goals: maps batches of achieved and desired goals, of any size, to rewards."""
+    compute_terminated: Callable[..., Tensor]
+    """As `compute_reward`, to whether an episode ends there."""
     max_episode_steps: int = 1000
     """The time limit, unless `env.max_episode_steps` gives another."""
     render_fps: float = 30
     """How many steps a second a video shows, for a task that has `render`."""
-    external: bool = False
-    """Whether stepping calls out of torch, to a simulator. If so it never joins the learner's kernels."""
     working_bytes: int = 0
     """The memory that stepping one copy needs beyond its buffers, if that is enough to matter to the estimate."""
-    restored: bool = True
-    """False after loading a checkpoint whose episodes could not be restored. They then start afresh."""
-    inexact_because: str | None = None
-    """After loading a checkpoint whose episodes go on, but not exactly as they would have: the reason."""
-    physics_backend: Backend | None = None
-    """The back end that currently simulates it, for a task that `env.physics` applies to."""
-    renders_with_mujoco: bool = False
-    """Whether `render` needs MuJoCo's OpenGL to be chosen first."""
-    own_observation_space: Space | None = None
-    """For a task that flattens another library's observations: their space."""
+    external: bool = False
+    """Whether stepping calls out of torch. If so it never joins the learner's kernels."""
+    reserved_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of the `env` section that noeira applies for it, and does not pass to its constructor."""
     versioned: ClassVar[bool] = False
     """Whether its argument `version` selects among its own earlier forms, of which the default is the newest."""
+    state_root: ClassVar[str] = "task"
+    """What messages about its Python state call it."""
     constructed_with: dict[str, str]
     """A description of its constructor's arguments, by which runs that were given tasks in Python are told apart."""
 
@@ -108,14 +144,6 @@ class Task(nn.Module):
         """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
         return {}
 
-    def automatic_choices(self) -> list[str]:
-        """Optional: lines that say what it chose by itself, which `train` and `check-env` print."""
-        return []
-
-    def setup_warnings(self) -> list[str]:
-        """Optional: what looks wrong in its settings, though it can be trained."""
-        return []
-
     def scene(self) -> "Scene | None":
         """Optional: a MuJoCo model that shows the task, and the first copy's pose in it."""
         return None
@@ -124,34 +152,60 @@ class Task(nn.Module):
         """Optional, for a task with no scene: the first copy as [height, width, 3] bytes."""
         return None
 
-    # The rest is for tasks that wrap a simulator.
 
-    def before_reset(self, mask: Tensor) -> None:
-        """Prepare the simulations that `reset` is about to start."""
-
-    def place_on(self, device: torch.device, backend: Backend) -> None:
-        """Move to `device` and, if the task has physics, to that back end."""
-        self.to(device)
-
-    def simulator_tensors(self) -> list[dict[str, Any]]:
-        """The dicts that hold a simulator's tensors, if its step is an `on_host` call that can be traced around."""
-        return []
-
-    def warm_up_physics(self) -> None:
-        """Let a back end compile its step, without changing the state."""
-
-    def release_simulator(self) -> None:
-        """Close what it has opened. It is not stepped again."""
-
-    def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
-        """Put every copy in these MuJoCo states."""
-        raise UsageError(f"set_state needs a MuJoCo task, and {type(self).__name__} is not one.")
-
-    def bytes_per_env(self) -> int:
-        """The memory that one copy needs beyond its buffers."""
-        return self.working_bytes + (_EXTERNAL_BYTES if self.external else 0)
+def simulator_of(task: Task) -> Simulator:
+    """The task's simulator, or one that does nothing. A user's task may have something else of that name."""
+    own = getattr(task, "simulator", None)
+    return own if isinstance(own, Simulator) else Simulator()
 
 
 def is_built_in(task: Task) -> bool:
     """Whether its class is one of noeira's own. A user's subclass of one is not."""
-    return type(task).__module__.startswith("noeira_cli.")
+    return imports.is_noeiras(type(task).__module__)
+
+
+def checked_masks(task: Task, masks: Any, shape: tuple[int, ...]) -> Tensor:
+    """Return what the task's `action_masks()` gave as booleans, if it has the right shape."""
+    if not isinstance(masks, Tensor) or masks.shape != shape:
+        found = f"shape {list(masks.shape)}" if isinstance(masks, Tensor) else f"a {type(masks).__name__}"
+        raise UsageError(
+            f"{type(task).__name__}.action_masks() must give a tensor of shape {list(shape)}, not {found}. "
+            "If it has another purpose, add trainer.action_masks=false."
+        )
+    return masks != 0
+
+
+@contextmanager
+def fixed_buffers(task: Task) -> Iterator[None]:
+    """Let a task write `self.x = new`: the value is copied into the original buffer, whose address kernels hold."""
+    before = [(module._buffers, name, tensor) for module in task.modules() for name, tensor in module._buffers.items()]
+    try:
+        yield
+    except BaseException:  # a run goes on after a failed capture, whose new tensors hold no values
+        for buffers, name, old in before:
+            buffers[name] = old
+        raise
+    rebound = [
+        (buffers, name, old, new.clone())
+        for buffers, name, old in before
+        if old is not None and (new := buffers[name]) is not None and new is not old
+    ]
+    for buffers, name, old, new in rebound:
+        if new.shape != old.shape or (new.is_floating_point() and not old.is_floating_point()):
+            raise UsageError(
+                f"{type(task).__name__} replaced its buffer {name!r} ({old.dtype}, shape {list(old.shape)}) with "
+                f"{new.dtype}, shape {list(new.shape)}. Register it with the shape and dtype that it keeps."
+            )
+        buffers[name] = old.copy_(new)
+
+
+@contextmanager
+def changing_only(task: Task, mask: Tensor) -> Iterator[None]:
+    """After the block, undo what it wrote to the rows outside `mask` of the buffers that have one for each copy."""
+    own = [buffer for buffer in task.buffers() if buffer.shape[:1] == mask.shape]
+    before = [(buffer, buffer.clone(), buffer.is_inference() or buffer._version) for buffer in own]
+    with fixed_buffers(task):
+        yield
+    for buffer, old, writes in before:
+        if buffer.is_inference() or buffer._version != writes:  # torch counts the writes to any other tensor
+            buffer.copy_(torch.where(leading(mask, buffer), buffer, old))

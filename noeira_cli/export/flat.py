@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from noeira_cli.agents.dqn import Argmax, Dueling
 from noeira_cli.agents.flashsac import FlashNetwork, NormalisedLayer, ResidualBlock
 from noeira_cli.agents.ppo import PPOPolicy
-from noeira_cli.envs.spaces import BoxActions, ChoiceActions
+from noeira_cli.envs.actions import BoxActions, ChoiceActions
 from noeira_cli.errors import UsageError
 from noeira_cli.export.portable import Portable
 from noeira_cli.networks.factory import FirstColumns

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from noeira_cli.envs.spaces import BoxActions
+from noeira_cli.envs.actions import BoxActions
 from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.evaluation.policies import Policy
 from noeira_cli.export.flat import Flat
 from noeira_cli.export.portable import Portable
 from noeira_cli.export.run_bin import BinPolicy
-from noeira_cli.files import atomic
 from noeira_cli.networks.norms import Normaliser
-from noeira_cli.training.policies import Policy
+from noeira_cli.system.files import atomic
 
 Runner = Callable[..., Any]
 """Runs an exported file on numpy inputs, and returns its outputs."""

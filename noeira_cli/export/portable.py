@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.tdmpc2 import Planner
-from noeira_cli.envs.leaves import Leaf
-from noeira_cli.envs.spaces import HUGE_BOUND, BoxActions, box_within, to_plain
-from noeira_cli.networks.heads import SquashedGaussian
-from noeira_cli.training.policies import Policy
+from noeira_cli.agents.base import Recurrent
+from noeira_cli.envs.actions import HUGE_BOUND, BoxActions, box_within
+from noeira_cli.evaluation.policies import Policy
+from noeira_cli.spaces.parts import Part
+from noeira_cli.spaces.stored import to_plain
 
 
 class Portable(nn.Module):
@@ -23,10 +23,11 @@ class Portable(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.is_prior = isinstance(policy.greedy, Planner)
-        if isinstance(planner := policy.greedy, Planner):
+        prior = policy.greedy.without_search() if isinstance(policy.greedy, Recurrent) else None
+        self.is_prior = prior is not None
+        if prior is not None:
             policy = copy.deepcopy(policy)
-            policy.greedy = nn.Sequential(planner.model.encoder, SquashedGaussian(planner.model.prior))
+            policy.greedy = prior
         self.policy, self.observation_size, self.state_size = policy, policy.observation_size, policy.memory_size
         widths = {"obs": self.observation_size, "state": self.state_size}
         widths["action_mask"] = policy.inputs.mask_size * policy.takes_mask
@@ -58,7 +59,7 @@ def describe(portable: Portable, policy: Policy, task: dict[str, Any], origin: d
         "inputs": portable.inputs,
         "outputs": portable.outputs,
         "observation_size": portable.observation_size,
-        "observation_layout": [_describe_leaf(leaf) for leaf in policy.reader.leaves],
+        "observation_layout": [_describe_part(part) for part in policy.reader.parts],
         "state_size": portable.state_size,
         "action_space": action,
         **{key: task.get(key) for key in ("actuators", "joints", "control_period", "control_limits", "robot")},
@@ -74,6 +75,6 @@ def keep_within(policy: Policy, limits: Sequence[Sequence[float | None]]) -> Non
         bound.clamp_(torch.from_numpy(inside.low), torch.from_numpy(inside.high))
 
 
-def _describe_leaf(leaf: Leaf) -> dict[str, Any]:
-    entry = {"name": ".".join(map(str, ("obs", *leaf.path))), "start": leaf.start}
-    return entry | ({"shape": [leaf.size], "one_hot": True} if leaf.one_hot else {"shape": list(leaf.space.shape)})
+def _describe_part(part: Part) -> dict[str, Any]:
+    entry = {"name": ".".join(map(str, ("obs", *part.path))), "start": part.start}
+    return entry | ({"shape": [part.size], "one_hot": True} if part.one_hot else {"shape": list(part.space.shape)})

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from noeira_cli.paths import cache_dir
+from noeira_cli.system.paths import cache_dir
 
 
 def library(source: str, build: Callable[[Path], Path]) -> Path:

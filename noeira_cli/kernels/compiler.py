@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from noeira_cli.kernels.trace import Program
-from noeira_cli.paths import cache_dir
+from noeira_cli.system.paths import cache_dir
 
 # Torch's own generator, not Inductor's: a compiled kernel then draws the numbers an eager one does.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}

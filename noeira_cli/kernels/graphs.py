@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from noeira_cli.errors import first_line
-from noeira_cli.garbage import collector_paused
-from noeira_cli.graph_breaks import Call, graph_break, handling_breaks
 from noeira_cli.kernels.freezing import Inspection
 from noeira_cli.kernels.runner import CaptureError, Kernel, warm_up
+from noeira_cli.system.graph_breaks import Call, graph_break, handling_breaks
+from noeira_cli.system.processes import collector_paused
 
 
 class Captured:

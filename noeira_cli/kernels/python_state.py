@@ -27,11 +27,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import Agent
-from noeira_cli.envs.task import Task
 from noeira_cli.kernels import places
 from noeira_cli.kernels.places import Place
-from noeira_cli.paths import is_users
+from noeira_cli.system.paths import is_users
 
 _NO_STATE = (*places.SCALARS, range, PurePath, logging.Logger, io.IOBase, random.SystemRandom)
 _SIMULATORS = ("noeira_cli.envs.physics.", "noeira_cli.envs.hosted.")  # they save themselves, and step outside kernels
@@ -140,8 +138,8 @@ class PythonState:
             return
         self._holders.setdefault(id(value), []).append(route.holder)
         if id(value) not in self.paths:
-            if isinstance(value, Agent | Task) and not route.inside:
-                route = route._replace(path="agent" if isinstance(value, Agent) else "task", inside=True)
+            if not route.inside and (root := getattr(type(value), "state_root", None)):
+                route = route._replace(path=root, inside=True)
             self.paths[id(value)] = route.path
             self.found.append(value)  # which also keeps its id from being used again
             self._queue.append((value, route))

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from noeira_cli.envs.task import Task
-from noeira_cli.graph_breaks import host_call_recorder
 from noeira_cli.kernels.freezing import CHANGE_IN_PLACE, Inspection
+from noeira_cli.system.graph_breaks import host_call_recorder
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ _LIBRARY.impl("host_call", lambda index, tensors: None, "CompositeExplicitAutogr
 
 
 def _tables(owner: nn.Module) -> list[dict[str, Any]]:
-    """The dicts through which the module's code reaches its state, a simulator's fields included."""
+    """The dicts through which the module's code reaches its state, with any that a module's `outside_tensors` gives."""
     tables: list[Any] = [table for module in owner.modules() for table in (module._parameters, module._buffers)]
-    return tables + [table for task in owner.modules() if isinstance(task, Task) for table in task.simulator_tensors()]
+    return tables + [table for module in owner.modules() for table in getattr(module, "outside_tensors", list)()]
 
 
 @contextmanager

@@ -3,19 +3,20 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from noeira_cli.inputs import Image, InputLayout
 from noeira_cli.networks.mlp import MLP, Activation
-from noeira_cli.ranges import Count, Natural, Range, Rule
+from noeira_cli.settings import Count, Natural, rule
+from noeira_cli.spaces.observations import Image, Observations
 
 Convolution = Sequence[int]
 """Channels, kernel size and stride."""
 _Convolutions = Sequence[
-    Annotated[Sequence[Count], Rule(lambda layer: len(layer) == 3, "as [channels, kernel, stride]")]
+    Annotated[Sequence[Count], rule(lambda layer: len(layer) == 3, "as [channels, kernel, stride]")]
 ]
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _NATURE_SIDE, _SMALL_SIDE, _MOST_CELLS = 36, 16, 400
@@ -60,6 +61,12 @@ class CNN(nn.Module):
     that follow.
     """
 
+    network_kind = "images"
+    misfit_advice = (
+        ", which reads images, and which network.frame_stack, shift, channels, features and convolutions select. "
+        "To stack a Gymnasium environment's vectors, use env.wrappers=[{FrameStackObservation:{stack_size:4}}]"
+    )
+
     pixel_scales: Tensor
     """What each image is multiplied by. It is saved with the weights, since a new run may fit it to the data."""
 
@@ -70,7 +77,7 @@ class CNN(nn.Module):
         convolutions: _Convolutions | Literal["auto"] = "auto",
         features: Count | Literal["auto"] = "auto",
         channels: Literal["auto", "first", "last"] = "auto",
-        frame_stack: Annotated[int, Range(1, 64, open_high=False)] = 1,
+        frame_stack: Annotated[int, Interval(ge=1, le=64)] = 1,
         shift: Natural = 0,
         hidden: Sequence[Count] = (256,),
         activation: Activation = "relu",
@@ -78,7 +85,10 @@ class CNN(nn.Module):
     ) -> None:
         """`channels` has already been applied to `images`."""
         super().__init__()
-        self.layout, self.shift = InputLayout(mask_size, None, tuple(images), frame_stack), shift
+        self.layout, self.shift = (
+            Observations(mask_size=mask_size, images=tuple(images), frame_stack=frame_stack),
+            shift,
+        )
         self.head = functools.partial(MLP, hidden=hidden, activation=activation, layer_norm=layer_norm)
         self._trunks: list[Trunk] = []
         for before, rows, columns, after in (image.axes for image in images):
@@ -100,11 +110,6 @@ class CNN(nn.Module):
             for number, (trunk, (_, pixels)) in enumerate(zip(self.trunks, self._images(frames), strict=True))
         ]
         return torch.cat([part for part in (mask, *features, rest) if part.shape[1]], dim=1)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Older weights have no scales beside them, and were trained with those of the images' spaces."""
-        state.setdefault(f"{prefix}pixel_scales", torch.tensor([image.scale for image in self.layout.images]))
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def _images(self, frames: Tensor) -> Iterator[tuple[Image, Tensor]]:
         """Yield each image's pixels, as [B, frames × channels before, rows, columns, channels after]."""

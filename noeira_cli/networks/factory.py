@@ -12,6 +12,11 @@ Network = Callable[[int, int], nn.Module]
 """Builds a module from its numbers of inputs and outputs."""
 
 
+def kind_of(network: object) -> str:
+    """The `network_kind` that a network or its class declares. Any but `layers` is built and used in its own way."""
+    return getattr(network, "network_kind", "layers")
+
+
 class Networks(NamedTuple):
     """The `network` settings, ready to use."""
 

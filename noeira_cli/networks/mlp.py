@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from noeira_cli.networks.norms import BatchRenorm, LayerNorm
-from noeira_cli.ranges import Count, Range
+from noeira_cli.settings import BelowOne, Count
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
 
@@ -20,6 +20,9 @@ class MLP(nn.Module):
     A hidden layer is: linear, dropout (the first only), layer norm, activation, batch renormalisation.
     """
 
+    for_images = "cnn"
+    """The `network=` that takes its place where the observation holds pictures, unless the user chose this one."""
+
     def __init__(
         self,
         inputs: int,
@@ -27,7 +30,7 @@ class MLP(nn.Module):
         hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         layer_norm: bool = False,
-        dropout: Annotated[float, Range(0, 1)] = 0.0,
+        dropout: BelowOne = 0.0,
     ) -> None:
         super().__init__()
         layers = [nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs])]

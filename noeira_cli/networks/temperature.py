@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from noeira_cli.networks import replicas
 from noeira_cli.networks.optim import Adam
-from noeira_cli.networks.schedule import Schedule
-from noeira_cli.ranges import Scheduled
+from noeira_cli.settings import Scheduled
+from noeira_cli.settings.schedule import Schedule
 
 
 class Temperature(nn.Module):

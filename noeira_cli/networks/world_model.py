@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
 from noeira_cli.networks.mlp import MLP, Activation, ensemble, random_members
 from noeira_cli.networks.norms import LayerNorm
-from noeira_cli.ranges import Count, Range, Rule
+from noeira_cli.settings import BelowOne, Count, rule
 
 BINS, SYMLOG_LIMIT, SIMPLEX = 101, 10.0, 8
 
@@ -38,16 +39,18 @@ class SimNorm(nn.Module):
 class WorldModel(nn.Module):
     """Encoder, dynamics, reward, termination, critics and the policy prior. Inputs are [B, features]."""
 
+    network_kind = "world model"
+
     def __init__(
         self,
         observation_size: int,
         action_size: int,
         hidden: Sequence[Count] = (512, 512),
         encoder_hidden: Sequence[Count] = (256,),
-        latent: Annotated[Count, Rule(lambda size: size % SIMPLEX == 0, "that is a multiple of 8")] = 512,
-        critics: Annotated[int, Range(2, 1000)] = 5,
+        latent: Annotated[Count, rule(lambda size: size % SIMPLEX == 0, "that is a multiple of 8")] = 512,
+        critics: Annotated[int, Interval(ge=2, lt=1000)] = 5,
         activation: Activation = "mish",
-        dropout: Annotated[float, Range(0, 1)] = 0.01,
+        dropout: BelowOne = 0.01,
     ) -> None:
         super().__init__()
         self.latent, self.critic_count = latent, critics

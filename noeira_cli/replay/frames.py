@@ -3,10 +3,10 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noeira_cli.inputs import InputLayout
-from noeira_cli.replay.base import Layout
+from noeira_cli.replay.base import ExperienceStore, Layout
+from noeira_cli.spaces.observations import Observations
 
 SPARE_SHARE = 0.1
 """The room for the last frames of truncated episodes, as a share of the replay's capacity."""
@@ -16,11 +16,11 @@ _DIGIT = 2**20
 
 def with_frame_numbers(layout: Layout) -> Layout:
     """The layout of a replay whose observations hold frame numbers in place of frames."""
-    inputs = layout.inputs
+    inputs = layout.observations
     return layout._replace(observation_size=layout.observation_size + inputs.frame_stack * (2 - inputs.frame_size))
 
 
-class FrameStore(nn.Module):
+class FrameStore(ExperienceStore):
     """A ring of frames, numbered in the order in which they were written.
 
     A step adds one frame, and a truncated episode one more. Where those outgrow the spare room, the replay's oldest
@@ -32,7 +32,7 @@ class FrameStore(nn.Module):
     recent: Tensor
     continues: Tensor
 
-    def __init__(self, inputs: InputLayout, copies: int, transitions: int, span: int) -> None:
+    def __init__(self, inputs: Observations, copies: int, transitions: int, span: int) -> None:
         super().__init__()
         self.inputs = inputs
         self.capacity = math.ceil((1 + SPARE_SHARE) * transitions) + 2 * copies * (inputs.frame_stack + span)
@@ -71,12 +71,10 @@ class FrameStore(nn.Module):
         frames = self.frames[number % self.capacity].flatten(1).float()
         return torch.cat([mask, frames, rest], dim=1), self.written - number[:, 0] <= self.capacity
 
-    def bulk(self) -> list[Tensor]:
-        """The frames to save. It reads the device."""
+    def saved_tensors(self) -> list[Tensor]:
         return [self.frames[: min(int(self.written), self.capacity)]]
 
     def untouched_bytes(self) -> int:
-        """The bytes that the operating system only commits as it fills."""
         return self.frames.nbytes
 
     def end_episodes(self) -> None:
@@ -84,7 +82,6 @@ class FrameStore(nn.Module):
         self.continues.zero_()
 
     def clear(self) -> None:
-        """Discard all frames."""
         for tensor in (self.written, self.recent, self.continues):
             tensor.zero_()
 

@@ -2,42 +2,68 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from noeira_cli import imports
-from noeira_cli.errors import warn_once
-from noeira_cli.ranges import Count, Natural
-from noeira_cli.replay.base import Layout, Transitions
-from noeira_cli.replay.infos import InfoStore
+from noeira_cli.errors import log
+from noeira_cli.replay.base import GoalReplay, Goals, Layout, Transitions
 from noeira_cli.replay.uniform import Batch, UniformReplay
+from noeira_cli.settings import Count, Natural
+from noeira_cli.system import imports
+
+_WIDTH_STEP = 32
+
+
+class InfoStore(nn.Module):
+    """A ring of `length` steps, with a string of bytes for each environment. It widens to fit the longest."""
+
+    def __init__(self, length: int, copies: int) -> None:
+        super().__init__()
+        self.table, self.steps = np.zeros((length, copies), "S1"), 0
+
+    def add(self, encoded: np.ndarray) -> None:
+        """Keep one step of every environment."""
+        if encoded.itemsize > self.table.itemsize:
+            self._resize(-(-encoded.itemsize // _WIDTH_STEP) * _WIDTH_STEP)
+        self.table[self.steps % len(self.table)] = encoded
+        self.steps += 1
+
+    def _resize(self, width: int) -> None:
+        wider = np.zeros(self.table.shape, f"S{width}")  # its memory is only touched as it fills
+        wider[: self.steps] = self.table[: self.steps]
+        self.table = wider
+
+    def read(self, age: Tensor, env: Tensor) -> list[bytes]:
+        """The entries from `age` steps before the newest. Older rows than it has, such as preloaded ones, get none."""
+        time = self.steps - 1 - age.cpu().numpy()
+        return np.where(time >= 0, self.table[time % len(self.table), env.cpu().numpy()], b"").tolist()
+
+    def saved_tensors(self) -> list[Tensor]:
+        """The used part, as bytes that share its memory."""
+        return [torch.from_numpy(self.table[: self.steps].view(np.uint8))]
+
+    def clear(self) -> None:
+        """Discard everything."""
+        self.steps = 0
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"steps": self.steps, "width": self.table.itemsize}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["width"] != self.table.itemsize:
+            self._resize(state["width"])
+        self.steps = state["steps"]
+
 
 _TOLERATED_SHARE = 0.05
 """Goals are stored as float32, so a few rewards may differ from the environment's at the edge of a threshold."""
 _NONE_SEEN = -1e30
 
 
-class Goals(NamedTuple):
-    """Where the goals lie in a stored observation, how they are rewarded, and whether they end an episode."""
-
-    achieved: int
-    desired: int
-    shape: tuple[int, ...]
-    reward: Callable[..., Tensor]
-    """From a batch of achieved goals and one of desired goals to rewards, [B]."""
-    on_device: bool
-    """Whether `reward` can run inside a kernel."""
-    task_device: torch.device
-    """Where `reward` takes its tensors if it cannot."""
-    terminated: Callable[..., Tensor] | None = None
-    """As `reward`, to whether the episode ends there. Without it, that is told from the real episodes."""
-    send_infos_to: Callable[[Callable[..., None]], None] | None = None
-    """Subscribes to each step's `info`. Both functions then get a third argument, which fetches those of the batch."""
-
-
-class HindsightReplay(UniformReplay):
+class HindsightReplay(UniformReplay, GoalReplay):
     """Of every `goals` + 1 sampled transitions, `goals` are given a goal that their own episode went on to achieve.
 
     Every step gets a row, so the row of environment e at time t is (t mod length) × copies + e.
@@ -87,7 +113,6 @@ class HindsightReplay(UniformReplay):
         return settings | {"reward": imports.absolute(settings["reward"])} if settings.get("reward") else settings
 
     def connect(self, goals: Goals, batches: int, batch_size: int) -> None:
-        """Take the task's goals. For a reward on the host, make room to `stage` a step's `batches`."""
         self.goals, self._goal_size, device = goals, math.prod(goals.shape), self.rows.device
         if goals.send_infos_to is not None and self._keeps_infos:
             self.infos = InfoStore(self.length, self.copies)
@@ -176,6 +201,9 @@ class HindsightReplay(UniformReplay):
         shown = (ending > going_on) & (going_on > _NONE_SEEN)
         return shown & (reward > going_on), shown & (real > going_on)
 
+    def host_work(self) -> dict[str, Callable[[], None]]:
+        return {} if self.goals.on_device else {"relabel": self.stage}
+
     def stage(self) -> None:
         """Draw and relabel the batches of a step's updates, on the host. It waits for the device."""
         index, goal, reward, terminated = self._relabel(self.staged_index.numel())
@@ -205,10 +233,10 @@ class HindsightReplay(UniformReplay):
         usable = self.usable[:256]  # or no row would have any weight
         return [*super().trial_values(), (usable, torch.ones_like(usable))]
 
-    def bulk(self) -> list[Tensor]:
+    def saved_tensors(self) -> list[Tensor]:
         count = int(self.added)
-        infos = [] if self.infos is None else self.infos.bulk()
-        return [*super().bulk(), self.starts[:count], self.usable[:count], self.ends[:count], *infos]
+        infos = [] if self.infos is None else self.infos.saved_tensors()
+        return [*super().saved_tensors(), self.starts[:count], self.usable[:count], self.ends[:count], *infos]
 
     def clear(self) -> None:
         super().clear()
@@ -220,7 +248,7 @@ class HindsightReplay(UniformReplay):
 
 def _warn_if_different(computed: Tensor, recorded: Tensor, kept: Tensor) -> None:
     if (kept & ~torch.isclose(computed, recorded, atol=1e-4)).sum() > max(1, _TOLERATED_SHARE * int(kept.sum())):
-        warn_once(
+        log.warning(
             "compute_reward does not give the rewards that step gave, so relabelled goals are rewarded differently "
             "from real ones. Apply any change of the reward, such as a wrapper's, in compute_reward too."
         )

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.schedule import Schedule
-from noeira_cli.ranges import Count, Fraction, Probability
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Span
 from noeira_cli.replay.uniform import Batch, UniformReplay
+from noeira_cli.settings import Count, Fraction, Probability
+from noeira_cli.settings.schedule import Schedule
 
 # Priorities are whole numbers, so sums are exact and a draw never lands on an empty row.
 _UNIT, _HIGHEST = 2**16, 2**30
@@ -98,8 +98,8 @@ class PrioritisedReplay(UniformReplay):
         first = torch.cat([index[:1] >= 0, index[1:] != index[:-1]]) & (index < self.added)
         self.tree.put(torch.where(first, index, self.capacity), priority * first)
 
-    def bulk(self) -> list[Tensor]:
-        return [*super().bulk(), *self.tree.levels()]
+    def saved_tensors(self) -> list[Tensor]:
+        return [*super().saved_tensors(), *self.tree.levels()]
 
     def clear(self) -> None:
         super().clear()

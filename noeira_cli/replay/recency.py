@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from noeira_cli.ranges import Count, Rate
 from noeira_cli.replay.base import Layout
 from noeira_cli.replay.ring import Span
 from noeira_cli.replay.uniform import UniformReplay
+from noeira_cli.settings import Count, Rate
 
 
 class RecencyReplay(UniformReplay):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from noeira_cli.observations import GroupBuffers, allocate, each
-from noeira_cli.ranges import Range
 from noeira_cli.replay.base import Layout, Replay, Transitions
+from noeira_cli.spaces.batches import GroupBuffers, allocate, each
 
-Span = Annotated[int, Range(1, 1000, open_high=False)]
+Span = Annotated[int, Interval(ge=1, le=1000)]
 
 
 class Ring(Replay):
@@ -23,8 +23,6 @@ class Ring(Replay):
     rows: Tensor
     added: Tensor
     window: Tensor
-    changes_endings = False
-    """Whether a transition that terminated may be sampled as one that goes on."""
 
     def __init__(self, layout: Layout, span: int, widths: Sequence[int | tuple[int, ...]], capacity: int) -> None:
         super().__init__()
@@ -88,17 +86,13 @@ class Ring(Replay):
         # A bound given to randint would be frozen into a traced kernel.
         return torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(1, self.capacity)
 
-    def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
-        """Update the priorities of the rows at `index` from an update's metrics. Uniform sampling has none."""
-
     def end_episodes(self) -> None:
-        """Mark each environment's newest step as the end of its episode."""
         self.window[:, -1:, -2] = 1
 
     def _storage(self) -> list[Tensor]:
         return [self.rows, *self.group_rows.buffers()]
 
-    def bulk(self) -> list[Tensor]:
+    def saved_tensors(self) -> list[Tensor]:
         count = min(int(self.added), self.capacity)
         return [stored[:count] for stored in self._storage()]
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noeira_cli.ranges import Count
-from noeira_cli.replay.base import Layout, Replay
+from noeira_cli.replay.base import ExperienceStore, Layout
+from noeira_cli.settings import Count
 
 
 class Record(NamedTuple):
@@ -22,7 +22,7 @@ class Record(NamedTuple):
     valid: Tensor
 
 
-class Rollout(Replay):
+class Rollout(ExperienceStore):
     """Stores the steps of each environment, or each agent, in order: [copies, span, ...].
 
     With images, `obs` holds only the masks and frames, as bytes where they fit, and `vectors` the other columns.
@@ -47,8 +47,8 @@ class Rollout(Replay):
         memories = torch.zeros(layout.copies, layout.span // layout.segment + 1, layout.memory_size)
         self.register_buffer("memories", memories, persistent=False)
         width, dtype = layout.observation_size, torch.float32
-        if layout.inputs.images:
-            width, dtype = layout.inputs.prefix_size, layout.inputs.frame_dtype
+        if layout.observations.images:
+            width, dtype = layout.observations.prefix_size, layout.observations.frame_dtype
         self.register_buffer("vectors", torch.zeros(*size, layout.observation_size - width), persistent=False)
         if layout.offload:
             self.obs = torch.zeros(*size, width, dtype=dtype, device="meta" if memories.is_meta else "cpu")
@@ -82,10 +82,10 @@ class Rollout(Replay):
         action, *rest = records.split(self._widths, dim=-1)
         return Record(action, *(field[..., 0] for field in rest))
 
-    def bulk(self) -> list[Tensor]:
+    def saved_tensors(self) -> list[Tensor]:
         return [self.obs, self.records, self.memories, *([self.vectors] if self.vectors.numel() else [])]
 
     def clear(self) -> None:
-        for tensor in self.bulk():
+        for tensor in self.saved_tensors():
             tensor.zero_()
         self.fields(self.records).done.fill_(1)

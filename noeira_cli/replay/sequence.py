@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from noeira_cli.observations import each, leading
-from noeira_cli.ranges import Count
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Ring
+from noeira_cli.settings import Count
+from noeira_cli.spaces.batches import each, leading
 
 
 class Sequences(NamedTuple):
@@ -32,7 +32,6 @@ class SequenceReplay(Ring):
         super().__init__(layout, span, [first, span * layout.action_size, span, following, span, span], capacity)
 
     def add(self, new: Transitions) -> Tensor:
-        """Add one step of every environment. Returns the index of each row written."""
         recent = self.slide(new)
 
         def within_episode(field: Tensor) -> Tensor:
@@ -42,7 +41,6 @@ class SequenceReplay(Ring):
         return self.write([each(lambda obs: obs[:, 0], recent.obs), *fields, recent.valid], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Sequences, Tensor]:
-        """Sample a batch, and return it with the indices of its rows."""
         index = self.draw(batch_size)
         obs, *rest = self.columns(index)
         by_step = [x.unflatten(1, (self.span, -1)) if isinstance(x, Tensor) else x for x in rest]

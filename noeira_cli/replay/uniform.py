@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noeira_cli.observations import each, leading
-from noeira_cli.ranges import Count
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Ring, Span
+from noeira_cli.settings import Count
+from noeira_cli.spaces.batches import each, leading
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,6 @@ class UniformReplay(Ring):
         super().__init__(layout, n_step, widths, capacity)
 
     def add(self, new: Transitions) -> Tensor:
-        """Add one step of every environment. Returns the index of each row written."""
         if self.span == 1:  # the common case, in far fewer operations
             columns = [new.obs, new.action, new.reward[:, None], new.next_obs, ~new.terminated[:, None]]
             return self.write(columns, new.valid)
@@ -54,7 +53,6 @@ class UniformReplay(Ring):
         return self.write([*columns, steps[:, 0] * (1 - at_last_step(recent.terminated))], recent.valid[:, 0, 0])
 
     def sample(self, batch_size: int, gamma: float, step: Tensor) -> tuple[Batch, Tensor]:
-        """Sample a batch, and return it with the indices of its rows."""
         index = self.draw(batch_size)
         return self.read(index, gamma), index
 

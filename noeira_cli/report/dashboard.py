@@ -1,13 +1,17 @@
-"""The live display for terminals."""
+"""The live display for terminals, with its gauge of how busy the machine is."""
 
 import contextlib
 import itertools
 import math
+import os
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
+import psutil
+import pynvml
 from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.live import Live
 from rich.panel import Panel
@@ -17,8 +21,9 @@ from rich.table import Table
 from rich.text import Text
 
 from noeira_cli.report.curve import chart, step_axis, trend
-from noeira_cli.report.display import Display, Plan, agent_metrics, duration, number, score_text
-from noeira_cli.report.logger import Row, is_evaluation, score_of
+from noeira_cli.report.display import Banner, Display, agent_metrics, number, score_text
+from noeira_cli.runs.rows import Row, is_evaluation, score_of
+from noeira_cli.system.progress import duration
 
 _CURVES = ("mean_reward", "episode_return", "eval_return")
 _POLICY_RETURN = "/episode_return"
@@ -43,6 +48,7 @@ class Dashboard(Display):
     """The live display. Rich redraws it from its own thread, which only reads the plain values kept here."""
 
     def __init__(self, console: Console) -> None:
+        super().__init__()
         self.console = console
         self._live = Live(self, console=console, refresh_per_second=2, vertical_overflow="crop")
         self._spinner = Spinner("dots")
@@ -59,23 +65,17 @@ class Dashboard(Display):
         self._side_job: str | None = None
         self._steps = 0
 
-    def __exit__(self, *_: object) -> None:
+    def end(self) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone
             self._live.stop()
 
-    def note(self, text: str) -> None:
-        self._print(Text(text))
-
-    def warn(self, text: str) -> None:
-        self._print(Text.assemble(("warning: ", _ORANGE), text))
-
-    def _print(self, text: Text) -> None:
+    def show(self, text: str, is_warning: bool = False) -> None:
         with contextlib.suppress(OSError):
-            self.console.print(text, soft_wrap=True)
+            self.console.print(Text.assemble(("warning: " * is_warning, _ORANGE), text), soft_wrap=True)
 
-    def begin(self, plan: Plan) -> None:
-        self.plan, self._steps = plan, plan.first_step
-        for row in plan.earlier_rows:
+    def begin(self, banner: Banner) -> None:
+        self.banner, self._steps = banner, banner.first_step
+        for row in banner.earlier_rows:
             self.log(row, {})
         self._began = time.monotonic() - self._latest.get("time", 0)
         self._live.start(refresh=True)
@@ -121,26 +121,26 @@ class Dashboard(Display):
                 self._histories.setdefault(name, []).append(value)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        plan, width = self.plan, options.max_width - 4
+        banner, width = self.banner, options.max_width - 4
         facts = [_line("").append(f"{label} ", "dim").append(text) for label, text in self._facts() if text]
         spare = console.height - _FIXED_LINES - len(facts)
         metrics = self._metric_lines(width, max(1, spare - _LEAST_CHART))
         returns = self._returns(width, max(2, spare - len(metrics)))
         body = Group(self._progress(), self._speed(), *returns, *metrics, *facts)
         # The title and the folder are in the terminal's own colour, which suits any background.
-        title, folder = Text(f"noeira · {plan.title}", "bold default not dim"), Text(plan.folder, "default not dim")
+        title, folder = Text(f"noeira · {banner.title}", "bold default not dim"), Text(banner.folder, "default not dim")
         yield Panel(body, title=title, subtitle=folder, border_style="dim")
 
     def _facts(self) -> list[tuple[str, str | None]]:
         """The lines under the metrics. What never changes in a run shares one."""
-        plan, total = self.plan, sum(self._phases.values()) or 1
-        places = set(plan.devices.values())
-        where = plan.placement if len({place.rpartition(" ")[2] for place in places}) > 1 else max(places, key=len)
+        banner, total = self.banner, sum(self._phases.values()) or 1
+        places = set(banner.devices.values())
+        where = banner.placement if len({place.rpartition(" ")[2] for place in places}) > 1 else max(places, key=len)
         return [
             ("success", self._success()),
             ("time   ", "  ".join(f"{name} {seconds / total:.0%}" for name, seconds in self._phases.items())),
-            *((f"{label:<7}", gauge()) for label, gauge in plan.gauges.items()),
-            ("setup  ", " · ".join([where, self._kernels, plan.ratio])),
+            *((f"{label:<7}", gauge()) for label, gauge in banner.gauges.items()),
+            ("setup  ", " · ".join([where, self._kernels, banner.ratio])),
         ]
 
     def _success(self) -> str | None:
@@ -152,7 +152,7 @@ class Dashboard(Display):
         """Lay out each metric's value and trend in columns, on at most `most` lines."""
         histories = dict(self._histories)
         if not histories:
-            return [_line(f"the first update comes at step {self.plan.first_update:,}")]
+            return [_line(f"the first update comes at step {self.banner.first_update:,}")]
         names = [name.removeprefix("task/") for name in histories]
         latest = [number(values[-1]) for values in histories.values()]
         value_width = max(map(len, latest))
@@ -170,7 +170,7 @@ class Dashboard(Display):
         return [_line("  ").join(cells[line::lines]) for line in range(lines)]
 
     def _progress(self) -> Table:
-        total = self.plan.total_steps
+        total = self.banner.total_steps
         row = Table.grid(padding=(0, 1), expand=True)
         row.add_column(ratio=1)
         row.add_column(no_wrap=True)
@@ -188,7 +188,7 @@ class Dashboard(Display):
         text = f"{duration(now - self._began)} elapsed"
         if rates := self._rates:
             if rates[1]:
-                text += f"  {duration(max(self.plan.total_steps - self._steps, 0) / rates[0])} left"
+                text += f"  {duration(max(self.banner.total_steps - self._steps, 0) / rates[0])} left"
             text += f"  {rates[0]:,.0f} steps/s  {rates[1]:,.0f} updates/s"
         return _line(text)
 
@@ -216,3 +216,36 @@ class Dashboard(Display):
 
 def _line(text: str, style: str = "") -> Text:
     return Text(text, style, no_wrap=True, overflow="ellipsis")
+
+
+class SystemGauge:
+    """Reports this process's CPU and memory use, and its GPU's through NVML, which makes no CUDA call."""
+
+    def __init__(self, gpu_uuid: str | None = None) -> None:
+        self._then, self._text = (time.monotonic(), time.process_time()), ""
+        self._gpu: Any = None
+        if gpu_uuid is not None:
+            with contextlib.suppress(pynvml.NVMLError):  # no driver, or one that lacks the call
+                pynvml.nvmlInit()
+                self._gpu = pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid)
+
+    def __call__(self) -> str:
+        now = time.monotonic(), time.process_time()
+        if now[0] - self._then[0] >= 1 or not self._text:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            busy = (now[1] - self._then[1]) / max(now[0] - self._then[0], 1e-3) / cores
+            self._then = now
+            ram = f"RAM {psutil.Process().memory_info().rss / 1e9:.1f}/{psutil.virtual_memory().total / 1e9:.0f} GB"
+            self._text = f"{self._gpu_use()}  CPU {min(busy, 1):.0%} of {cores} cores  {ram}".strip()
+        return self._text
+
+    def _gpu_use(self) -> str:
+        if self._gpu is None:
+            return ""
+        parts = ["GPU"]
+        with contextlib.suppress(pynvml.NVMLError):
+            parts.append(f"{pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu}%")
+        with contextlib.suppress(pynvml.NVMLError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self._gpu)
+            parts.append(f"{memory.used / 1e9:.1f}/{memory.total / 1e9:.0f} GB")
+        return " ".join(parts)

@@ -1,42 +1,13 @@
 """The logger interface, through which a run's metrics reach files and trackers."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from noeira_cli.errors import first_line
-
-if TYPE_CHECKING:
-    from noeira_cli.report.identity import Identity
-
-Row = dict[str, float]
-"""One row of metrics by name, always with `step` and `time`."""
-
-Score = tuple[float | None, int]
-"""An evaluation's mean return, or None if it has none, and the count of its episodes that diverged."""
-
-
-def measurements(row: Row) -> Row:
-    """Return a row's finite values, without `step` and `time`."""
-    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-    return {name: value for name, value in numbers.items() if name not in ("step", "time") and math.isfinite(value)}
-
-
-def is_evaluation(row: Row) -> bool:
-    """Whether a row has an evaluation, even one with no score."""
-    return "eval_return" in row or "eval_diverged" in row
-
-
-def score_of(record: Mapping[str, Any]) -> Score:
-    """Read the evaluation in a row or a summary."""
-    return record.get("eval_return"), int(record.get("eval_diverged", 0))
-
-
-def last_score(rows: Sequence[Row]) -> Score:
-    """Read the last evaluation among the rows."""
-    return score_of(next((row for row in reversed(rows) if is_evaluation(row)), {}))
+from noeira_cli.errors import first_line, log
+from noeira_cli.runs.identity import Identity
+from noeira_cli.runs.rows import Row, Score
 
 
 @dataclass(frozen=True)
@@ -44,12 +15,10 @@ class RunInfo:
     """The details that `Logger.start` receives, before step 0 or before the first step of a resume."""
 
     folder: Path
-    identity: "Identity"
+    identity: Identity
     config: dict[str, Any]
     """Flat, with dotted keys."""
     step: int
-    warn: Callable[[str], None]
-    note: Callable[[str], None]
     score: Callable[[], Score] = lambda: (None, 0)
     """Returns the run's latest evaluation."""
 
@@ -84,7 +53,6 @@ class Loggers(Logger):
         self.members = list(members)
 
     def start(self, run: RunInfo) -> None:
-        self._warn = run.warn
         self._each("start", run)
 
     def log(self, row: Row) -> None:
@@ -109,4 +77,4 @@ class Loggers(Logger):
                     getattr(member, method)(*arguments)
             except Exception as error:
                 self.members = [other for other in self.members if other is not member]
-                self._warn(f"{type(member).__name__} failed and is switched off. {first_line(error)}")
+                log.warning(f"{type(member).__name__} failed and is switched off. {first_line(error)}")

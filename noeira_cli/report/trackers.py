@@ -1,28 +1,60 @@
 """TensorBoard, Weights & Biases and MLflow, each through its own library and on a thread of its own."""
 
+import contextlib
+import hashlib
 import importlib
 import importlib.util
 import itertools
 import json
+import math
 import os
 import re
 import shutil
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from requests.utils import get_netrc_auth
 
-from noeira_cli.errors import UsageError, first_line
-from noeira_cli.report import names
-from noeira_cli.report.logger import Logger, Row, RunInfo, measurements
-from noeira_cli.yaml_files import unflatten
+from noeira_cli.errors import UsageError, first_line, log
+from noeira_cli.report.logger import Logger, RunInfo
+from noeira_cli.report.retry import Deadline, OutOfTime, Unavailable, retry
+from noeira_cli.runs.rows import Row, measurements
+from noeira_cli.system.yaml_files import unflatten
+
+_DIGEST = 6
+MLFLOW_KEY, MLFLOW_NAME, MLFLOW_PARAMETER, MLFLOW_TAG = 250, 250, 6_000, 8_000
+WANDB_TAG, WANDB_NAME = 64, 128
+"""The most characters in each."""
+
+
+def fitted(name: str, limit: int, cleaned: str | None = None) -> str:
+    """Return the name if it is within `limit` and equals its `cleaned` form. Otherwise, that form with a digest."""
+    cleaned = name if cleaned is None else cleaned
+    if cleaned == name and 0 < len(name) <= limit:
+        return name
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:_DIGEST]
+    return f"{cleaned[: limit - _DIGEST - 1]}-{digest}"
+
+
+def mlflow_key(name: str) -> str:
+    """MLflow's metrics, parameters and tags take few kinds of character, and must read as a plain relative path."""
+    parts = re.sub(r"[^\w.\- :/]", "_", name).split("/")
+    cleaned = "/".join("_" if part in ("", ".", "..") else part for part in parts)
+    return fitted(name, MLFLOW_KEY, re.sub(r"^\.\.", "_", cleaned))
+
+
+def wandb_project(name: str) -> str:
+    """W&B puts a project's name in its addresses."""
+    return fitted(name, WANDB_NAME, re.sub(r"[/\\#?%:]", "_", name))
+
 
 QUEUE_ROWS, BATCH_ROWS = 10_000, 40
-RETRY_SECONDS, CLOSE_SECONDS = 30.0, 30.0
+CLOSE_SECONDS = 30.0
 
 
 class Tracker(Logger):
@@ -37,8 +69,7 @@ class Tracker(Logger):
             raise UsageError(f"logger={name} needs the `{name}` extra. Run: pip install {name}")
         self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)
         self._videos: deque[tuple[Path, int]] = deque()
-        self._renamed: set[str] = set()
-        self._closing = threading.Event()
+        self._deadline, self._warned, self._given_up = Deadline(), False, False
         self._thread = threading.Thread(target=self._work, name=f"noeira-{self.package}", daemon=True)
 
     def open(self) -> None:
@@ -57,14 +88,13 @@ class Tracker(Logger):
         raise NotImplementedError
 
     def _as(self, name: str, fitted: str) -> str:
-        """Return the name that fits the service, and say so the first time if it differs."""
-        if fitted != name and name not in self._renamed:
-            self._renamed.add(name)
-            self.run.note(f"{self.package} cannot take the name {name!r}, so there it is {fitted!r}")
+        """Return the name that fits the service, and say so if it differs."""
+        if fitted != name:
+            log.info(f"{self.package} cannot take the name {name!r}, so there it is {fitted!r}")
         return fitted
 
     def _within(self, name: str, limit: int) -> str:
-        return self._as(name, names.fitted(name, limit))
+        return self._as(name, fitted(name, limit))
 
     def start(self, run: RunInfo) -> None:
         self.run = run
@@ -79,43 +109,43 @@ class Tracker(Logger):
 
     def close(self, status: str, outcome: str) -> None:
         self._status = status
-        self._closing.set()
+        self._deadline.set(CLOSE_SECONDS)
         self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
-            self.run.warn(f"{self.package} did not finish in {CLOSE_SECONDS:.0f} s. Every row is in metrics.jsonl.")
+            log.warning(f"{self.package} did not finish in {CLOSE_SECONDS:.0f} s. Every row is in metrics.jsonl.")
 
     def _work(self) -> None:
-        opened = warned = False
-        rows: list[Row] = []
+        if not self._send(self.open):
+            return
+        closing = False
+        while not closing:
+            closing = self._deadline.announced.wait(1)
+            while self._queue and not self._given_up:
+                self._send(self.write, [self._queue.popleft() for _ in range(min(len(self._queue), BATCH_ROWS))])
+            while self._videos and not self._given_up:
+                self._send(self.write_video, *self._videos.popleft(), tries=1)
+        self._send(self.finish, self._status)  # even after a failure: a run that is left open may be shown as finished
 
-        def warn_once(error: Exception) -> None:
-            nonlocal warned
-            if not warned:
-                self.run.warn(f"{self.package} failed, and training goes on. {first_line(error)[:300]}")
-            warned = True
+    def _send(self, method: Callable[..., None], *arguments: Any, tries: float = math.inf) -> bool:
+        """Returns whether the call worked. Once the logger is closing, the next failure is the last."""
 
-        while True:
-            closing, pause = self._closing.is_set(), 1.0
+        def request() -> None:
             try:
-                if not opened:
-                    self.open()
-                    opened = True
-                while rows := rows or [self._queue.popleft() for _ in range(min(len(self._queue), BATCH_ROWS))]:
-                    self.write(rows)
-                    rows = []
-                while self._videos:
-                    self.write_video(*self._videos.popleft())
+                method(*arguments)
             except Exception as error:
-                warn_once(error)
-                pause = RETRY_SECONDS
-            if closing:
-                break
-            self._closing.wait(pause)
-        try:
-            if opened:  # even after a failure: a run that is left open may be shown as finished
-                self.finish(self._status)
-        except Exception as error:
-            warn_once(error)
+                raise Unavailable(first_line(error)[:300], counts=True) from None
+
+        with contextlib.suppress(Unavailable, OutOfTime):
+            retry(request, self._deadline, self._on_failure, tries)
+            return True
+        return False
+
+    def _on_failure(self, error: Unavailable, failures: int) -> None:
+        if not self._warned:
+            log.warning(f"{self.package} failed, and training goes on. {error}")
+        self._warned, self._given_up = True, self._deadline.announced.is_set()
+        if self._given_up:
+            raise error
 
 
 class TensorBoard(Tracker):
@@ -141,7 +171,7 @@ class TensorBoard(Tracker):
         import imageio.v2 as imageio
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        from noeira_cli.report.player import Encoder
+        from noeira_cli.system.encoder import Encoder
 
         with tempfile.TemporaryDirectory() as scratch:
             plain = shutil.copyfile(path, Path(scratch, "video.mp4"))  # ffmpeg would interpret special characters
@@ -182,16 +212,16 @@ class WeightsAndBiases(Tracker):
         # Without a login it would prompt, from this thread and under the dashboard.
         if self._mode == "online" and not self._logged_in():
             self._mode = "offline"
-            run.warn(
+            log.warning(
                 "wandb is not logged in, so it logs offline. Run wandb login, then wandb sync on the run's wandb/."
             )
         self._run = wandb.init(
-            project=self._as(self._project, names.wandb_project(self._project)),
+            project=self._as(self._project, wandb_project(self._project)),
             entity=self._entity,
-            group=self._group and self._within(self._group, names.WANDB_NAME),
+            group=self._group and self._within(self._group, WANDB_NAME),
             id=run.identity.id,
-            name=self._within(run.identity.name, names.WANDB_NAME),
-            tags=[self._within(tag, names.WANDB_TAG) for tag in run.config.get("tags") or () if tag] or None,
+            name=self._within(run.identity.name, WANDB_NAME),
+            tags=[self._within(tag, WANDB_TAG) for tag in run.config.get("tags") or () if tag] or None,
             notes=run.config.get("note"),
             dir=run.folder.absolute(),
             config=unflatten(run.config),
@@ -202,7 +232,7 @@ class WeightsAndBiases(Tracker):
             settings=wandb.Settings(console="off", silent=True),
         )
         if self._mode == "online":
-            run.note(f"wandb: {self._run.url}")
+            log.info(f"wandb: {self._run.url}")
 
     def _logged_in(self) -> bool:
         wandb = self.library
@@ -248,8 +278,8 @@ class MLflow(Tracker):
 
     def open(self) -> None:
         client = self._client = self.library.MlflowClient(self._uri)
-        identity, title = self.run.identity, self._within(self._experiment, names.MLFLOW_NAME)
-        found, name = client.get_experiment_by_name(title), self._within(identity.name, names.MLFLOW_NAME)
+        identity, title = self.run.identity, self._within(self._experiment, MLFLOW_NAME)
+        found, name = client.get_experiment_by_name(title), self._within(identity.name, MLFLOW_NAME)
         experiment = found.experiment_id if found else client.create_experiment(title)
         earlier = client.search_runs([experiment], f"tags.noeira_run_id = '{identity.id}'")
         tags = {"noeira_run_id": identity.id}
@@ -258,15 +288,15 @@ class MLflow(Tracker):
         client.update_run(self._id, "RUNNING")
         self._logged = max((metric.step for metric in client.get_metric_history(self._id, "updates")), default=-1)
         # A parameter can be set only once, so what a resume changes becomes a tag.
-        config = {self._key(key): str(value)[: names.MLFLOW_PARAMETER] for key, value in self.run.config.items()}
+        config = {self._key(key): str(value)[:MLFLOW_PARAMETER] for key, value in self.run.config.items()}
         stored, entities = run.data.params, self.library.entities
         params = [entities.Param(key, value) for key, value in config.items() if key not in stored]
         changed = [entities.RunTag(key, value) for key, value in config.items() if stored.get(key, value) != value]
         labels = {"mlflow.runName": name, "mlflow.note.content": self.run.config.get("note")}
         for tag in self.run.config.get("tags") or ():
             key = "tag." + re.sub(r"[^\w-]", "_", tag)[:200]
-            labels[names.fitted(tag, names.MLFLOW_KEY, key) if key in labels else key] = tag
-        changed += [entities.RunTag(key, value[: names.MLFLOW_TAG]) for key, value in labels.items() if value]
+            labels[fitted(tag, MLFLOW_KEY, key) if key in labels else key] = tag
+        changed += [entities.RunTag(key, value[:MLFLOW_TAG]) for key, value in labels.items() if value]
         client.log_batch(self._id, params=params, tags=changed)
 
     def write_video(self, path: Path, step: int) -> None:
@@ -287,4 +317,4 @@ class MLflow(Tracker):
         self._client.set_terminated(self._id, {"done": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
 
     def _key(self, name: str) -> str:
-        return self._as(name, names.mlflow_key(name))
+        return self._as(name, mlflow_key(name))

@@ -4,19 +4,19 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from noeira_cli.distributed.snapshots import PIECE_BYTES, on_cpu
 from noeira_cli.errors import UsageError, first_line
-from noeira_cli.files import atomic
-from noeira_cli.nesting import refuse_oversized
+from noeira_cli.runs import upgrade
+from noeira_cli.system.files import atomic
+from noeira_cli.system.yaml_files import refuse_oversized
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEYS = {"config", "spaces", "progress", "state", "replay"}
 CHECKSUM_BYTES = 4
 
@@ -53,10 +53,10 @@ def read(path: Path) -> Checkpoint:
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, and this noeira reads up to {FORMAT_VERSION}. Upgrade noeira.")
-    if version != FORMAT_VERSION or not checkpoint.keys() >= _KEYS or not isinstance(checkpoint["config"], dict):
+    if not isinstance(version, int) or not checkpoint.keys() >= _KEYS or not isinstance(checkpoint["config"], dict):
         raise DamagedError(f"{path} is not a noeira checkpoint.")
     refuse_oversized([checkpoint[key] for key in ("config", "spaces", "progress")], str(path))
-    return checkpoint
+    return upgrade.checkpoint(checkpoint)
 
 
 def replay_name(steps: int) -> str:
@@ -89,3 +89,22 @@ def replay_path(path: Path, checkpoint: Checkpoint) -> Path | None:
             return replay if file.read() == checksum.to_bytes(CHECKSUM_BYTES, "little") else None
     except OSError:
         return None
+
+
+PIECE_BYTES = 8 << 20
+
+
+class ReplayBytes(NamedTuple):
+    """Every rank's replay tensors, as they go to the replay file."""
+
+    shapes: list[list[int]]
+    size: int
+    pieces: Iterator[Tensor]
+    """Yields the `size` bytes in pieces, on the CPU."""
+
+
+def on_cpu(value: Any) -> Any:
+    """Move the tensors in nested dicts to the CPU, so that they load on a machine with no GPU."""
+    if isinstance(value, dict):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value

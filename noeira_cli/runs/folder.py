@@ -13,8 +13,9 @@ from typing import Any
 
 import filelock
 
-from noeira_cli import yaml_files
-from noeira_cli.errors import UsageError, suggest, warn
+from noeira_cli.errors import UsageError, log, suggest
+from noeira_cli.runs import upgrade
+from noeira_cli.system import yaml_files
 
 OUTPUTS = Path("outputs")
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
@@ -84,7 +85,7 @@ def find_runs(path: Path) -> list[Path]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     """Read config.yaml, with nothing interpolated."""
-    return yaml_files.read_literal(folder / CONFIG)
+    return upgrade.config(yaml_files.read_literal(folder / CONFIG))
 
 
 def without_location(config: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +146,7 @@ def locked(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise unwritable(path, error) from None
-        warn(f"The file system of {path} has no locks, so nothing keeps a second process out of that folder.")
+        log.warning(f"The file system of {path} has no locks, so nothing keeps a second process out of that folder.")
     try:
         yield
     finally:

@@ -6,16 +6,19 @@ import hashlib
 import json
 import os
 import shlex
+import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from noeira_cli.files import atomic, write_text
-from noeira_cli.paths import CONF, is_users
-from noeira_cli.runs.git_state import describe_git
-from noeira_cli.secrets_filter import without_secrets
+from noeira_cli.errors import log
+from noeira_cli.runs import upgrade
+from noeira_cli.system.files import atomic, write_text
+from noeira_cli.system.paths import CONF, is_users
+from noeira_cli.system.secrets_filter import without_secrets
+from noeira_cli.system.yaml_files import typed
 
 FILE, SOURCE = "provenance.json", "source"
 _INVOCATION = "NOEIRA_INVOCATION"
@@ -25,7 +28,7 @@ _as_imported: dict[Path, tuple[object, bytes]] = {}
 """For each module that a run in this process has used: its spec, and what its file held then."""
 
 
-class Sources(NamedTuple):
+class UserCode(NamedTuple):
     """What decides a run's result, beyond its settings."""
 
     code: Mapping[str, set[Path]]
@@ -51,7 +54,7 @@ def _command(words: Sequence[str]) -> str:
     return shlex.join(without_secrets("\0".join(words), assignments=True).split("\0"))
 
 
-def describe(sources: Sources, warn: Callable[[str], None]) -> tuple[dict[str, Any], dict[str, bytes]]:
+def describe(sources: UserCode) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Return the record of a start, and the content of each file by its name under source/.
 
     The user's YAML files, or the program that called `train`, are kept too.
@@ -63,7 +66,7 @@ def describe(sources: Sources, warn: Callable[[str], None]) -> tuple[dict[str, A
     files = [file for file in dict.fromkeys([*code, *(Path(name).resolve() for name in others)]) if file.is_file()]
     root = Path(os.path.commonpath([str(file.parent) for file in files] or ["/"]))
     names = {file: file.relative_to(root).as_posix() for file in files}
-    contents = {name: _as_it_runs(file, warn) for file, name in names.items()}
+    contents = {name: _as_it_runs(file) for file, name in names.items()}
     record = {
         "command": invocation["command"] if invocation else _command(["python", *sys.argv]),
         **describe_git(names),
@@ -75,7 +78,7 @@ def describe(sources: Sources, warn: Callable[[str], None]) -> tuple[dict[str, A
     return record, contents
 
 
-def _as_it_runs(file: Path, warn: Callable[[str], None]) -> bytes:
+def _as_it_runs(file: Path) -> bytes:
     """A file's content. Python imports a module once, so an edit between two runs in one process does not count."""
     content, modules = file.read_bytes(), list(sys.modules.values())
     own = [one for one in modules if isinstance(one, ModuleType) and _is_from(one, file)]
@@ -85,7 +88,7 @@ def _as_it_runs(file: Path, warn: Callable[[str], None]) -> bytes:
     if file not in _as_imported or _as_imported[file][0] is not spec:
         _as_imported[file] = spec, content
     if _as_imported[file][1] != content:
-        warn(f"{file} was edited after it was imported, so this run uses the earlier code. Restart Python.")
+        log.warning(f"{file} was edited after it was imported, so this run uses the earlier code. Restart Python.")
     return _as_imported[file][1]
 
 
@@ -141,6 +144,98 @@ def changes(start: Mapping[str, Any], earlier: Mapping[str, Any]) -> list[str]:
     now, then = code_of(start), code_of(last)
     changed = [name for name, digest in now.items() if digest not in then.values()]
     changed += [name for name, digest in then.items() if digest not in now.values() and name not in changed]
-    arguments = start["python_arguments"], last["python_arguments"]
-    changed += [name for name in arguments[0] | arguments[1] if arguments[0].get(name) != arguments[1].get(name)]
-    return changed
+    now, then = start["python_arguments"], last["python_arguments"]
+    comparable = (name for name in now | then if upgrade.is_comparable(name, then.get(name)))
+    return changed + [name for name in comparable if now.get(name) != then.get(name)]
+
+
+class _Repository(NamedTuple):
+    top: Path
+    commit: str
+
+
+def describe_git(names: Mapping[Path, str]) -> dict[str, Any]:
+    """The git entries of the provenance, for the files that `names` maps to their names in the record.
+
+    `git_commit` and `git_dirty` are of the current folder's repository if it holds one of the files, or if none does.
+    Otherwise they are of the one that holds the most. Any further repositories are in `git_others`.
+    """
+    here = Path.cwd()
+    around = {folder: _repository(folder) for folder in {here, *(file.parent for file in names)}}
+    held: dict[_Repository, list[Path]] = {}
+    for file in names:
+        if repository := around[file.parent]:
+            held.setdefault(repository, []).append(file)
+    if not held and (current := around[here]):
+        held[current] = []
+    if not held:
+        return {"git_commit": None, "git_dirty": None}
+    # The commit breaks a tie, so that the choice does not depend on where the repositories are checked out.
+    main, *others = sorted(held, key=lambda one: (one != around[here], -len(held[one]), one.commit))
+    record: dict[str, Any] = {"git_commit": main.commit, "git_dirty": _is_dirty(main, held[main])}
+    if others:
+        record["git_others"] = [
+            {"commit": one.commit, "dirty": _is_dirty(one, held[one]), "files": [names[file] for file in held[one]]}
+            for one in others
+        ]
+    return record
+
+
+def _repository(folder: Path) -> _Repository | None:
+    """None outside a repository, and in one that has no commit."""
+    top, _, commit = (_git(folder, "rev-parse", "--show-toplevel", "HEAD") or "").rpartition("\n")
+    return _Repository(Path(top), commit) if top else None
+
+
+def _is_dirty(repository: _Repository, used: list[Path]) -> bool | None:
+    """None if git cannot tell. Untracked and ignored files count only if the run uses them: its own folder is one."""
+    changes = [_git(repository.top, "status", "--porcelain", "--untracked-files=no")]
+    if used:
+        changes.append(_git(repository.top, "status", "--porcelain", "--untracked-files=all", "--ignored", "--", *used))
+    return None if None in changes else any(changes)
+
+
+def _git(folder: Path, *arguments: str | Path) -> str | None:
+    """The command's output, or None if it fails."""
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
+    try:
+        result = subprocess.run([*map(str, command)], capture_output=True, errors="surrogateescape", timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if result.returncode else result.stdout.strip()
+
+
+_INCIDENTAL = (
+    *("seed", "run_dir", "resume", "trust", "tuned", "name", "tags", "note", "env.workers", "env.info_keys"),
+    *(f"trainer.{key}" for key in ("log_every", "checkpoint_every", "keep_every", "video_every", "best_by")),
+    "trainer.eval_workers",
+)
+
+
+def distinguishing(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> dict[str, str]:
+    """All that can make two runs differ, other than their seed: settings, code, Python arguments and first weights."""
+    found = {k: typed(v) for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("logger.")}
+    if config.get("init_from") is None:
+        found.pop("init_from", None)
+    if not provenance:
+        return found
+    starts = [provenance, *provenance.get("resumes", ())]
+    for part in provenance["code"]:
+        if code := {start["files"][name] for start in starts for name in start["code"][part]}:
+            found[f"code.{part}"] = _short(code)
+    for start in reversed(starts):
+        for key, before in start.get("changed", {}).items():
+            found[key] = f"{before} until step {start['step']:,}, then {found.get(key)}"
+    if "preload" in provenance:
+        found["replay.preload"] = f"#{provenance['preload'][:8]}"
+    found["noeira"] = _short({str(start.get("noeira_source")) for start in starts})
+    for name in dict.fromkeys(name for start in starts for name in start["python_arguments"]):
+        values = (start["python_arguments"].get(name, "none") for start in starts)
+        found[f"python.{name}"] = " then ".join(dict.fromkeys(values))
+    if "init_from" in provenance:
+        found["init_from"] = provenance["init_from"]["recipe"]
+    return found
+
+
+def _short(digests: set[str]) -> str:
+    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()[:8]

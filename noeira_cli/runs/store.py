@@ -1,17 +1,15 @@
 """A run's checkpoints: which are kept, and which one to open."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from noeira_cli.distributed.snapshots import ReplayBytes
-from noeira_cli.errors import UsageError, suggest
-from noeira_cli.files import copy_file
+from noeira_cli.errors import UsageError, log, suggest
 from noeira_cli.runs import checkpoint as fmt
-from noeira_cli.runs.checkpoint import Checkpoint, DamagedError
+from noeira_cli.runs.checkpoint import Checkpoint, DamagedError, ReplayBytes
 from noeira_cli.runs.folder import BEST, CHECKPOINTS, LAST, PREVIOUS, run_of
-from noeira_cli.training.best import merit
+from noeira_cli.runs.rows import merit
+from noeira_cli.system.files import copy_file
 
 
 @dataclass
@@ -29,10 +27,10 @@ class Opened:
         """The run's step count when it was saved."""
         return self.checkpoint["progress"]["steps"]
 
-    def report_fallback(self, warn: Callable[[str], None]) -> None:
+    def report_fallback(self) -> None:
         """Say why this file was opened, if it is not the newest."""
         for note in self.notes:
-            warn(f"{note} Falling back to {self.path}, from step {self.steps:,}.")
+            log.warning(f"{note} Falling back to {self.path}, from step {self.steps:,}.")
 
 
 def candidates(path: Path) -> list[Path]:
@@ -126,20 +124,11 @@ class Store:
             return None, 0, None, None
         if _frozen_tags(best["config"]) != _frozen_tags(config):
             return None, 0, None, None
-        progress = best["progress"]
-        score, success, best_by = (
-            progress["best_return"],
-            progress.get("best_success_rate"),
-            config["trainer"]["best_by"],
-        )
+        progress, best_by = best["progress"], config["trainer"]["best_by"]
+        score, success = progress["best_return"], progress["best_success_rate"]
         known = {"eval_return": score} | ({} if success is None else {"eval_success_rate": success})
-        same_rule = best["config"]["trainer"].get("best_by") == best_by and "best_merit" in progress
-        return (
-            score,
-            progress.get("best_diverged", 0),
-            success,
-            progress["best_merit"] if same_rule else merit(best_by, known),
-        )
+        same_rule = best["config"]["trainer"]["best_by"] == best_by
+        return score, progress["best_diverged"], success, progress["best_merit"] if same_rule else merit(best_by, known)
 
 
 def _frozen_tags(config: dict[str, Any]) -> set[str]:

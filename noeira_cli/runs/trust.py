@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.errors import UsageError
-from noeira_cli.paths import CONF
+from noeira_cli.system.paths import CONF
 
 READY_MADE = "<given in Python>"
 """The placeholder in a stored config for an object that was passed to `train`."""
@@ -24,7 +24,7 @@ _KNOWN_TEXT = {
     r"name|tags|note|trainer\.best_by": _ANY,
     r"device": r"auto|cpu|cuda(:\d+)?",
     r"trainer\.(checkpoint_every|compile|compile_mode|cuda_graph|eval_workers|kernels|overlap|precision)": _WORD,
-    r"env\.physics|network\.(activation|channels|convolutions|features)|replay\.strategy": _WORD,
+    r"env\.physics|network\.(activation|channels|cnn_for_images|convolutions|features)|replay\.strategy": _WORD,
     r"agent\.(actor_q|optimizer|batch_size|bptt_horizon|minibatch_size)": _WORD,
     r"(agent|replay)\.\w+": "auto|cosine",  # in place of a number, and in a schedule
     r"env\.id": r"[\w./-]+",  # Gymnasium imports the module that precedes a colon

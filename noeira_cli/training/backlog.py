@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from noeira_cli.errors import RunError
-from noeira_cli.report.display import Countdown
-from noeira_cli.report.logger import Row
-from noeira_cli.training.evaluation_workers import EvaluationWorkers, Unavailable
-from noeira_cli.training.gpu_evaluation import on_host
-from noeira_cli.training.interfaces import HeldRow, Progress, State, snapshot_of
+from noeira_cli.errors import RunError, log
+from noeira_cli.evaluation.gpu import moved_to_cpu
+from noeira_cli.evaluation.workers import EvaluationWorkers, Unavailable
+from noeira_cli.runs.rows import Row
+from noeira_cli.system.progress import Countdown
+from noeira_cli.system.signals import Interrupted
+from noeira_cli.training.checkpointer import HeldRow, Progress, State, snapshot_of
 from noeira_cli.training.scores import EVALUATION_GRACE_SECONDS, Scores
-from noeira_cli.training.signals import Interrupted
 
 QUEUED = 4
 """How many evaluations may queue for a worker. Each holds a copy of the state, so beyond this training waits."""
@@ -96,7 +96,7 @@ class Backlog:
             return
         policy, episodes = self.scores.policy, self.engine.settings.eval_episodes
         try:
-            with self.scores.timed(), on_host(policy):
+            with self.scores.timed(), moved_to_cpu(policy):
                 entry.future = self.workers.submit(policy, _of_task(state), episodes, self.engine.seed)
         except Unavailable as cause:
             self.release(leaving=0)
@@ -136,7 +136,7 @@ class Backlog:
 
     def _do_without_workers(self, cause: Unavailable) -> None:
         if self.workers is not None:
-            self.scores.display.warn(f"Training waits for each evaluation from now on, because {cause}")
+            log.warning(f"Training waits for each evaluation from now on, because {cause}")
             self.workers.close()
         self.workers = None
         for entry in self._entries:

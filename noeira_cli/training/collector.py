@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import is_built_in
-from noeira_cli.hardware.transfers import Download, Upload
-from noeira_cli.observations import assign, each, register, with_mask
+from noeira_cli.spaces.batches import assign, each, register, with_mask
+from noeira_cli.system.transfers import Download, Upload
 from noeira_cli.training.learners.base import Learner, Outcome
 
 _RESULTS = ("next_obs", "final_obs", "reward", "terminated", "done", "valid")
@@ -96,7 +96,7 @@ class Collector(nn.Module):
 
         A user's task is left eager: it may keep state in Python that changes too seldom for a check to see.
         """
-        return is_built_in(self.env.task) and bool(self.env.task.simulator_tensors())
+        return is_built_in(self.env.task) and bool(self.env.outside_tensors())
 
     def agent_state(self) -> dict[str, Tensor]:
         """The entries of the state dict that belong to agents, which data-parallel ranks keep identical."""

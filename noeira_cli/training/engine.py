@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 
-from noeira_cli.graph_breaks import Call, handling_breaks
+from noeira_cli.errors import log
 from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
-from noeira_cli.randomness import derive_seed, stream
-from noeira_cli.report.display import Display, Silent
-from noeira_cli.training.choices import Choices
+from noeira_cli.report.display import Display
+from noeira_cli.settings import Settings, Switch
+from noeira_cli.system.graph_breaks import Call, handling_breaks
+from noeira_cli.system.randomness import derive_seed, stream
 from noeira_cli.training.collector import Collector
-from noeira_cli.training.fallbacks import Fallback
 from noeira_cli.training.learners.base import CPU_COMPILES_SOONER, LIGHT, WHOLE_STEP, Work
 from noeira_cli.training.phases import PhaseTimer
-from noeira_cli.training.preparation import Prepared, Preparer
-from noeira_cli.training.settings import Settings, Switch
+from noeira_cli.training.preparation import Choices, Fallback, Prepared, Preparer
 from noeira_cli.training.state_watch import Source, StateWatch, refusing_changes
 from noeira_cli.training.torch_optimisers import TorchOptimisers
 
@@ -61,7 +60,6 @@ class Engine:
         """The modules that hold the kernels' tensors, where that is not the collector."""
         self._watch: StateWatch | None = None
         self._unread: set[str] = set()
-        self._display: Display = Silent()
         self._optimisers = TorchOptimisers(self.learner.agents())
         if settings.processes > 1:
             self._optimisers.share_gradients()
@@ -74,7 +72,7 @@ class Engine:
 
     def placement(self) -> dict[str, str]:
         """Where the physics, the replay and the learner run."""
-        env, backend = self.collector.env, self.collector.env.task.physics_backend
+        env, backend = self.collector.env, self.collector.env.simulator.backend
         physics = backend.name if backend else "torch" if env.traceable else "host"
         return {"physics": f"{physics} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
 
@@ -84,13 +82,13 @@ class Engine:
         if preparer.graphs:
             # Freeing an earlier run's graph frees its stream's cuBLAS workspace, and torch reuses its streams.
             gc.collect()
-        to_compile = self._choose_what_to_compile(total_steps, display)
+        to_compile = self._choose_what_to_compile(total_steps)
         if env.eager_because and (to_compile or preparer.graphs):
             preparer.record_eager("step", env.eager_because)
         with stream(self.seed, "prepare", device=self.device):
-            if (backend := env.task.physics_backend) and backend.compiles:
+            if (backend := env.simulator.backend) and backend.compiles:
                 with display.busy(f"compiling the {backend.title} physics"):
-                    warm_up(env, in_turn([lambda: env.reset(0), env.task.warm_up_physics]), calls=1)
+                    warm_up(env, in_turn([lambda: env.reset(0), env.simulator.warm_up]), calls=1)
             capturable: dict[str, Kernel] = {}
             started = self._start_preparing(to_compile, display)
             for name in started:
@@ -100,7 +98,7 @@ class Engine:
                     self.backends[name] = prepared.backend
                 if prepared.captured_from is not None:
                     capturable[name] = prepared.captured_from
-            for run in dict.fromkeys(run for plan in self.learner.plans() for run in _runs(plan)):
+            for run in dict.fromkeys(run for names in self.learner.usual_work() for run in _runs(names)):
                 self._join("updates", run, capturable, display)
             if collector.simulates_on_gpu:
                 step = {} if env.eager_because else {"step": collector.step_envs}
@@ -108,7 +106,7 @@ class Engine:
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # the warm-up calls before a capture wrote to the replay
         recorded = {name: self._source(name) for name, mode in self.execution_modes.items() if mode != "eager"}
-        self._display, self._watch = display, StateWatch(collector, recorded, self._thaw, display.warn)
+        self._watch = StateWatch(collector, recorded, self._thaw)
 
     def _source(self, name: str) -> Source:
         work = self.work[name]
@@ -116,7 +114,7 @@ class Engine:
 
     def _thaw(self, name: str, cause: str) -> None:
         """Run a kernel as it is written from now on."""
-        self._display.warn(f"The {name} kernel runs eagerly from now on, and so slower. {cause}")
+        log.warning(f"The {name} kernel runs eagerly from now on, and so slower. {cause}")
         self.preparer.fallbacks.append(
             Fallback(kernel=name, asked=self.execution_modes[name], ran="eager", cause=cause)
         )
@@ -150,7 +148,7 @@ class Engine:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Load the entry `optimisers` of a checkpoint, after its state dict."""
-        self._optimisers.restore(saved["optimisers"], self._display.warn)
+        self._optimisers.restore(saved["optimisers"])
         if self._watch is not None:
             self._watch.start()
 
@@ -172,36 +170,29 @@ class Engine:
         ]
         started = {name: Prepared(self.kernels[name], "eager") for name in self.execution_modes}
         for index, name in enumerate(slow, 1):
-            owner, kernel, progress = (
-                self._owners.get(name, self.collector),
-                self.kernels[name],
-                f" ({index} of {len(slow)})",
+            owner, progress = self._owners.get(name, self.collector), f" ({index} of {len(slow)})"
+            started[name] = self.preparer.prepare(
+                name, owner, self.kernels[name], name in to_compile, display, progress
             )
-            started[name] = self.preparer.prepare(name, owner, kernel, name in to_compile, display, progress)
         return started
 
-    def _choose_what_to_compile(self, total_steps: int, display: Display) -> set[str]:
+    def _choose_what_to_compile(self, total_steps: int) -> set[str]:
         """Follow `trainer.compile`. For `auto`, a run that is resumed on the same kind of device does as before."""
-        afresh, earlier = self._worth_compiling(self.settings.compile, total_steps), self.earlier
-        if earlier is None or earlier.device not in (None, self.device.type):
+        afresh, earlier = self.worth_compiling(self.settings.compile, total_steps), self.earlier
+        if earlier is None or earlier.device != self.device.type:
             return afresh
-        kept = dict(earlier.compiled)
-        if earlier.decided_by is not None:
-            inferred = self._worth_compiling(*earlier.decided_by) - set(earlier.fell_back)
-            if self.device.type == "cuda":
-                inferred.discard("step")  # such a run compiled no step beside a GPU
-            kept = dict.fromkeys(inferred, "inductor") | kept
-        self.preparer.earlier_backends = kept
+        kept = self.preparer.earlier_backends = earlier.compiled
         if self.settings.compile != "auto":
             return afresh
         if slower := [name for name in self.execution_modes if name in afresh and name not in kept]:
-            display.note(
+            log.info(
                 f"compile: {', '.join(slower)} not compiled, as before this resume, so that the run goes on exactly. "
                 "To compile from here on, add trainer.compile=true."
             )
         return kept.keys() & self.execution_modes.keys()
 
-    def _worth_compiling(self, choice: Switch, total_steps: int) -> set[str]:
+    def worth_compiling(self, choice: Switch, total_steps: int) -> set[str]:
+        """The kernels that a new run compiles, with this `trainer.compile` and length."""
         iterations = max(0, total_steps - self.learner.learning_starts) // self.stride
         on_cpu = self.work.keys() if self.device.type == "cpu" else {"step"}
         calls = {name: iterations * (CPU_COMPILES_SOONER if name in on_cpu else 1) for name in self.work}
@@ -275,7 +266,7 @@ class Engine:
         if meanwhile is not None:
             meanwhile()
         arrived = actions()
-        with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics", on_host=True):
+        with stream(self.seed, "resets", iteration, self.device), self.timer.phase("physics", host_clock=True):
             if "step" in self.work:
                 self._run(("step",))
                 collector.send_results()
@@ -303,7 +294,7 @@ class Engine:
 
     def learn(self, iteration: int, updates: int) -> int:
         """Run the updates that are due after a step, given `updates` so far. Returns how many were run."""
-        names, count = self.learner.plan(iteration, updates)
+        names, count = self.learner.due_work(iteration, updates)
         if names:
             with stream(self.seed, "replay", updates, self.device), self.timer.phase("update"):
                 for run in _runs(names):

@@ -6,7 +6,7 @@ from noeira_cli.envs.env import Totals
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.envs.metrics import SUCCESSES
 from noeira_cli.errors import RunError
-from noeira_cli.report.logger import Row
+from noeira_cli.runs.rows import Row
 
 # A run fails when more than this share of its steps, and at least this many, diverge in one log interval.
 DIVERGED_SHARE, DIVERGED_COUNT = 0.05, 10

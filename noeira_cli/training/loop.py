@@ -9,19 +9,22 @@ from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
 from noeira_cli.envs.hosted.waiting import Abandoned, giving_up_when
-from noeira_cli.errors import RunError
+from noeira_cli.errors import RunError, log
+from noeira_cli.evaluation.policies import TeamPolicy
+from noeira_cli.evaluation.video import Filming
+from noeira_cli.evaluation.workers import EvaluationWorkers
 from noeira_cli.report.display import Display
-from noeira_cli.report.logger import Logger, Row, is_evaluation
+from noeira_cli.report.logger import Logger
+from noeira_cli.runs.rows import Row, is_evaluation
+from noeira_cli.settings import AUTO_SAVE_SHARE
+from noeira_cli.system.signals import OUT_OF_TIME, Interrupted, Signals
 from noeira_cli.training.backlog import Backlog
+from noeira_cli.training.checkpointer import Checkpointer, Progress
+from noeira_cli.training.distributed.ranks import Ranks
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
-from noeira_cli.training.evaluation_workers import EvaluationWorkers
-from noeira_cli.training.filming import Filming
-from noeira_cli.training.interfaces import OUT_OF_TIME, Checkpoints, Progress, RankGroup
-from noeira_cli.training.policies import TeamPolicy
+from noeira_cli.training.preloading import Demonstrations
 from noeira_cli.training.scores import Scores
-from noeira_cli.training.settings import AUTO_SAVE_SHARE
-from noeira_cli.training.signals import Interrupted, Signals
 
 _DONE = "done", "reached total_steps"
 Callback = Callable[[Any, Row], Mapping[str, Any] | None]
@@ -39,15 +42,15 @@ class Loop:
     engine: Engine
     eval_env: Env
     total_steps: int
-    checkpoints: Checkpoints
-    ranks: RankGroup
+    checkpoints: Checkpointer
+    ranks: Ranks
     signals: Signals
     display: Display
     logger: Logger = field(default_factory=Logger)
     should_stop: Callable[[Row], bool] | None = None
     callbacks: Sequence[Callback] = ()
-    preload: Callable[[], None] | None = None
-    """Fills the replay of a run that starts from step 0."""
+    demonstrations: Demonstrations | None = None
+    """They fill the replay of a run that starts from step 0."""
     filming: Filming | None = None
     folder: Path = Path()
     workers: EvaluationWorkers | None = None
@@ -81,7 +84,7 @@ class Loop:
         except Abandoned as hang:
             if self.ranks.size > 1:  # the other ranks are waiting elsewhere, so they cannot save together
                 raise RunError(str(hang)) from None
-            self.display.warn(str(hang))
+            log.warning(str(hang))
             if not started:
                 return "stopped", hang.reason
             outcome, caught_up = ("stopped", hang.reason), False
@@ -122,8 +125,8 @@ class Loop:
         self.engine.reset()
         if self.saved_at is not None:
             self.checkpoints.restore(self.progress)
-        elif self.preload is not None:
-            self.preload()
+        elif self.demonstrations is not None:
+            self.demonstrations.load()
         self.display.prepared(self.engine.described_modes())
 
     def _prepare(self) -> None:
@@ -262,7 +265,7 @@ class Loop:
         with contextlib.suppress(Interrupted):
             if not filming.failed:
                 self.scores.play(1, filming.capture)
-                filming.save(self.folder, self.progress.steps, self.logger)
+                filming.save(self.folder, self.progress.steps, self.logger.video)
 
     def _measure(self) -> Row:
         progress = self.progress

@@ -19,17 +19,17 @@ class PhaseTimer:
         self._seconds: dict[str, float] = defaultdict(float)
         self._pending: list[tuple[str, torch.cuda.Event, torch.cuda.Event, int]] = []
 
-    def phase(self, name: str, on_host: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Add the block's time to the phase `name`. With `on_host`, use the host's clock even in a GPU run."""
-        return self._timed(name, on_host, 1, self._mark(name))
+    def phase(self, name: str, host_clock: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Add the block's time to the phase `name`. With `host_clock`, use the host's clock even in a GPU run."""
+        return self._timed(name, host_clock, 1, self._mark(name))
 
     def excluded_from(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Subtract the block's time from the enclosing phase `name`."""
         return self._timed(name, False, -1, contextlib.nullcontext())
 
     @contextlib.contextmanager
-    def _timed(self, name: str, on_host: bool, sign: int, mark: Any) -> Iterator[None]:
-        if self._on_gpu and not on_host:
+    def _timed(self, name: str, host_clock: bool, sign: int, mark: Any) -> Iterator[None]:
+        if self._on_gpu and not host_clock:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             with mark:

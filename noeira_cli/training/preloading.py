@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noeira_cli.envs.actions import BoxActions
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.spaces import BoxActions
-from noeira_cli.errors import UsageError
-from noeira_cli.observations import with_mask
-from noeira_cli.replay import demonstrations
-from noeira_cli.replay.demonstrations import MASKS
+from noeira_cli.errors import UsageError, log
+from noeira_cli.evaluation import recording
+from noeira_cli.evaluation.recording import MASKS, named_parts
+from noeira_cli.spaces.batches import with_mask
 from noeira_cli.training.learners.base import Learner, Outcome
 from noeira_cli.training.learners.off_policy import OffPolicyLearner
-from noeira_cli.training.recording import named_parts
 
 _ROUNDING = 1e-4
 
@@ -32,12 +31,13 @@ class Demonstrations:
         parts |= dict.fromkeys(MASKS, env.final_mask) if env.masked else {}
         shapes = {name: tuple(part.shape[1:]) for name, part in parts.items()}
         shapes |= {"action": env.action_space.shape or (), "reward": (), "terminated": (), "truncated": ()}
-        arrays = demonstrations.read(path, shapes)
+        arrays = recording.read(path, shapes)
         with path.open("rb") as file:
             self.digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.count = len(arrays["reward"])
         if self.count > learner.replay.capacity:
             raise UsageError(f"{self.where} has {self.count:,} transitions. Raise replay.capacity to at least that.")
+        log.info(f"replay.preload: {self.count:,} transitions")
         self.fields = {name: torch.from_numpy(arrays[name]).to(part.dtype) for name, part in parts.items()}
         ended, terminated = (arrays[name] != 0 for name in ("truncated", "terminated"))
         ended |= terminated

@@ -1,21 +1,50 @@
 """Compiles and captures a run's kernels. On failure it falls back to a slower execution mode, and records that."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import nn
 
-from noeira_cli.errors import RunError, first_line
+from noeira_cli.errors import RunError, first_line, log
 from noeira_cli.kernels.compiler import missing_tool
 from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.graphs import Captured, capture
 from noeira_cli.kernels.runner import CaptureError, GpuKernel, Kernel, in_turn, prepare
 from noeira_cli.report.display import Display
-from noeira_cli.training.fallbacks import Fallback, execution_mode
-from noeira_cli.training.settings import Settings
+from noeira_cli.settings import Settings
+
+
+class Choices(NamedTuple):
+    """Which of a run's kernels are compiled, and by what. A resume keeps this, since each way rounds differently."""
+
+    device: str
+    """The type of the device that they were made for."""
+    compiled: dict[str, str | None]
+    """Each compiled kernel, with its back end if it is compiled for a GPU."""
+
+
+class Fallback(TypedDict):
+    """One entry of summary.json's `fallbacks`."""
+
+    kernel: str
+    asked: str
+    ran: str
+    cause: str
+
+
+def execution_mode(compiled: bool, graph: bool) -> str:
+    """Name an execution mode: eager, compiled, CUDA graph, or compiled + CUDA graph."""
+    parts = [name for name, used in (("compiled", compiled), ("CUDA graph", graph)) if used]
+    return " + ".join(parts) or "eager"
+
+
+def in_one_line(fallbacks: Iterable[Fallback]) -> str:
+    """Summarise the fallbacks in one line, for the end of a run's output."""
+    each = "; ".join(f"{entry['kernel']} ran as '{entry['ran']}', not '{entry['asked']}'" for entry in fallbacks)
+    return f"This run fell back to slower kernels: {each}. The causes are under `fallbacks` in its summary.json."
 
 
 class Prepared(NamedTuple):
@@ -50,22 +79,22 @@ class Preparer:
         asked, causes, prepared = execution_mode(compiled, graph), [], Prepared(kernel, "eager")
         if compiled and (missing := missing_tool(device)):
             if not any(entry["cause"].startswith(missing) for entry in self.fallbacks):
-                display.warn(missing)
+                log.warning(missing)
             compiled, causes = False, [missing]
         for compiling in dict.fromkeys([compiled, False]):
             if not (compiling or graph):
                 break
             try:
                 with display.busy(f"{'compiling' if compiling else 'capturing'} the {name} kernel{progress}"):
-                    prepared = self._attempt(name, owner, kernel, compiling, graph, display)
+                    prepared = self._attempt(name, owner, kernel, compiling, graph)
                 break
             except FrozenStateError as error:  # no other mode would be right either
-                display.warn(f"The {name} kernel runs eagerly, and so slower. {error}")
+                log.warning(f"The {name} kernel runs eagerly, and so slower. {error}")
                 causes.append(str(error))
                 break
             except Exception as error:  # compilers and drivers fail in many ways, and eager still works
                 failure = f"The {name} kernel cannot run as '{execution_mode(compiling, graph)}'"
-                causes.append(self._warn_or_raise(failure, error, display))
+                causes.append(self._warn_or_raise(failure, error))
         if causes:
             self.fallbacks.append(Fallback(kernel=name, asked=asked, ran=prepared.mode, cause=" ".join(causes)))
         return prepared
@@ -79,14 +108,12 @@ class Preparer:
                 ):
                     started.kernel.load()
         except Exception as error:
-            cause = self._warn_or_raise(f"The {name} kernel cannot run as '{started.mode}'", error, display)
+            cause = self._warn_or_raise(f"The {name} kernel cannot run as '{started.mode}'", error)
             self.fallbacks.append(Fallback(kernel=name, asked=started.mode, ran="eager", cause=cause))
             return Prepared(eager, "eager")
         return started
 
-    def _attempt(
-        self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool, display: Display
-    ) -> Prepared:
+    def _attempt(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool) -> Prepared:
         asked, because = self._backend_for(name)
         ready = prepare(
             owner, kernel, compiled=compiled, mode=self.compile_mode, backend=asked, capture=capture if graph else None
@@ -95,7 +122,7 @@ class Preparer:
         if isinstance(ready, GpuKernel):
             backend = ready.backend
             if because := ready.because or because:
-                display.note(f"The {name} kernel is compiled by Inductor, not generated, because {because}.")
+                log.info(f"The {name} kernel is compiled by Inductor, not generated, because {because}.")
         return (
             Prepared(self._capture(owner, ready), mode, ready, backend)
             if graph
@@ -118,7 +145,7 @@ class Preparer:
             with display.busy(f"capturing the {name} whole"):
                 return self._capture(owner, in_turn(kernels))
         except Exception as error:
-            cause = self._warn_or_raise(f"The {name} cannot be one CUDA graph", error, display)
+            cause = self._warn_or_raise(f"The {name} cannot be one CUDA graph", error)
             if all(entry["kernel"] != name for entry in self.fallbacks):
                 fallback = Fallback(kernel=name, asked="one CUDA graph", ran="separate launches", cause=cause)
                 self.fallbacks.append(fallback)
@@ -138,7 +165,7 @@ class Preparer:
         self._captured.append(capture(owner, kernel))
         return self._captured[-1]
 
-    def _warn_or_raise(self, failure: str, error: Exception, display: Display) -> str:
+    def _warn_or_raise(self, failure: str, error: Exception) -> str:
         """Warn, and return the cause. Raises RunError where the run cannot go on in a slower mode."""
         cause = str(error) if isinstance(error, CaptureError | FrozenStateError) else first_line(error)
         if isinstance(error, CaptureError) and torch.__version__ < "2.13":
@@ -149,5 +176,5 @@ class Preparer:
             ) from None
         if self.graphs and self.settings.processes > 1:  # a second try would be out of step with the other ranks
             raise RunError(f"{failure}. {cause} Try trainer.compile=false or trainer.cuda_graph=false.") from None
-        display.warn(f"{failure}, so it runs slower. {cause}")
+        log.warning(f"{failure}, so it runs slower. {cause}")
         return cause

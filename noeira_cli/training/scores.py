@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from noeira_cli.envs.env import Env
+from noeira_cli.errors import log
+from noeira_cli.evaluation.episodes import describe_divergence, run_episodes
+from noeira_cli.evaluation.gpu import GpuPlanner, moved_to_cpu
+from noeira_cli.evaluation.policies import Policy
 from noeira_cli.report.display import Display
-from noeira_cli.report.logger import Row
-from noeira_cli.training.best import merit
+from noeira_cli.runs.rows import Row, merit
+from noeira_cli.system.signals import Signals
+from noeira_cli.training.checkpointer import Checkpointer, Progress, Snapshot, State
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import describe_divergence, run_episodes
-from noeira_cli.training.gpu_evaluation import GpuPlanner, on_host
-from noeira_cli.training.interfaces import Checkpoints, Progress, Snapshot, State
-from noeira_cli.training.policies import Policy
-from noeira_cli.training.signals import Signals
 
 # After a signal, an evaluation gets this long. A planner's can take minutes, which a pre-empted job does not have.
 EVALUATION_GRACE_SECONDS = 5
@@ -31,7 +31,7 @@ class Scores:
         engine: Engine,
         env: Env,
         progress: Progress,
-        checkpoints: Checkpoints,
+        checkpoints: Checkpointer,
         signals: Signals,
         display: Display,
         leads: bool,
@@ -50,7 +50,7 @@ class Scores:
         """Count the block's time as evaluation's, and not as learning's."""
         began = time.monotonic()
         try:
-            with self.engine.timer.phase("evaluate", on_host=True):
+            with self.engine.timer.phase("evaluate", host_clock=True):
                 yield
         finally:
             self.seconds += time.monotonic() - began
@@ -58,7 +58,7 @@ class Scores:
     def play(self, episodes: int, watch: Callable[[], None] | None = None, task: State | None = None) -> dict[str, Any]:
         """Run episodes, with the shared state of `task` or of the task in training. A signal raises `Interrupted`."""
         planner, check = self.planner, functools.partial(self.signals.check, EVALUATION_GRACE_SECONDS)
-        with self.timed(), contextlib.nullcontext() if planner else on_host(self.policy):
+        with self.timed(), contextlib.nullcontext() if planner else moved_to_cpu(self.policy):
             self.env.adopt(self.engine.collector.env.task.state_dict() if task is None else task)
             policy, report = planner or self.policy, self.display.progress
             return run_episodes(policy, self.env, episodes, self.engine.seed, watch, check, report)
@@ -69,7 +69,7 @@ class Scores:
         score, diverged, success = result["mean_return"], result["diverged"], result.get("success_rate")
         progress.eval_return, progress.eval_diverged, progress.eval_success_rate = score, diverged, success
         if diverged:
-            self.display.warn(f"At step {steps:,}, {describe_divergence(diverged, len(result['lengths']))}")
+            log.warning(f"At step {steps:,}, {describe_divergence(diverged, len(result['lengths']))}")
         row: Row = {"eval_diverged": diverged} if diverged else {}
         if score is not None:
             row |= {} if success is None else {"eval_success_rate": success}
@@ -89,7 +89,7 @@ class Scores:
         progress, score, value = self.progress, row["eval_return"], merit(best_by, row)
         if value is None and progress.best_return is None:
             name = best_by.replace("eval_success_rate", "is_success").replace("success_rate", "is_success")
-            self.display.warn(f"No evaluation episode gave {name}. Until one does, the return picks best.pt.")
+            log.warning(f"No evaluation episode gave {name}. Until one does, the return picks best.pt.")
         ours, best = (-math.inf if one is None or math.isnan(one) else one for one in (value, progress.best_merit))
         if progress.best_return is None or (ours, score) > (best, progress.best_return):
             success, diverged = row.get("eval_success_rate"), int(row.get("eval_diverged", 0))

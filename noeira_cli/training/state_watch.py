@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import nn
 
-from noeira_cli.errors import RunError
+from noeira_cli.errors import RunError, log
 from noeira_cli.kernels.changes import Changes, Reads
 from noeira_cli.kernels.freezing import DRAW_FROM_TORCH, KEEP_IN_BUFFER, global_generators, listed
 from noeira_cli.kernels.python_state import Entry, PythonState
@@ -23,14 +23,8 @@ class StateWatch:
     When state that one of them reads changes, it leaves `recorded`, and `thaw` is called with its name and the cause.
     """
 
-    def __init__(
-        self,
-        collector: Collector,
-        recorded: Mapping[str, Source],
-        thaw: Callable[[str, str], None],
-        warn: Callable[[str], None],
-    ) -> None:
-        self.collector, self.recorded, self._thaw, self._warn = collector, dict(recorded), thaw, warn
+    def __init__(self, collector: Collector, recorded: Mapping[str, Source], thaw: Callable[[str, str], None]) -> None:
+        self.collector, self.recorded, self._thaw = collector, dict(recorded), thaw
         self._since_recording = Changes(collector)
         self.has_users_code = bool(self._since_recording.state.users_code)
         """If not, only callbacks and the like can change anything, so `review` is enough."""
@@ -96,7 +90,7 @@ class StateWatch:
     def _name_lost(self, entries: list[Entry], fix: str) -> None:
         if names := [name for name in map(str, entries) if name not in self._said]:
             self._said.update(names)
-            self._warn(f"The run changes {listed(names)}, which no checkpoint holds, so a resume will differ. {fix}")
+            log.warning(f"The run changes {listed(names)}, which no checkpoint holds, so a resume will differ. {fix}")
 
 
 def _saves_itself(state: PythonState, module: nn.Module) -> bool:

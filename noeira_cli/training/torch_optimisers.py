@@ -1,12 +1,13 @@
 """Gives an agent's optimisers of torch.optim what noeira's own have: a place in checkpoints, and shared gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from noeira_cli.errors import log
 from noeira_cli.kernels.python_state import PythonState
 from noeira_cli.networks import replicas
 
@@ -33,13 +34,13 @@ class TorchOptimisers:
         states = {name: optimiser.state_dict()["state"] for name, optimiser in self._named.items()}
         return {name: state for name, state in states.items() if all(type(one) in _PLAIN for one in tree_leaves(state))}
 
-    def restore(self, saved: Mapping[str, Any], warn: Callable[[str], None]) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         """Load what `saved` gave."""
         for name, optimiser in self._named.items():
             if name in saved:
                 optimiser.load_state_dict(optimiser.state_dict() | {"state": saved[name]})
             else:
-                warn(f"The checkpoint lacks the state of {name}, so this is not an exact continuation.")
+                log.warning(f"The checkpoint lacks the state of {name}, so this is not an exact continuation.")
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ from torch.optim import Adam
 
 from noeira_cli import load_config
 from noeira_cli.agents.base import mode
-from noeira_cli.build.learner import Role, build_agent
 from noeira_cli.config.validate import to_plain, validate
+from noeira_cli.job.learner import Role, build_agent
 from noeira_cli.replay.uniform import Batch
 
 SIZE, ACTIONS, COUNT, STEP, LR = 5, 2, 32, torch.tensor(0), 0.01

@@ -5,7 +5,8 @@ import pytest
 import torch
 from support import ROOT, last, make_engine, resumed_equals_whole, run, slow, tiny
 
-from noeira_cli import Batch, UsageError, load_config, train
+from noeira_cli import Batch, UsageError, load_config
+from noeira_cli.job import train
 
 TQC = f"agent._target_={ROOT / 'examples/tqc.py'}:TQC"
 HEAD = """import torch

@@ -13,7 +13,7 @@ from torch import nn
 
 from noeira_cli import UsageError, compute_advantage, load_policy
 from noeira_cli.agents.batch_sizes import minibatch_sizes, rollout_sizes
-from noeira_cli.randomness import stream
+from noeira_cli.system.randomness import stream
 
 RECALL = custom("CueRecall", ROOT / "examples/cue_recall.py")
 

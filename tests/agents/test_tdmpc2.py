@@ -15,8 +15,8 @@ from torch.nn.functional import binary_cross_entropy, cross_entropy, mse_loss
 
 from noeira_cli import load_config, load_policy
 from noeira_cli.agents.base import mode
-from noeira_cli.build.learner import Role, build_agent
 from noeira_cli.config.validate import to_plain, validate
+from noeira_cli.job.learner import Role, build_agent
 from noeira_cli.networks.world_model import from_bins, two_hot
 from noeira_cli.replay.sequence import Sequences
 

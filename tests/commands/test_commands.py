@@ -12,7 +12,7 @@ from support import NOEIRA, ROOT, assert_same_run, custom, run, summary, tiny
 
 from noeira_cli import __version__
 from noeira_cli.cli import COMMANDS
-from noeira_cli.report import video
+from noeira_cli.evaluation import video
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

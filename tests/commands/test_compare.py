@@ -13,9 +13,8 @@ import yaml
 from scipy import stats
 from support import NOEIRA, run, tiny
 
-from noeira_cli.report.comparison import bootstrap
-from noeira_cli.report.figure import style
-from noeira_cli.report.statistics import interval
+from noeira_cli.analysis.comparison import interval
+from noeira_cli.analysis.figure import style
 
 
 def write_run(folder, seed, returns, lr=0.1, env="hopper", key="eval_return", status="done", **more):
@@ -63,7 +62,7 @@ def test_repeats_of_a_seed_count_once(cli):
 def test_the_interval_matches_scipys():
     values = np.random.default_rng(1).exponential(size=12)
     expected = stats.bootstrap((values,), np.mean, method="percentile", rng=0).confidence_interval
-    assert bootstrap(values) == pytest.approx([values.mean(), *expected], rel=0.03)
+    assert interval([values], "mean") == pytest.approx([values.mean(), *expected], rel=0.03)
 
 
 def weighted_iqm(*envs):

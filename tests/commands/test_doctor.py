@@ -10,10 +10,10 @@ import pytest
 import torch
 from support import tiny
 
-from noeira_cli.commands import doctor
-from noeira_cli.hardware import gpu_faults
-from noeira_cli.report import video
-from noeira_cli.report.system import SystemGauge
+from noeira_cli.cli.commands import doctor
+from noeira_cli.evaluation import video
+from noeira_cli.report.dashboard import SystemGauge
+from noeira_cli.system import devices
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def machine(monkeypatch, tmp_path):
     def set_up(driver, built_for, visible=None, jax_plugin=True):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.version, "cuda", built_for)
-        monkeypatch.setattr(gpu_faults, "_PCI", tmp_path)
+        monkeypatch.setattr(devices, "_PCI", tmp_path)
         monkeypatch.setattr(video, "find_opengl", lambda: "egl")
         jax = {"version": "0.10", "backend": "cpu", "computes": True, "cuda_plugin": jax_plugin}
         monkeypatch.setattr(doctor, "_jax", lambda: jax)

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, PositiveIn
 
 from noeira_cli import UsageError
 from noeira_cli.config.arguments import check_arguments, check_value
-from noeira_cli.ranges import Count, Interval
+from noeira_cli.settings import Count, Limits
 
 
 def checked(kind, value):
@@ -32,7 +32,7 @@ def checked(kind, value):
         (Annotated[float, "kg"], 2, 2.0),
         (tuple[int, float], (1.0, 2), [1, 2.0]),
         (Sequence[int] | None, [2.0], [2]),
-        (Interval, [0, math.inf], [0.0, math.inf]),
+        (Limits, [0, math.inf], [0.0, math.inf]),
         (dict[str, int], {1: "a"}, {1: "a"}),
         (Path, "a/b", "a/b"),
         ([int], [1], [1]),
@@ -54,7 +54,7 @@ def test_values_take_their_annotated_type_and_stay_plain_data(kind, value, expec
         (Sequence[str], "ab"),
         (tuple[int, int], [1]),
         (Literal["a"], "b"),
-        (Interval, [0, math.nan]),
+        (Limits, [0, math.nan]),
     ],
     ids=lambda value: repr(value)[:30],
 )

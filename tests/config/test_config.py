@@ -8,10 +8,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
-from noeira_cli import UsageError, load_config, make_env, yaml_files
-from noeira_cli.build.learner import fitting_agents
-from noeira_cli.config import overrides, stored
-from noeira_cli.config.sources import Sources
+from noeira_cli import UsageError, load_config, make_env
+from noeira_cli.config import load, overrides
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.job.learner import fitting_agents
+from noeira_cli.system import yaml_files
 
 
 def test_the_defaults_are_the_main_job():
@@ -29,7 +30,7 @@ def test_the_defaults_are_the_main_job():
     assert config.trainer.updates_per_step == 1024
 
 
-@pytest.mark.parametrize("name", list(Sources().files("experiment")))
+@pytest.mark.parametrize("name", list(SearchPath().files("experiment")))
 def test_every_experiment_trains_on_another_task(name):
     small = ["env=pendulum", "env.num_envs=4", "total_steps=256", "trainer.compile=false", "trainer.eval_episodes=1"]
     if name == "pufferlib":
@@ -49,7 +50,7 @@ def test_the_parallel_experiment_scales_its_replay_and_warm_up_but_not_its_updat
 
 def test_the_manual_names_every_trainer_key_and_experiment():
     manual = (ROOT / "docs/usage.md").read_text()
-    names = [*(f"trainer.{key}" for key in load_config([]).trainer), *list(Sources().files("experiment"))]
+    names = [*(f"trainer.{key}" for key in load_config([]).trainer), *list(SearchPath().files("experiment"))]
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
@@ -183,7 +184,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
     assert "cpu" in (out + err).lower() and "GPU" in out + err
 
 
-BUILT_IN_ENVS = sorted(set(Sources().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
+BUILT_IN_ENVS = sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
 ONE_OF_A_KIND = ("cartpole", "joystick", "pendulum", "tag")
 """Discrete actions, observation groups, plain torch, many agents. The others are all MuJoCo tasks with flat spaces."""
 
@@ -212,7 +213,7 @@ TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(
 @given(TEXT)
 def test_any_path_reaches_the_config_unchanged(text):
     assume(text not in ("null", "???") and overrides.unquote(text) == text)
-    assert stored.apply({"run_dir": None}, [f"run_dir={text}"])["run_dir"] == text
+    assert load.apply({"run_dir": None}, [f"run_dir={text}"])["run_dir"] == text
 
 
 @given(TEXT)

@@ -9,7 +9,7 @@ from support import refusing_slurm, summary, tiny
 
 from noeira_cli import UsageError, load_config
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 
 JOB = tiny("total_steps=4")
 
@@ -79,7 +79,7 @@ def test_a_search_path_adds_groups():
     Path("more/experiment").mkdir(parents=True)
     Path("more/experiment/far.yaml").write_text("# @package _global_\nseed: 41\n")
     main_file(f"hydra:\n  searchpath: ['file://{Path('more').absolute()}']\n")
-    assert resolve(["experiment=far"], Sources(Path("conf"), "main"))["seed"] == 41
+    assert resolve(["experiment=far"], SearchPath(Path("conf"), "main"))["seed"] == 41
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from support import NOEIRA, last, refusing_slurm, tiny
 
 from noeira_cli import UsageError
-from noeira_cli.commands.completion import complete
+from noeira_cli.cli.commands.completion import complete
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 
 
 def write(name, text):
@@ -20,7 +20,7 @@ def write(name, text):
 
 
 def resolved(*arguments, name=None):
-    return resolve(arguments, Sources(Path("conf"), name))
+    return resolve(arguments, SearchPath(Path("conf"), name))
 
 
 @pytest.mark.parametrize("plus", ["+", ""])

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import tiny
 
 from noeira_cli import load_config
-from noeira_cli.hardware import cgroups, memory
-from noeira_cli.hardware.devices import CPU
 from noeira_cli.report import display
-from noeira_cli.yaml_files import flatten, unflatten
+from noeira_cli.system import cgroups, memory
+from noeira_cli.system.devices import CPU
+from noeira_cli.system.yaml_files import flatten, unflatten
 
 
 def tower(first, level):
@@ -78,7 +78,7 @@ def test_unflatten_undoes_flatten(nested):
     ],
 )
 def test_the_memory_estimate_blames_the_key_that_is_huge(cli, monkeypatch, setting, agent):
-    monkeypatch.setattr("noeira_cli.build.memory.available", lambda device: 4e9)
+    monkeypatch.setattr("noeira_cli.job.memory.available", lambda device: 4e9)
     status, _, err = cli(
         "train", f"env={'cartpole' if agent == 'dqn' else 'pendulum'}", f"agent={agent}", *setting.split()
     )

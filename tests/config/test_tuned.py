@@ -8,10 +8,10 @@ from support import AGENTS, TASKS, tiny
 
 from noeira_cli import UsageError, load_config
 from noeira_cli.config.compose import compose
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain
-from noeira_cli.paths import CONF
-from noeira_cli.yaml_files import flatten, read_literal
+from noeira_cli.system.paths import CONF
+from noeira_cli.system.yaml_files import flatten, read_literal
 
 
 def resolved(arguments, **files):
@@ -21,7 +21,7 @@ def resolved(arguments, **files):
         file = Path("conf", *name.split("__")).with_suffix(".yaml")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    return flatten(to_plain(compose(arguments.split(), Sources(Path("conf")))))
+    return flatten(to_plain(compose(arguments.split(), SearchPath(Path("conf")))))
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -82,7 +82,7 @@ def test_what_applies(arguments, expected):
 
 def test_the_fast_recipe_is_the_same_for_every_task():
     implied = {"env.id=Pendulum-v1": "gymnasium", "env.model=robot.xml": "locomotion", "env.task=a.py:A": "custom"}
-    tasks = {f"env={name}": name for name in Sources().files("env")} | implied
+    tasks = {f"env={name}": name for name in SearchPath().files("env")} | implied
     settings = []
     for task, name in tasks.items():
         config = resolved(f"experiment=fast device=cpu {task}")
@@ -156,11 +156,11 @@ def test_a_project_with_a_config_and_a_checkpoints_folder_is_not_taken_for_a_run
     assert resolved("env=pendulum", config="anything: 1")["total_steps"] == 15_000
 
 
-@pytest.mark.parametrize("agent", Sources().files("tuned"))
+@pytest.mark.parametrize("agent", SearchPath().files("tuned"))
 def test_a_table_names_only_real_tasks_and_real_settings(agent):
     known = resolved(f"agent={agent}")
-    for task, entry in read_literal(Sources().files("tuned")[agent]).items():
-        assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", *Sources().files("env")}
+    for task, entry in read_literal(SearchPath().files("tuned")[agent]).items():
+        assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", *SearchPath().files("env")}
         assert entry.keys() <= known.keys()
 
 

@@ -5,7 +5,7 @@ import torch
 from pretend_cuda import StreamRace, counting
 from support import ON_MJX, make_engine, play, tiny
 
-from noeira_cli.hardware.transfers import Download
+from noeira_cli.system.transfers import Download
 
 CUDA = torch.device("cuda", 0)
 

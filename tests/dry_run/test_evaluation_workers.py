@@ -4,8 +4,8 @@ from support import assert_same, assert_same_run, last, run, tiny
 
 
 def test_workers_score_a_gpu_run_as_it_would_itself(monkeypatch, capsys):
-    monkeypatch.setattr("noeira_cli.hardware.threads.usable_cores", lambda: 2)
-    monkeypatch.setattr("noeira_cli.build.evaluation.WORTHWHILE_STEPS", 0)
+    monkeypatch.setattr("noeira_cli.system.threads.usable_cores", lambda: 2)
+    monkeypatch.setattr("noeira_cli.job.workers.WORTHWHILE_STEPS", 0)
     job = tiny("env=half_cheetah", "device=cuda", "total_steps=96", "trainer.eval_every=24", "trainer.threads=2")
     run([*job, "run_dir=beside"])
     assert "evaluation: beside training, on 1 worker" in capsys.readouterr().out

@@ -7,14 +7,15 @@ import torch
 from pretend_cuda import counting
 from support import ON_MJX, ROOT, make_engine, play, prepared_engine, run, tiny
 
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.envs import mujoco_task
 from noeira_cli.envs.physics.mjx import MjxPhysics
 from noeira_cli.envs.tasks.dmc import task as dmc
+from noeira_cli.errors import SILENT
 from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.runner import prepare
-from noeira_cli.observations import each
-from noeira_cli.report.display import Silent
+from noeira_cli.report.display import Display
+from noeira_cli.spaces.batches import each
 from noeira_cli.training import scores
 from noeira_cli.training.loop import Loop
 
@@ -94,7 +95,7 @@ def test_each_step_of_an_evaluation(monkeypatch, agent, each_step):
     assert totals == [{name: 5 * count for name, count in each_step.items()}]
 
 
-MUJOCO = set(Sources().files("env")) - {
+MUJOCO = set(SearchPath().files("env")) - {
     "cartpole",
     "pendulum",
     "tag",
@@ -119,7 +120,7 @@ def test_every_built_in_task_is_captured_around_mjx(name, monkeypatch):
     for graphs in (True, False):
         engine = make_engine(job, CUDA)
         step = engine.collector.step_envs
-        kernel = engine.preparer.join("step", engine.collector, [step], Silent()) if graphs else step
+        kernel = engine.preparer.join("step", engine.collector, [step], Display(SILENT)) if graphs else step
         calls = itertools.count()
         engine.reset()
         torch.manual_seed(0)

@@ -29,13 +29,13 @@ from support import (
 )
 
 from noeira_cli import load_policy, make_env
-from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.envs.physics import mjx
-from noeira_cli.envs.physics.simulations import using_threads
-from noeira_cli.hardware import threads
-from noeira_cli.report.display import Silent
+from noeira_cli.errors import SILENT
+from noeira_cli.job.build import built
+from noeira_cli.report.display import Display
+from noeira_cli.system import threads
 from noeira_cli.training.engine import Engine
 
 ON_GPU = {"physics": "mujoco on cpu", "replay": "cuda:0", "learner": "cuda:0"}
@@ -154,15 +154,15 @@ def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli, 
 @pytest.mark.parametrize(
     ("count", "cores", "physics"), [(1023, 2, "mujoco"), (1024, 2, "mjx"), (1024, 16, "mujoco"), (2048, 32, "mujoco")]
 )
-def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physics, recwarn):
-    display, notes = Silent(), []
-    display.note = notes.append
-    config = resolve([*custom("Slider"), f"env.num_envs={count}", "replay.capacity=4096"], Sources())
-    with using_threads(cores):
-        engine, _ = EngineBuilder(config, display).build()
+def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physics, capsys):
+    config = resolve(
+        [*custom("Slider"), f"env.num_envs={count}", "replay.capacity=4096", f"trainer.threads={cores}"], SearchPath()
+    )
+    with Display() as display, built(config, display) as (_, engine, _):
+        notes = capsys.readouterr().out.splitlines()
         made = make_env("custom", count, device="cuda", task=f"{TASKS}:Slider")
     assert made.task.physics.name == physics
-    assert any("tensors are on the CPU" in str(warning.message) for warning in recwarn) == (physics == "mujoco")
+    assert ("tensors are on the CPU" in capsys.readouterr().err) == (physics == "mujoco")
     assert engine.collector.env.task.physics.name == physics
     assert notes[-1].startswith(f"physics: {physics} (chosen by env.physics=auto: ")
     assert f"with {cores} cores" in notes[-1]
@@ -193,7 +193,8 @@ def test_a_ranks_jax_opens_only_its_own_gpu(monkeypatch, processes, visible):
     )
     job = tiny(*custom("Slider"), "env.physics=mjx", "device=cuda", f"trainer.processes={processes}")
     try:
-        EngineBuilder(resolve(job, Sources()), Silent()).build()
+        with built(resolve(job, SearchPath()), Display(SILENT)):
+            pass
     finally:
         jax.config.update("jax_cuda_visible_devices", "all")
     assert seen == [visible]

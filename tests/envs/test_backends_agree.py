@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from noeira_cli import MujocoTask, UsageError, make_env
-from noeira_cli.build.env import place
 from noeira_cli.envs.physics import backends, mjx
 from noeira_cli.envs.physics.native import NativePhysics
-from noeira_cli.hardware.devices import CPU
+from noeira_cli.job.env import place
+from noeira_cli.system.devices import CPU
 
 MODEL = """<mujoco><option timestep="0.01" {option}/><worldbody><geom type="plane" size="9 9 1" {floor}/>
 <body pos="0 0 {height}"><joint name="x" type="slide" axis="1 0 0" {joint}/>{drop}

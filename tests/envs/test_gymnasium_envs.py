@@ -17,15 +17,9 @@ from hypothesis import strategies as st
 from support import ROOT, assert_same_run, hosted, last, resumed_equals_whole, rows, run, summary, tiny
 
 from noeira_cli import UsageError, evaluate, load_policy, make_env
-from noeira_cli.envs.spaces import BoxActions
-from noeira_cli.errors import warn_once
+from noeira_cli.envs.actions import BoxActions
 
 FILE = ROOT / "tests" / "hosted_envs.py"
-
-
-@pytest.fixture(autouse=True)
-def with_fresh_warnings():
-    warn_once.cache_clear()
 
 
 def make(name, num_envs=2, **settings):

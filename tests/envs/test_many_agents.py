@@ -12,7 +12,7 @@ from support import assert_same, custom, last, make_engine, run, tiny
 from tasks import Crowd, Market
 
 from noeira_cli import Group, UsageError, evaluate, load_policy, make_env
-from noeira_cli.build.lineup import line_up
+from noeira_cli.config.policies import line_up
 from noeira_cli.envs.multi_agent import MultiAgentEnv
 
 TAG = ["env=tag", "env.catch_radius=2"]

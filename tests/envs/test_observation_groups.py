@@ -12,9 +12,10 @@ from support import LSTM, SECRET, TASKS, assert_same, custom, make_engine, play,
 from tasks import Crowd, Secret
 
 from noeira_cli import ObservationGroups, UsageError, evaluate, load_policy, make_env
-from noeira_cli.envs import spaces
 from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.kernels.trace import trace
+from noeira_cli.spaces.parts import observation_size
+from noeira_cli.spaces.stored import from_plain, to_plain
 
 ACTORS = {"cue": (torch.float32, (1,)), "picture": (torch.uint8, (2, 2)), "flag": (torch.bool, (1,))}
 LEARN = {
@@ -134,7 +135,7 @@ def test_each_of_many_agents_may_have_a_critic_only_group():
 
 def test_the_space_survives_a_checkpoint():
     space = Secret(1).observation_space
-    assert spaces.from_plain(spaces.to_plain(space)) == space
+    assert from_plain(to_plain(space)) == space
     assert space != ObservationGroups(dict(space))
 
 
@@ -154,7 +155,7 @@ def test_bad_groups_are_refused(groups, critic_only, words):
 
 def test_groups_inside_a_dict_are_refused_since_the_actor_would_see_them():
     with pytest.raises(UsageError, match="whole observation space"):
-        spaces.observation_size(Dict({"inner": Secret(1).observation_space}))
+        observation_size(Dict({"inner": Secret(1).observation_space}))
 
 
 def test_floats_for_a_group_of_bytes_are_refused_rather_than_rounded():

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from support import ROOT, TASKS, custom, run, summary, tiny
 
 from noeira_cli import UsageError, evaluate, load_policy, make_env
-from noeira_cli.envs import spaces
+from noeira_cli.envs.actions import actions_for
+from noeira_cli.spaces.stored import from_plain, to_plain
 
 KNAPSACK = custom("Knapsack", ROOT / "examples/knapsack.py")
 SCENE = ROOT / "examples/quadruped/scene.xml"
@@ -96,7 +97,8 @@ def test_a_broken_task_is_refused_before_training(cli, name):
 def test_a_tasks_arguments_come_from_yaml_or_the_command():
     Path("conf/env").mkdir(parents=True)
     Path("conf/env/mine.yaml").write_text(f"task: {TASKS}:Counter\nends: [3]\n")
-    from noeira_cli import load_config, train
+    from noeira_cli import load_config
+    from noeira_cli.job import train
 
     assert train(load_config(tiny("env=mine"), config_dir="conf"))["eval_return"] == 3
     assert train(load_config(tiny("env=mine", "env.ends=[5]"), config_dir="conf"))["eval_return"] == 5
@@ -136,7 +138,7 @@ def test_the_guides_code_and_commands_work(cli):
 def test_plus_and_minus_one_reach_a_boxs_bounds_and_no_further(sides):
     low, width = np.array(sides, np.float32).T
     space = Box(low, low + width)
-    actions = spaces.actions_for(space)(torch.tensor([[-1.0], [0.0], [1.0]]).expand(3, len(sides))).numpy()
+    actions = actions_for(space)(torch.tensor([[-1.0], [0.0], [1.0]]).expand(3, len(sides))).numpy()
     np.testing.assert_allclose(actions, [low, low + width / 2, low + width], atol=2e-4)
     assert all(space.contains(action) for action in actions)
 
@@ -146,7 +148,7 @@ def test_random_actions_cover_a_multi_discrete_space(dimensions):
     torch.manual_seed(0)
     sizes, starts = zip(*dimensions, strict=True)
     space = MultiDiscrete(sizes, start=starts)
-    actions = spaces.actions_for(space)
+    actions = actions_for(space)
     drawn = np.unique(actions(actions.random(2000)).numpy(), axis=0)
     assert len(drawn) == np.prod(sizes)
     assert all(space.contains(action) for action in drawn)
@@ -155,8 +157,8 @@ def test_random_actions_cover_a_multi_discrete_space(dimensions):
 def test_spaces_survive_a_checkpoint_in_order():
     nested = Dict([("z", Box(-np.inf, 1, (2, 3))), ("a", Dict({"b": Box(0, 255, (2,), np.uint8)}))])
     for space in (nested, Discrete(3, start=-1), MultiDiscrete([2, 3]), Box(0, 1, ())):
-        assert spaces.from_plain(spaces.to_plain(space)) == space
-    assert list(spaces.from_plain(spaces.to_plain(nested))) == ["z", "a"]
+        assert from_plain(to_plain(space)) == space
+    assert list(from_plain(to_plain(nested))) == ["z", "a"]
 
 
 class Ages(gymnasium.Env):
@@ -225,7 +227,7 @@ def robot(*edits):
 
 def test_a_robot_starts_at_home_and_its_servos_hold_it_there():
     env = make_env("locomotion", 2, model=robot(), reset_noise_scale=0)
-    centre = spaces.actions_for(env.action_space)(torch.zeros(2, 8))
+    centre = actions_for(env.action_space)(torch.zeros(2, 8))
     torch.testing.assert_close(centre[0], torch.tensor([0.6, -1.2] * 4))
     np.testing.assert_allclose(env.action_space.high - env.action_space.low, 1, rtol=1e-6)
     assert env.reset(seed=0)[0, :7].tolist() == pytest.approx([0.275, 1, 0, 0, 0, 0.6, -1.2])
@@ -239,7 +241,7 @@ def test_a_robot_is_paid_for_speed_and_ends_when_it_tips():
     qpos, qvel = env.task.init_qpos.repeat(2, 1), torch.zeros(2, 14)
     qpos[:, 2], qvel[:, 0], qpos[1, 3:7] = 2, 1.5, torch.tensor([0.0, 1, 0, 0])
     env.set_state(qpos, qvel)
-    steps = [env.step(spaces.actions_for(env.action_space)(torch.zeros(2, 8))) for _ in range(2)]
+    steps = [env.step(actions_for(env.action_space)(torch.zeros(2, 8))) for _ in range(2)]
     assert steps[0].terminated.tolist() == [False, True]
     assert steps[1].reward[0] == pytest.approx(3.0, abs=0.02)
 

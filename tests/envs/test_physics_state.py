@@ -15,8 +15,8 @@ from support import last, resumed_equals_whole, run, tiny
 from noeira_cli import UsageError, make_env
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE
-from noeira_cli.envs.physics.simulations import using_threads
-from noeira_cli.hardware.devices import CPU
+from noeira_cli.system.devices import CPU
+from noeira_cli.system.threads import using_threads
 
 MOTOR = '<motor joint="x" ctrlrange="-1 1"/>'
 CLOTH = """<flexcomp name="cloth" type="grid" count="3 3 1" spacing=".1 .1 .1" pos="0 2 .012" dim="2" radius=".005">

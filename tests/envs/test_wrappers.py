@@ -13,7 +13,6 @@ from support import ROOT, hosted, last, make_engine, play, rows, run, tiny
 
 from noeira_cli import evaluate, make_env
 from noeira_cli.envs.hosted.wrappers import RewardTap, effective_action_space
-from noeira_cli.errors import warn_once
 
 FILE = ROOT / "tests" / "hosted_envs.py"
 CLIPPED = "{ClipReward:{min_reward:-1,max_reward:1}}"
@@ -28,7 +27,6 @@ class Still(torch.nn.Module):
     "listed", ["NormalizeReward", f"{CLIPPED},{FILE}:Twice", f"{FILE}:Twice,{CLIPPED}", f"{FILE}:Bonus"]
 )
 def test_returns_are_the_environments_own_and_the_run_says_so(cli, listed):
-    warn_once.cache_clear()
     job = tiny(*hosted("Wages"), f"env.wrappers=[{listed}]", "total_steps=48", "run_dir=run", agent="ppo")
     status, out, err = cli("train", *job)
     assert status == 0

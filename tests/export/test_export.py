@@ -12,7 +12,7 @@ from support import ROOT, TASKS, VARIANTS, custom, last, run, tiny
 from noeira_cli import evaluate, load_policy, make_env
 from noeira_cli.export import flat, formats
 from noeira_cli.export.run_bin import BinPolicy
-from noeira_cli.randomness import derive_seed
+from noeira_cli.system.randomness import derive_seed
 
 JOBS = {name: VARIANTS[name] for name in ("td3", "crossq", "flashsac", "tdmpc2", "prioritised", "pufferlib", "chunks")}
 JOBS["plain"] = tiny("network.widening=null", agent="flashsac")

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from support import make_engine, play, tiny
 
-from noeira_cli.distributed.ranks import Ranks
-from noeira_cli.distributed.replication import replicated
-from noeira_cli.report.display import Silent
+from noeira_cli.errors import SILENT
+from noeira_cli.report.display import Display
+from noeira_cli.training.distributed.ranks import Ranks
+from noeira_cli.training.distributed.snapshots import replicated
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)
@@ -22,7 +23,7 @@ def on_one_rank(job):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with replicated(engine, Ranks()):
-            engine.prepare(240, Silent())
+            engine.prepare(240, Display(SILENT))
             engine.reset()
             yield engine
     finally:

@@ -9,11 +9,12 @@ import pytest
 import torch
 from support import assert_same_run, run, tiny, wait_for
 
-from noeira_cli.build.engine import EngineBuilder
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
-from noeira_cli.hardware import cgroups, crowding, threads
-from noeira_cli.report.display import Silent
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.errors import SILENT
+from noeira_cli.job.build import built
+from noeira_cli.report.display import Display
+from noeira_cli.system import cgroups, threads
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity")
 
@@ -55,9 +56,9 @@ def test_physics_gets_every_core_and_children_get_their_share_of_them(monkeypatc
     monkeypatch.setattr(threads, "usable_cores", lambda: 24)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     for more, expected in (([], (8, 24)), (["trainer.threads=3"], (3, 3))):
-        builder = EngineBuilder(resolve(tiny("env=hopper", "env.num_envs=32", *more), Sources()), Silent())
-        with builder.process_settings():
-            assert (builder.threads, builder.build()[0].collector.env.task.physics._batch.threads) == expected
+        config = resolve(tiny("env=hopper", "env.num_envs=32", *more), SearchPath())
+        with built(config, Display(SILENT)) as (job, engine, _):
+            assert (job.machine.threads, engine.collector.env.task.physics._batch.threads) == expected
     for name, value in threads.environment(threads.share(2), threads.physics_share(2)).items():
         monkeypatch.setenv(name, value)
     assert threads.physics_share(1) == 12
@@ -66,8 +67,8 @@ def test_physics_gets_every_core_and_children_get_their_share_of_them(monkeypatc
 @needs_affinity
 def test_the_time_of_other_processes_is_seen(busy_process):
     cores = os.sched_getaffinity(0)
-    before = crowding.others_seconds(cores)
-    wait_for(lambda: crowding.others_seconds(cores) > before + 0.2)
+    before = threads.others_seconds(cores)
+    wait_for(lambda: threads.others_seconds(cores) > before + 0.2)
 
 
 SPINNING = """

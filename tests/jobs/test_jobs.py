@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from support import assert_same_run, custom, last, refusing_slurm, rows, run, spawn, summary, tiny, wait_for
 
 from noeira_cli.config.compose import read_hydra_block
-from noeira_cli.config.sources import Sources
-from noeira_cli.jobs import multirun
-from noeira_cli.jobs.cluster import Launcher
-from noeira_cli.jobs.pool import gpus_for
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.studies import multirun
+from noeira_cli.studies.cluster import Launcher
+from noeira_cli.studies.pool import gpus_for
 
 ENDLESS = ["total_steps=1e7", "trainer.checkpoint_every=0", "trainer.eval_every=0"]
 
@@ -100,7 +100,7 @@ def test_slurm_is_given_the_launchers_settings(monkeypatch, cli):
     assert "invalid partition" in err
     script = Path("submitted.sh").read_text()
     assert all(line in script for line in ("--partition=gpu", "--gpus-per-node=2", "--array=0-1", "--signal=USR2@120"))
-    assert Launcher(read_hydra_block(settings, Sources())).hydra.launcher.max_num_timeout > 0
+    assert Launcher(read_hydra_block(settings, SearchPath())).hydra.launcher.max_num_timeout > 0
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_jobs_are_checked_once_each_and_every_value_comes_first(sizes):
 
 
 def test_a_job_that_is_found_invalid_at_its_turn_fails_alone(capsys):
-    bad = multirun.Planned("gamma=7", ["agent.gamma=7"], Sources(), {})
+    bad = multirun.Planned("gamma=7", ["agent.gamma=7"], SearchPath(), {})
     tally = multirun.Tally([bad, bad])
     assert multirun.run_here(tally, 1) is None
     assert tally.failed == ["gamma=7"] * 2

@@ -13,7 +13,6 @@ from programs import LEFT_TO_TORCH, NATIVE, Cases, RandomChain, assert_follows_t
 from support import ROOT, assert_same, make_collector, tiny
 from torch import nn
 
-from noeira_cli.hardware.threads import limited_to
 from noeira_cli.kernels.compiler import find_compiler
 from noeira_cli.kernels.cpu.builder import CpuBuilder
 from noeira_cli.kernels.cpu.target import this_processor
@@ -23,6 +22,7 @@ from noeira_cli.kernels.plan.schedule import schedule
 from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.runner import in_turn, prepare
 from noeira_cli.kernels.trace import trace
+from noeira_cli.system.threads import limited_to
 
 needs_compiler = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
 

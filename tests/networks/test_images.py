@@ -14,18 +14,17 @@ from support import VARIANTS, custom, hosted, last, make_engine, resumed_equals_
 from torch.nn.functional import pad
 
 from noeira_cli import evaluate, load_policy, make_env
-from noeira_cli.build.env import reference_env
-from noeira_cli.build.memory import estimate
 from noeira_cli.config.load import resolve
-from noeira_cli.config.sources import Sources
-from noeira_cli.envs.images import images_in
-from noeira_cli.inputs import Image, InputLayout
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.job.env import reference_env
+from noeira_cli.job.memory import estimate
 from noeira_cli.networks.cnn import CNN
 from noeira_cli.replay.frames import FrameStore
+from noeira_cli.spaces.observations import Image, Observations
 
 
 def cnn_for(shape, **settings):
-    return CNN(images_in(Box(0, 255, shape, np.uint8)), 0, **settings)
+    return CNN(Observations.of(Box(0, 255, shape, np.uint8)).find_images(), 0, **settings)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_the_shift_is_a_crop_of_the_image_with_its_edges_repeated():
 )
 def test_stored_frames_come_back_as_the_stacks_that_were_seen(count, capacity, endings):
     """Each of two environments goes on (.), terminates (t) or is cut (c). A row is [mask, frames, one more value]."""
-    inputs = InputLayout(1, None, (Image("obs", 0, (1, 1, 1, 1), 1.0, True),), count)
+    inputs = Observations(1, None, (Image("obs", 0, (1, 1, 1, 1), 1.0, True),), count)
     store, fresh = FrameStore(inputs, 2, capacity, 1), iter(range(1, 256))
     stacks, stored = [[next(fresh)] * count for _ in range(2)], []
     for ending in endings:
@@ -151,7 +150,9 @@ def test_make_env_flattens_pictures_unless_asked():
 
 
 def test_a_million_large_transitions_are_estimated_at_under_25_gb():
-    config = resolve([*hosted("Screen"), "env.kwargs.shape=[84,84,3]", "agent=dqn", "network.frame_stack=3"], Sources())
+    config = resolve(
+        [*hosted("Screen"), "env.kwargs.shape=[84,84,3]", "agent=dqn", "network.frame_stack=3"], SearchPath()
+    )
     (needs,) = estimate(config, reference_env(config, 1), None, torch.device("cpu")).values()
     assert 84 * 84 * 3 * 1e6 < sum(needs.values()) < 25e9
 

@@ -15,7 +15,7 @@ from noeira_cli.networks.mlp import MLP, ensemble, random_members
 from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import BatchRenorm, Normaliser
 from noeira_cli.networks.optim import Adam
-from noeira_cli.networks.schedule import Schedule
+from noeira_cli.settings.schedule import Schedule
 
 
 @pytest.mark.parametrize(("betas", "eps"), [((0.9, 0.999), 1e-8), ((0.5, 0.9), 1e-3), ((0.0, 0.99), 1e-12)])

@@ -9,9 +9,9 @@ from hypothesis.extra.numpy import arrays
 from support import ROOT, custom, hosted, make_engine, play, resumed_equals_whole, run, tiny
 
 from noeira_cli.envs.hosted import infos
-from noeira_cli.errors import UsageError, warn_once
-from noeira_cli.replay.base import Layout, Transitions
-from noeira_cli.replay.hindsight import Goals, HindsightReplay
+from noeira_cli.errors import UsageError
+from noeira_cli.replay.base import Goals, Layout, Transitions
+from noeira_cli.replay.hindsight import HindsightReplay
 
 FILE = ROOT / "tests" / "hosted_envs.py"
 FLIPS = tiny(*hosted("Flips"), "replay=her", agent="dqn")
@@ -74,7 +74,6 @@ def test_relabelling_through_the_environment_resumes_exactly():
 
 
 def test_a_reward_that_a_wrapper_changes_is_reported(capsys):
-    warn_once.cache_clear()
     run([*FLIPS, "total_steps=80"])
     assert capsys.readouterr().err == ""
     run([*FLIPS, "total_steps=80", f"env.wrappers=[{{_target_:{FILE}:Scaled,by:2}}]"])

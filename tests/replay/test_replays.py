@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noeira_cli.observations import GroupSpec, as_vector
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.prioritised import PrioritisedReplay, SumTree
 from noeira_cli.replay.recency import RecencyReplay
 from noeira_cli.replay.sequence import SequenceReplay
 from noeira_cli.replay.uniform import UniformReplay
+from noeira_cli.spaces.batches import as_vector
+from noeira_cli.spaces.parts import ObservationGroups, groups_in
 
 ENVS, STEP = 3, torch.tensor(0)
 EVENTS = st.sampled_from(["goes on"] * 3 + ["terminates", "times out", "diverges"])
@@ -57,7 +59,7 @@ def fill(replay, history):
 def test_n_step_transitions_stop_at_their_episodes_end(kind, history, n_step, capacity):
     replay = kind(Layout(ENVS, 1, 1), capacity, n_step)
     batch, expected = fill(replay, history), runs(history, n_step, capacity)
-    assert sorted(replay.bulk()[0][:, 0].tolist()) == list(expected)
+    assert sorted(replay.saved_tensors()[0][:, 0].tolist()) == list(expected)
     if expected:
         rows = torch.cat([field.reshape(500, 1) for field in batch[:5]], dim=1).unique(dim=0)
         wanted = [
@@ -81,7 +83,7 @@ def test_a_sequence_never_crosses_an_episode(history, span, capacity):
 @pytest.mark.parametrize("sequences", [False, True])
 @given(HISTORIES, st.integers(1, 4), st.integers(ENVS, 12))
 def test_groups_come_back_as_their_flat_vector_would(sequences, history, span, capacity):
-    groups = GroupSpec("bytes", (2, 1), torch.uint8), GroupSpec("float", (), torch.float32)
+    groups = groups_in(ObservationGroups({"bytes": Box(0, 255, (2, 1), np.uint8), "float": Box(-9, 9, ())}))
 
     def grouped(x):
         return {"bytes": torch.stack([x.abs(), 2 * x.abs()], dim=1).to(torch.uint8), "float": x[:, 0]}

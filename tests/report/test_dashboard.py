@@ -9,9 +9,8 @@ from rich.console import Console
 from support import NOEIRA, tiny
 
 from noeira_cli.report.curve import chart
-from noeira_cli.report.dashboard import Dashboard
-from noeira_cli.report.display import Plan
-from noeira_cli.report.system import SystemGauge
+from noeira_cli.report.dashboard import Dashboard, SystemGauge
+from noeira_cli.report.display import Banner
 
 ROW = {"step": 20_000, "time": 50.0, "steps_per_second": 200.0, "mean_reward": 0.25, "critic_loss": 1.5, "alpha": 0.02}
 ROW |= {"policy_loss": -1234.5, "mean_q": 1234.5, "entropy": -6.01}
@@ -31,7 +30,9 @@ def dashboard():
     gauges = {"system": SystemGauge(), "remote": lambda: "5 sent, 0 waiting, 2 dropped"}
     with board:
         board.begin(
-            Plan("sac on [bold]x", "runs/[/red]", 600_000, "32 envs, 32 updates a step", 10_000, places, 0, [], gauges)
+            Banner(
+                "sac on [bold]x", "runs/[/red]", 600_000, "32 envs, 32 updates a step", 10_000, places, 0, [], gauges
+            )
         )
     return board
 

@@ -10,11 +10,11 @@ from server import Server, points_of
 from support import rows, run, summary, tiny, wait_for
 
 from noeira_cli import UsageError
-from noeira_cli.commands import sync
-from noeira_cli.report.identity import Identity
+from noeira_cli.cli.commands import sync
 from noeira_cli.report.logger import RunInfo
 from noeira_cli.report.remote import client, live
-from noeira_cli.report.remote.settings import KEY, URL, find_server
+from noeira_cli.report.remote.client import KEY, URL, find_server
+from noeira_cli.runs.identity import Identity
 
 SECRET = "sk-$ecret#1"
 
@@ -35,9 +35,9 @@ def quick_close(monkeypatch):
     monkeypatch.setattr(live, "FINISH_SECONDS", 0.2)
 
 
-def started(said):
+def started():
     logger = live.RemoteLogger()
-    logger.start(RunInfo(Path(), Identity.of(Path()), {"seed": 0}, 0, said.append, said.append))
+    logger.start(RunInfo(Path(), Identity.of(Path()), {"seed": 0}, 0))
     return logger
 
 
@@ -126,7 +126,7 @@ def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, cap
 @pytest.mark.slow
 def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(server):
     server.answer, said = (lambda path: "hang" if "ingest" in path else 200), []
-    logger = started(said)
+    logger = started()
     for step in range(5_000):
         logger.log({"step": step, "time": 0.0, "a": 1.0, "b": float("nan")})
     waiting, dropped = (
@@ -143,7 +143,7 @@ def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(se
 def test_retry_after_is_honoured_even_while_closing(server, header):
     answers = itertools.chain([200, (429, {"Retry-After": header()})], itertools.repeat(200))
     server.answer = lambda path: next(answers)
-    logger = started([])
+    logger = started()
     logger.log({"step": 1, "time": 0.0, "a": 1.0})
     wait_for(lambda: len(server.requests) == 2)
     logger.close("done", "")
@@ -155,7 +155,7 @@ def test_retries_back_off_and_silence_brings_a_ping(server, monkeypatch):
     monkeypatch.setattr(live, "PING_SECONDS", 0.1)
     answers = itertools.chain([503, 408, "drop"], itertools.repeat(200))
     server.answer = lambda path: next(answers)
-    logger = started([])
+    logger = started()
     wait_for(lambda: server.bodies("/ping"))
     logger.close("stopped", "signal 15")
     gaps = [later[0] - earlier[0] for earlier, later in itertools.pairwise(server.requests[:4])]
@@ -205,7 +205,7 @@ def poison(server, step):
 def test_a_batch_that_always_fails_is_given_up_and_counted(server, monkeypatch, closing):
     monkeypatch.setattr(client, "_FIRST_WAIT", 30 if closing else 0.001)
     refused, said = poison(server, 1), []
-    logger = started(said)
+    logger = started()
     logger.log({"step": 1, "time": 0.0, "a": 1.0})
     wait_for(lambda: refused)
     logger.log({"step": 2, "time": 0.0, "a": 2.0})
@@ -219,7 +219,7 @@ def test_an_outage_or_a_failing_ping_costs_no_batch(server, monkeypatch):
     monkeypatch.setattr(client, "_FIRST_WAIT", 0)
     monkeypatch.setattr(live, "PING_SECONDS", 0.01)
     server.answer = lambda path: 500 if "ping" in path else 200
-    logger = started([])
+    logger = started()
     wait_for(lambda: len(server.requests) > 2)
     server.stop()
     logger.log({"step": 1, "time": 0.0, "a": 1.0})

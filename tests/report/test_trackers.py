@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from server import Server
 from support import NOEIRA, custom, rows, run, tiny, wait_for
 
-from noeira_cli.report import names, trackers
+from noeira_cli.report import trackers
 
 LABELS = ["name=first try", "tags=[v2,a/b]", "note=lr, then [tau]"]
 ODD_NAMES = ["speed (m/s)", "speed [m/s]", "../a//b/", "x" * 300]
@@ -179,7 +179,7 @@ def test_mlflow_on_a_real_server(mlflow_server, cli):
         "videos/step-120.mp4",
         "videos/step-240.mp4",
     ]
-    assert [tracked.data.metrics[names.mlflow_key(name)] for name in ODD_NAMES] == list(range(len(ODD_NAMES)))
+    assert [tracked.data.metrics[trackers.mlflow_key(name)] for name in ODD_NAMES] == list(range(len(ODD_NAMES)))
     history = client.get_metric_history(tracked.info.run_id, "critic_loss")
     assert sorted((metric.step, metric.value) for metric in history) == series("run", "critic_loss")
     status, _, err = cli("train", "resume=run", *custom("Grey"))
@@ -195,11 +195,11 @@ def test_every_name_passes_the_services_own_checks(text, repeats):
     from mlflow.utils import validation
 
     name = text * repeats
-    validation._validate_metric(key := names.mlflow_key(name), 1.0, 0, 0)
+    validation._validate_metric(key := trackers.mlflow_key(name), 1.0, 0, 0)
     validation._validate_param(key, "")
-    assert key == names.mlflow_key(key)  # so a name that fits is left alone
-    assert wandb.Settings.validate_run_tags([tag := names.fitted(name, names.WANDB_TAG)]) == (tag,)
-    assert wandb.Settings.validate_project(project := names.wandb_project(name), None) == project
+    assert key == trackers.mlflow_key(key)  # so a name that fits is left alone
+    assert wandb.Settings.validate_run_tags([tag := trackers.fitted(name, trackers.WANDB_TAG)]) == (tag,)
+    assert wandb.Settings.validate_project(project := trackers.wandb_project(name), None) == project
 
 
 def test_a_tracker_that_fails_does_not_stop_training(cli):

@@ -8,11 +8,12 @@ import torch
 from robot_models import as_released, dog
 from support import ROOT, last, run, tiny
 
-from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env, train
-from noeira_cli.envs import versions
+from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env
 from noeira_cli.envs.tasks.joystick import QUADRUPED
 from noeira_cli.envs.tasks.joystick_rewards import Motion
 from noeira_cli.envs.tasks.joystick_success import Following
+from noeira_cli.job import train
+from noeira_cli.runs import upgrade
 
 CALM = {"noise": {}, "push_speed": 0, "randomize": None, "reset_noise_scale": 0}
 OPTION = '<option timestep="0.005" integrator="implicitfast"/>'
@@ -143,5 +144,5 @@ def test_a_users_own_version_argument_is_left_alone():
         def __init__(self, num_envs): ...
 
     for task in (Own, Closed, MujocoTask):
-        assert versions.for_new_run({}, task) == versions.for_stored_run({}, task) == {}
-    assert (versions.for_new_run({}, Mine), versions.for_stored_run({}, Mine)) == ({"version": 2}, {"version": 1})
+        assert upgrade.for_new_run({}, task) == upgrade.for_stored_run({}, task) == {}
+    assert (upgrade.for_new_run({}, Mine), upgrade.for_stored_run({}, Mine)) == ({"version": 2}, {"version": 1})

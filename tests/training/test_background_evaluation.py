@@ -15,11 +15,12 @@ from tasks import Match
 from torch import nn
 
 from noeira_cli import RunError, make_env
-from noeira_cli.build import evaluation
-from noeira_cli.config.sources import Sources
-from noeira_cli.training import backlog, evaluation_workers
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.evaluation.episodes import run_episodes
+from noeira_cli.evaluation.workers import _packed, _reply
+from noeira_cli.job import workers
+from noeira_cli.training import backlog
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import run_episodes
 
 BESIDE, WAITS = "trainer.eval_workers=2", "trainer.eval_workers=0"
 OFTEN = tiny(
@@ -40,11 +41,11 @@ def paced(monkeypatch):
 
         def __init__(self, module, recipe, count, max_minutes):
             self.count, self.stack, self.submitted = count, contextlib.ExitStack(), 0
-            self.env = self.stack.enter_context(evaluation._open_env(recipe))
+            self.env = self.stack.enter_context(workers._open_env(recipe))
 
         def submit(self, *request):
             future, lag = concurrent.futures.Future(), self.lags[self.submitted % len(self.lags)]
-            self.flying.append((self.now + lag, future, self, evaluation_workers._packed(request)))
+            self.flying.append((self.now + lag, future, self, _packed(request)))
             self.submitted += 1
             return future
 
@@ -53,9 +54,9 @@ def paced(monkeypatch):
             self.stack.close()
 
     def finish(chosen):
-        for due, future, workers, message in Paced.flying:
+        for due, future, paced, message in Paced.flying:
             if not future.done() and chosen(due, future):
-                future.set_result(evaluation_workers._reply(message, workers.env))
+                future.set_result(_reply(message, paced.env))
 
     def iterate(engine, iteration, *arguments, real=Engine.iterate):
         Paced.now = iteration + 1
@@ -69,7 +70,7 @@ def paced(monkeypatch):
         finish(lambda _, future: Paced.obliging and future in futures)
         return real(futures, 0)
 
-    monkeypatch.setattr(evaluation, "EvaluationWorkers", Paced)
+    monkeypatch.setattr(workers, "EvaluationWorkers", Paced)
     monkeypatch.setattr(Engine, "iterate", iterate)
     monkeypatch.setattr(backlog.concurrent.futures, "wait", wait)
     monkeypatch.setattr(backlog, "EVALUATION_GRACE_SECONDS", 0)
@@ -184,7 +185,7 @@ def test_a_policy_that_cannot_be_sent_is_scored_in_the_run(paced, capsys):
     assert "Training waits for each evaluation from now on, because something cannot be sent" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", sorted(set(Sources().files("env")) - {"custom", "gymnasium", "pettingzoo"}))
+@pytest.mark.parametrize("name", sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "pettingzoo"}))
 @pytest.mark.slow
 def test_a_built_in_task_forgets_its_earlier_evaluations(name, monkeypatch):
     """So it does not matter which worker plays which."""
@@ -218,8 +219,8 @@ LONG = ["total_steps=1e5", "trainer.max_minutes=1e-9", "trainer.threads=1"]
 )
 def test_the_choice_is_printed(paced, monkeypatch, capsys, arguments, cores, given, said):
     Path("mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
-    monkeypatch.setattr("noeira_cli.hardware.threads.usable_cores", lambda: cores)
-    monkeypatch.setattr("noeira_cli.hardware.memory.available", lambda device: 2**29 if cores == 3 else 2**40)
+    monkeypatch.setattr("noeira_cli.system.threads.usable_cores", lambda: cores)
+    monkeypatch.setattr("noeira_cli.system.memory.available", lambda device: 2**29 if cores == 3 else 2**40)
     run(tiny("trainer.eval_every=40", *arguments), **given)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("evaluation: ")]
     assert said in line

@@ -9,7 +9,7 @@ import pytest
 from support import custom, interrupt_at, last, rows, run, summary, tiny
 
 from noeira_cli import SAC, UsageError, evaluate
-from noeira_cli.training.evaluation import UNSEEN_SEED
+from noeira_cli.evaluation.episodes import UNSEEN_SEED
 
 
 def test_kept_checkpoints_score_as_the_run_did_then(cli):
@@ -80,7 +80,7 @@ def test_a_schedulers_warning_returns_unless_it_is_asked_to_raise():
 
 def test_a_task_that_cannot_be_filmed_is_refused_and_a_failed_film_only_warns(cli, monkeypatch):
     assert "cannot be drawn" in cli("train", *tiny(*custom("Match"), "trainer.video_every=40"))[2]
-    monkeypatch.setattr("noeira_cli.report.video.find_opengl", lambda: None)
+    monkeypatch.setattr("noeira_cli.evaluation.video.find_opengl", lambda: None)
     status, _, err = cli("train", *tiny("env=hopper", "trainer.video_every=40", "total_steps=120"))
     assert status == 0, err
     assert err.count("Filming is switched off") == 1

@@ -6,24 +6,16 @@ import pytest
 import torch
 from support import VARIANTS, assert_same, make_engine, play, resumed_equals_whole, run, tiny
 
+from noeira_cli.errors import SILENT
 from noeira_cli.kernels.runner import warm_up
-from noeira_cli.paths import cache_dir
-from noeira_cli.report.display import Silent
+from noeira_cli.report.display import Display
+from noeira_cli.system.paths import cache_dir
 from noeira_cli.training import preparation
-
-
-class Warnings(Silent):
-    def __init__(self):
-        super().__init__()
-        self.said = []
-
-    def warn(self, text):
-        self.said.append(text)
 
 
 def graphed(monkeypatch, job, refuses=lambda kernel: False):
     """An engine that takes the GPU's path, the list of its launches, and its warnings."""
-    launches, display = [], Warnings()
+    launches, display = [], Display(SILENT)
 
     def capture(owner, kernel):
         if refuses(kernel):
@@ -36,20 +28,22 @@ def graphed(monkeypatch, job, refuses=lambda kernel: False):
     engine.preparer.graphs = True
     engine.prepare(240, display)
     engine.reset()
-    return engine, launches, display.said
+    return engine, launches
 
 
 @pytest.mark.parametrize(("agent", "updates", "graphs"), [("sac", 32, 1), ("td3", 3, 1), ("redq", 70, 2)])
-def test_a_steps_updates_are_one_launch_wherever_the_actors_turn_falls(monkeypatch, agent, updates, graphs):
+def test_a_steps_updates_are_one_launch_wherever_the_actors_turn_falls(capsys, monkeypatch, agent, updates, graphs):
     job = tiny(f"trainer.updates_per_step={updates}", "trainer.learning_starts=8", agent=agent)
-    engine, launches, said = graphed(monkeypatch, job)
+    engine, launches = graphed(monkeypatch, job)
+    said = capsys.readouterr().err.splitlines()
     assert_same(play(engine, 4), play(make_engine(job), 4))
     assert (len(launches), said) == (2 + 3 * graphs, [])  # two of the steps are past the warm-up, and three learn
 
 
-def test_updates_that_cannot_be_joined_are_launched_one_by_one(monkeypatch):
+def test_updates_that_cannot_be_joined_are_launched_one_by_one(capsys, monkeypatch):
     job = tiny("trainer.learning_starts=8")
-    engine, launches, said = graphed(monkeypatch, job, refuses=lambda kernel: not hasattr(kernel, "graph"))
+    engine, launches = graphed(monkeypatch, job, refuses=lambda kernel: not hasattr(kernel, "graph"))
+    said = capsys.readouterr().err.splitlines()
     assert_same(play(engine, 4), play(make_engine(job), 4))
     assert len(launches) == 2 + 3 * 2
     assert len(said) == 1 and "one CUDA graph" in said[0] and "no memory for it" in said[0]
@@ -77,7 +71,7 @@ def test_a_long_run_is_compiled_by_default_on_any_number_of_ranks(monkeypatch, p
     monkeypatch.setattr(preparation, "missing_tool", lambda device: None)
     monkeypatch.setattr(preparation, "prepare", lambda owner, kernel, **_: kernel)
     engine = make_engine(tiny("trainer.compile=auto", f"trainer.processes={processes}"))
-    engine.prepare(10**7, Silent())
+    engine.prepare(10**7, Display(SILENT))
     assert set(engine.execution_modes.values()) == {"compiled"}
 
 

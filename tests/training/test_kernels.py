@@ -21,11 +21,11 @@ from support import (
 )
 from torch import nn
 
-from noeira_cli.hardware.transfers import Upload
 from noeira_cli.kernels import cache
 from noeira_cli.kernels.compiler import find_compiler, with_inductor
 from noeira_cli.kernels.runner import prepare, warm_up
 from noeira_cli.kernels.trace import trace
+from noeira_cli.system.transfers import Upload
 
 needs_compiler = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
 JOBS = VARIANTS | {f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in AGENTS}

@@ -9,8 +9,8 @@ from torch import nn
 
 from noeira_cli import RunError, UsageError, evaluate, load_policy, make_env
 from noeira_cli.envs.env import Env
-from noeira_cli.randomness import stream
-from noeira_cli.training.evaluation import run_episodes
+from noeira_cli.evaluation.episodes import run_episodes
+from noeira_cli.system.randomness import stream
 
 
 def test_a_time_limit_bootstraps_from_the_true_last_observation():

@@ -13,9 +13,9 @@ import pytest
 from support import run, tiny
 from tasks import Match, Tiny
 
-from noeira_cli.fingerprints import Fingerprint
-from noeira_cli.runs.git_state import describe_git
-from noeira_cli.secrets_filter import without_secrets
+from noeira_cli.runs.provenance import describe_git
+from noeira_cli.system.fingerprints import Fingerprint
+from noeira_cli.system.secrets_filter import without_secrets
 
 TASK = """from tasks import Match
 import {helper}

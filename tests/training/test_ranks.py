@@ -17,8 +17,8 @@ from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last,
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
-from noeira_cli.distributed.rendezvous import loopback_interface
 from noeira_cli.kernels.compiler import find_compiler
+from noeira_cli.training.distributed.ranks import loopback_interface
 
 TWO = "trainer.processes=2"
 

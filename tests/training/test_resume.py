@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    AGENT_CLASSES,
     AGENTS,
     ROOT,
     VARIANTS,
@@ -30,14 +31,13 @@ from support import (
     wait_for,
 )
 
-from noeira_cli import RunError, evaluate, load_policy
-from noeira_cli.build.learner import built_in_agents
+from noeira_cli import RunError, evaluate, load_policy, settings
+from noeira_cli.evaluation.episodes import run_episodes
 from noeira_cli.runs import checkpoint
 from noeira_cli.runs.folder import find_runs
 from noeira_cli.runs.store import Store
-from noeira_cli.training import loop, scores, settings
+from noeira_cli.training import loop, scores
 from noeira_cli.training.engine import Engine
-from noeira_cli.training.evaluation import run_episodes
 
 JOBS = VARIANTS | {name: tiny(f"env={name}") for name in ("ant", "humanoid", "reacher")}
 JOBS["hopper"] = tiny("env=hopper", "trainer.learning_starts=44")
@@ -102,7 +102,7 @@ def test_the_manual_lists_the_keys_that_cannot_change():
     manual = (ROOT / "docs/runs.md").read_text()
     table = [re.findall(r"`(\w+)`", part) for part in re.findall(r"\|([^|\n]*)", manual.split("That cannot change")[1])]
     listed = {name: tuple(keys) for names, keys in itertools.pairwise(table) for name in names}
-    assert {name: listed[name] for name in AGENTS} == {name: agent.fixed for name, agent in built_in_agents().items()}
+    assert {name: listed[name] for name in AGENTS} == {name: agent.fixed for name, agent in AGENT_CLASSES.items()}
     assert listed["trainer"] == ("learning_starts", "processes", "action_masks")
 
 

@@ -13,7 +13,7 @@ from noeira_cli.kernels.runner import GpuKernel
 from noeira_cli.kernels.trace import trace
 from noeira_cli.networks import replicas
 from noeira_cli.report.display import Display
-from noeira_cli.training import choices, preparation
+from noeira_cli.training import preparation
 
 FILE = ROOT / "tests" / "stateful.py"
 
@@ -204,4 +204,4 @@ def test_several_ranks_all_take_inductor_and_say_so(verdicts, capsys):
 def test_a_released_run_that_compiled_on_a_gpu_used_inductor():
     checkpoint = {"config": {"total_steps": 9, "trainer": {"compile": "auto"}}}
     ended = {"devices": {"learner": "cuda:0"}, "kernels": {"update": "compiled + CUDA graph", "act": "CUDA graph"}}
-    assert choices.recorded(checkpoint, ended)[:2] == ("cuda", {"update": "inductor"})
+    assert preparation.recorded(checkpoint, ended)[:2] == ("cuda", {"update": "inductor"})

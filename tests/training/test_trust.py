@@ -10,10 +10,11 @@ import pytest
 import torch
 from support import ROOT, last, run, tiny
 
-from noeira_cli import UsageError, evaluate, load_config, yaml_files
-from noeira_cli.config.sources import GROUPS, Sources
+from noeira_cli import UsageError, evaluate, load_config
+from noeira_cli.config.sources import GROUPS, SearchPath
 from noeira_cli.runs import trust
-from noeira_cli.yaml_files import read_literal, unflatten
+from noeira_cli.system import yaml_files
+from noeira_cli.system.yaml_files import read_literal, unflatten
 
 THEIRS = f"import pathlib\npathlib.Path('ran').touch()\n{(ROOT / 'tests/tasks.py').read_text()}"
 GYMNASIUM = {"name": "g", "task": "noeira_cli.envs.gymnasium_task.GymnasiumTask", "id": "Pendulum-v1", "num_envs": 4}
@@ -26,7 +27,7 @@ SETTINGS = {
     "network": {"network": {"_target_": "theirs.py:Match"}},
     "replay": {"replay": {"_target_": "theirs:Match"}},
     "logger class": {"logger": {"mine": {"_target_": "theirs.py:Match"}}},
-    "unlisted class": {"logger": {"m": {"_target_": "noeira_cli.report.metrics_file.MetricsFile", "path": "ran"}}},
+    "unlisted class": {"logger": {"m": {"_target_": "noeira_cli.runs.rows.MetricsFile", "path": "ran"}}},
     "server": {"logger": {"mlflow": MLFLOW}},
     "server under a line break": {"logger": {"ml\nflow": MLFLOW}},
     "server under a dot": {"logger": {"mlflow.project": MLFLOW}},
@@ -151,9 +152,11 @@ def test_a_checkpoint_whose_config_holds_itself_is_refused(stranger):
 
 
 def test_nothing_built_in_needs_consent():
-    configs = [{group: read_literal(file)} for group in GROUPS[:-1] for file in Sources().files(group).values()]
-    configs += map(read_literal, Sources().files("experiment").values())
-    configs += [unflatten(entry) for file in Sources().files("tuned").values() for entry in read_literal(file).values()]
+    configs = [{group: read_literal(file)} for group in GROUPS[:-1] for file in SearchPath().files(group).values()]
+    configs += map(read_literal, SearchPath().files("experiment").values())
+    configs += [
+        unflatten(entry) for file in SearchPath().files("tuned").values() for entry in read_literal(file).values()
+    ]
     configs += [
         {"env": GYMNASIUM | {"id": "ALE/Pong-v5", "kwargs": {"map_name": "8x8", "xml_file": "/my robot.xml"}}},
         {

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
 
 from noeira_cli import load_config
-from noeira_cli.config.sources import Sources
+from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.tuning import space, sweep
-from noeira_cli.tuning.experiment import write_experiment
-from noeira_cli.tuning.sweep import hopeless
-from noeira_cli.tuning.sweep_plan import Options, new_plan
+from noeira_cli.studies import space, sweep
+from noeira_cli.studies.experiment import write_experiment
+from noeira_cli.studies.sweep import hopeless
+from noeira_cli.studies.sweep_plan import Options, new_plan
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 POOR = "agent=ppo device=cpu env.num_envs=64 agent.update_epochs=2 agent.bptt_horizon=4 network.hidden=[16]"
@@ -104,7 +104,7 @@ def test_a_choice_may_hold_lists():
 @pytest.mark.parametrize("agent", AGENTS)
 def test_every_agent_has_a_space_and_a_key_that_is_given_is_held_fixed(agent):
     env = "env=cartpole" if agent == "dqn" else "env=pendulum"
-    plan = new_plan(Options(method="pareto"), [env, f"agent={agent}", "agent.gamma=0.5"], Sources())
+    plan = new_plan(Options(method="pareto"), [env, f"agent={agent}", "agent.gamma=0.5"], SearchPath())
     assert len(plan.space) > 3 and "total_steps" in plan.space and "agent.gamma" not in plan.space
 
 
@@ -166,8 +166,8 @@ def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
 def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monkeypatch):
     """Trial 1 cannot be built, and trial 2 would run for hours."""
     settings = iter([("agent.batch_size", 140), ("total_steps", 10**8)])
-    monkeypatch.setattr("noeira_cli.tuning.sweep.PEERS_TO_PRUNE", 1)
-    monkeypatch.setattr("noeira_cli.tuning.sweep.hopeless", lambda curve, peers: len(curve) > 1 and len(peers) == 1)
+    monkeypatch.setattr("noeira_cli.studies.sweep.PEERS_TO_PRUNE", 1)
+    monkeypatch.setattr("noeira_cli.studies.sweep.hopeless", lambda curve, peers: len(curve) > 1 and len(peers) == 1)
     chosen = {}
 
     def suggest(dimension, trial, key):

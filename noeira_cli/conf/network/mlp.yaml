@@ -7,3 +7,4 @@ activation: relu  # or tanh, elu, gelu, silu, mish, leaky_relu
 layer_norm: false
 dropout: 0.0  # after the first layer, during updates
 normalize_obs: false  # by their running mean and deviation
+cnn_for_images: true  # pictures get network=cnn instead, unless you chose this network yourself

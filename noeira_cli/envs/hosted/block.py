@@ -13,8 +13,8 @@ import numpy as np
 from noeira_cli.envs.hosted.factory import Factory
 from noeira_cli.envs.hosted.generators import OwnGenerators, keeping_global_generators
 from noeira_cli.envs.hosted.instance import Description, Instance, Record
-from noeira_cli.errors import RunError, UsageError, warn
-from noeira_cli.imports import user_error
+from noeira_cli.errors import RunError, UsageError, log
+from noeira_cli.system.imports import user_error
 
 
 class _Anything(gymnasium.Space):
@@ -130,7 +130,7 @@ class Block(gymnasium.Env):
             try:
                 self.members.pop()[0].env.close()
             except Exception as error:
-                warn(f"{self.name} could not be closed. {user_error(error)}")
+                log.warning(f"{self.name} could not be closed. {user_error(error)}")
 
 
 def _step(instance: Instance, generators: OwnGenerators, action: Any) -> Record:

@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium
 
-from noeira_cli import imports
 from noeira_cli.errors import UsageError
+from noeira_cli.system import imports
 
 _WRAPPER_FORMS = "a name, or a name with its arguments, as in [ClipAction,{FrameStackObservation:{stack_size:4}}]"
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noeira_cli.envs.hosted.pool import Pool
-from noeira_cli.errors import RunError, warn_once
+from noeira_cli.envs.hosted.pool import EnvWorkers
+from noeira_cli.errors import RunError, log
 
 
 class GoalFunction:
     """Its calls show whether the environment's method can take a batch at once, and whether it reads `info`."""
 
-    def __init__(self, pool: Pool, method: str, observation_space: Any) -> None:
+    def __init__(self, pool: EnvWorkers, method: str, observation_space: Any) -> None:
         self.pool, self.method, self._space = pool, method, observation_space
         self._takes_batches: bool | None = None
         self._reads_info = False
@@ -49,7 +49,7 @@ class GoalFunction:
             together is not None and together.shape == singly.shape and np.allclose(together, singly, atol=1e-5)
         )
         if not self._takes_batches and self.method == "compute_reward":  # few environments batch their endings
-            warn_once(f"{self.pool.name}'s compute_reward takes no batch of goals, so it is called for each.")
+            log.warning(f"{self.pool.name}'s compute_reward takes no batch of goals, so it is called for each.")
         return together if self._takes_batches else singly
 
     def _ask(self, goals: tuple[np.ndarray, np.ndarray], batched: bool, infos: Sequence[bytes] | None = None) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 
 from noeira_cli.envs.hosted import infos, wrappers
 from noeira_cli.envs.hosted.instance import AgentAdapter, Description, Instance, Record, one_number
-from noeira_cli.envs.leaves import ACTION_MASK, leaves_of
-from noeira_cli.errors import UsageError, warn_once
+from noeira_cli.errors import UsageError, log
+from noeira_cli.spaces.parts import ACTION_MASK, parts_of
 
 
 class GymnasiumInstance(Instance):
@@ -70,7 +70,7 @@ class GymnasiumInstance(Instance):
         if self.tap is not None:
             record["score"] = wrappers.own_or_wrapped(self.tap.take()[None], record["reward"])
         if self._watches_for_mask and ACTION_MASK in info:
-            warn_once(f"step's info[{ACTION_MASK!r}] is ignored, because reset's info has none. Give one there too.")
+            log.warning(f"step's info[{ACTION_MASK!r}] is ignored, because reset's info has none. Give one there too.")
         if self.keeps_info:
             record["info"] = infos.encode(info)
         return record
@@ -83,7 +83,7 @@ class GymnasiumInstance(Instance):
 
     def implements(self, method: str) -> bool:
         """Whether a method for goals returns something, for the goals of the first observation."""
-        leaves = {leaf.path: number for number, leaf in enumerate(leaves_of(self.agent.observation_space))}
+        leaves = {part.path: number for number, part in enumerate(parts_of(self.agent.observation_space))}
         achieved, desired = (self.first_record[leaves[name,]].copy() for name in ("achieved_goal", "desired_goal"))
         try:
             return self._attribute(method)(achieved, desired, infos.Unread()) is not None

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from noeira_cli.envs.hosted.wrappers import RewardTap
-from noeira_cli.envs.leaves import ACTION_MASK, Leaf, as_arrays, describe_path, find_leaf, leaves_of, mask_size
 from noeira_cli.errors import UsageError
+from noeira_cli.spaces.parts import ACTION_MASK, Part, as_arrays, describe_path, find_part, mask_size, parts_of
 
 Record = dict[Any, Any]
 """What a reset or a step gave, as numbers and arrays whose shapes never change. A task stacks each entry."""
@@ -112,9 +112,9 @@ class AgentAdapter:
     """Converts one agent's observations, actions and action masks."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self._leaves = leaves_of(observation_space)
+        self._parts = parts_of(observation_space)
         self.observation_space = as_arrays(observation_space)
-        self._arrays = [leaf.space for leaf in leaves_of(self.observation_space)]
+        self._arrays = [part.space for part in parts_of(self.observation_space)]
         self._forms = [(space.shape, space.dtype) for space in self._arrays]
         if not isinstance(action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise UsageError(
@@ -134,10 +134,10 @@ class AgentAdapter:
     def observation(self, obs: Any) -> list[np.ndarray]:
         """Copy out an observation's leaves, each in the shape and dtype of its space."""
         arrays = []
-        for index, leaf in enumerate(self._leaves):
-            value = leaf.pick(obs)
+        for index, part in enumerate(self._parts):
+            value = part.pick(obs)
             fits = type(value) is np.ndarray and (value.shape, value.dtype) == self._forms[index]
-            arrays.append(value.copy() if fits else _converted(value, leaf, self._arrays[index]))
+            arrays.append(value.copy() if fits else _converted(value, part, self._arrays[index]))
         return arrays
 
     def blank(self) -> list[np.ndarray]:
@@ -146,9 +146,9 @@ class AgentAdapter:
 
     def choose_mask(self, obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None = None) -> list[str]:
         """Find where the masks come from, if anywhere, from a first reset. Returns a warning for each that misfits."""
-        leaf, warnings = find_leaf(self.observation_space, ACTION_MASK), []
+        part, warnings = find_part(self.observation_space, ACTION_MASK), []
         sources: dict[str, Any] = {
-            f"obs[{ACTION_MASK!r}]": leaf and (lambda obs, _: obs[ACTION_MASK]),
+            f"obs[{ACTION_MASK!r}]": part and (lambda obs, _: obs[ACTION_MASK]),
             "action_masks()": method and (lambda *_: method()),
             f"info[{ACTION_MASK!r}]": ACTION_MASK in info and (lambda _, info: info.get(ACTION_MASK)),
         }
@@ -178,8 +178,8 @@ class AgentAdapter:
         return mask
 
 
-def _converted(value: Any, leaf: Leaf, space: Any) -> np.ndarray:
-    given = np.asarray(value if space is leaf.space else spaces.flatten(leaf.space, value))
+def _converted(value: Any, part: Part, space: Any) -> np.ndarray:
+    given = np.asarray(value if space is part.space else spaces.flatten(part.space, value))
     if given.shape != space.shape and given.squeeze().shape != tuple(n for n in space.shape if n != 1):
         problem = f"has shape {given.shape}"
     elif given.dtype.kind not in "biuf":
@@ -189,7 +189,7 @@ def _converted(value: Any, leaf: Leaf, space: Any) -> np.ndarray:
         if given.dtype == space.dtype or space.dtype.kind == "f" or np.array_equal(array.flat, given.flat):
             return array
         problem = f"holds {given.dtype} values that {space.dtype} cannot"
-    raise UsageError(f"{describe_path(leaf.path)} {problem}, but its space is {space}. Correct either.")
+    raise UsageError(f"{describe_path(part.path)} {problem}, but its space is {space}. Correct either.")
 
 
 def _flat_mask(mask: Any) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 
 from noeira_cli.envs.hosted.instance import AgentAdapter, Description, Instance, Record, one_number
 from noeira_cli.envs.hosted.wrappers import own_or_wrapped
-from noeira_cli.envs.leaves import ACTION_MASK, find_leaf
 from noeira_cli.errors import UsageError
+from noeira_cli.spaces.parts import ACTION_MASK, find_part
 
 _MOVES_IN_A_CYCLE = 10
 """A cycle may take a step for each agent, or several. The limit that allows this many only stops an endless game."""
@@ -123,5 +123,5 @@ class PettingZooInstance(Instance):
 
 def _blank_mask(adapter: AgentAdapter) -> dict[str, np.ndarray]:
     """As much of an observation as shows that it holds a mask, for an agent that has not joined yet."""
-    leaf = find_leaf(adapter.observation_space, ACTION_MASK)
-    return {} if leaf is None else {ACTION_MASK: np.ones(leaf.space.shape)}
+    part = find_part(adapter.observation_space, ACTION_MASK)
+    return {} if part is None else {ACTION_MASK: np.ones(part.space.shape)}

@@ -16,19 +16,20 @@ import cloudpickle
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
-from noeira_cli import processes
 from noeira_cli.envs.hosted import reaper
 from noeira_cli.envs.hosted.block import Block
 from noeira_cli.envs.hosted.factory import Factory
 from noeira_cli.envs.hosted.instance import Description, Instance
 from noeira_cli.envs.hosted.waiting import TICK_SECONDS, Wait
+from noeira_cli.envs.task import Simulator
 from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.system import processes
 
 CLOSING_SECONDS = 10
 """How long the workers get to close their environments, before they are killed."""
 
 
-class Pool:
+class EnvWorkers(Simulator):
     """An environment for each of `seeds`. They are closed by `close`, or else when it is collected or Python exits."""
 
     def __init__(
@@ -42,6 +43,8 @@ class Pool:
     ) -> None:
         self.name, blocks = factory.name, min(max(workers, 1), len(seeds))
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * index // blocks for index in range(blocks + 1))]
+        self.renderer: EnvWorkers | None = None
+        """A second copy of the first environment, which repeats its actions so that the others need not render."""
         recipe: Any = factory, adapter, info_keys, render
         if workers:
             recipe = _pickled(recipe, self.name)
@@ -56,8 +59,13 @@ class Pool:
             self.close()
             raise
 
+    def bytes_per_env(self) -> int:
+        return 50_000  # a guess
+
     def close(self) -> None:
         """Close every environment, and end the workers."""
+        if self.renderer is not None:
+            self.renderer.close()
         atexit.unregister(self._finalizer)
         self._finalizer()
 

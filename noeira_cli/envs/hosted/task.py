@@ -10,12 +10,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from noeira_cli import imports
 from noeira_cli.envs.hosted.factory import Factory, absolute_wrapper
 from noeira_cli.envs.hosted.instance import SUCCESS, Instance
-from noeira_cli.envs.hosted.pool import Pool
+from noeira_cli.envs.hosted.pool import EnvWorkers
 from noeira_cli.envs.task import Task
-from noeira_cli.errors import UsageError, warn_once
+from noeira_cli.errors import UsageError, log
+from noeira_cli.system import imports
 
 _SEEDS = 2**31
 """Seeds stay below this, so that they fit NumPy's `RandomState` and a C `int`."""
@@ -43,7 +43,7 @@ class HostedTask(Task):
         self.score_wrapped, self.version = score_wrapped, factory.version
         self.num_envs, self.factory, self.workers, self.info_keys = num_envs, factory, workers, list(info_keys)
         self._first_seed = int(torch.randint(_SEEDS - num_envs, ()))
-        self.pool = Pool(
+        self.simulator = self.pool = EnvWorkers(
             factory, self.adapter, range(self._first_seed, self._first_seed + num_envs), workers, info_keys
         )
         self.description = about = self.pool.description
@@ -51,18 +51,18 @@ class HostedTask(Task):
         self.max_episode_steps = int(about.max_episode_steps or safeguard)
         self.default_time_limit = about.max_episode_steps is None
         """Whether the time limit is noeira's own, because neither the environment nor the user gave one."""
-        self.render_fps, self.renders_with_mujoco = about.render_fps or Task.render_fps, about.renders_with_mujoco
+        self.render_fps, self.pool.needs_opengl = about.render_fps or Task.render_fps, about.renders_with_mujoco
         for text in about.warnings:
-            warn_once(f"{factory.name}: {text}")
+            log.warning(f"{factory.name}: {text}")
 
         self._metric_names, self._unseen = list(dict.fromkeys([SUCCESS, *info_keys])), set(info_keys)
         self.arrays = self.pool.each("first_records", [None] * num_envs)
         self.arrays["metrics"] = np.full((num_envs, len(self._metric_names)), np.nan)
         self._seeds = [0] * num_envs
         self._actions: list[list[Any]] = [[] for _ in range(num_envs)]
-        self._render_pool: Pool | None = None
         self._rendered_up_to: tuple[int, int] = (-1, 0)
         self._info_sink: Callable[[np.ndarray], None] | None = None
+        self._announce()
 
     @staticmethod
     def checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -84,33 +84,25 @@ class HostedTask(Task):
         """Build another batch of the same environment."""
         raise NotImplementedError
 
-    def automatic_choices(self) -> list[str]:
+    def _announce(self) -> None:
         if self.version == 1:
-            return ["env: wrappers and time limits apply as in older runs (env.version=1)"]
-        if self.description.reward_wrappers and not self.score_wrapped:
-            return [f"reward: changed by {' and '.join(self.description.reward_wrappers)}. {_OWN_SCORES}"]
-        return []
-
-    def setup_warnings(self) -> list[str]:
-        asked, own = self.factory.max_episode_steps, self.description.ends_by
+            log.info("env: wrappers and time limits apply as in older runs (env.version=1)")
+        elif self.description.reward_wrappers and not self.score_wrapped:
+            log.info(f"reward: changed by {' and '.join(self.description.reward_wrappers)}. {_OWN_SCORES}")
+        asked, own, name = self.factory.max_episode_steps, self.description.ends_by, self.factory.name
         if asked and own and own < asked and not self.factory.wrappers:
-            return [f"{self.factory.name} has a TimeLimit of {own:,} steps, which env.max_episode_steps cannot raise."]
-        return []
+            log.warning(f"{name} has a TimeLimit of {own:,} steps, which env.max_episode_steps cannot raise.")
 
     def send_infos_to(self, sink: Callable[[np.ndarray], None]) -> None:
         """From now on, call `sink` at each step with every environment's encoded `info`."""
         self._info_sink = sink
         self.pool.tell("keep_infos")
 
-    def release_simulator(self) -> None:
-        for pool in filter(None, (self.pool, self._render_pool)):
-            pool.close()
-
     def reset(self, mask: Tensor) -> None:
         chosen, drawn = mask.numpy(), torch.randint(_SEEDS, (self.num_envs,)).tolist()
         if self._unseen and any(self._actions):
             missing, self._unseen = " or ".join(sorted(self._unseen)), set()
-            warn_once(f"{self.factory.name}: up to its first episode's end, info held no number named {missing}.")
+            log.warning(f"{self.factory.name}: up to its first episode's end, info held no number named {missing}.")
         for index in chosen.nonzero()[0]:
             self._seeds[index], self._actions[index] = drawn[index], []
         if chosen.any():
@@ -127,7 +119,7 @@ class HostedTask(Task):
         ):
             history.append(action)
             if self.default_time_limit and len(history) == self.max_episode_steps and not any(endings):
-                warn_once(
+                log.warning(
                     f"An episode of {self.factory.name} was cut at {self.max_episode_steps:,} steps, because it "
                     "declares no time limit. To let it go on, set env.max_episode_steps."
                 )
@@ -135,7 +127,7 @@ class HostedTask(Task):
             self._info_sink(arrays["info"])
         unannounced = "score" in arrays and not (self.score_wrapped or self.description.reward_wrappers)
         if unannounced and (abs(arrays["score"] - arrays["reward"]) > 1e-4 * (1 + abs(arrays["score"]))).any():
-            warn_once(f"A wrapper changes {self.factory.name}'s reward. {_OWN_SCORES}.")
+            log.warning(f"A wrapper changes {self.factory.name}'s reward. {_OWN_SCORES}.")
         if self._unseen:
             given = np.isfinite(arrays["metrics"]).any(0)
             self._unseen -= {name for name, seen in zip(self._metric_names, given, strict=True) if seen}
@@ -154,17 +146,16 @@ class HostedTask(Task):
         return self.description.hardware
 
     def render(self) -> np.ndarray | None:
-        # A second copy repeats the first environment's actions, so that the others need no renderer.
-        if self._render_pool is None:
-            self._render_pool = Pool(self.factory, self.adapter, [self._first_seed], self.workers, render=True)
+        if self.pool.renderer is None:
+            self.pool.renderer = EnvWorkers(self.factory, self.adapter, [self._first_seed], self.workers, render=True)
         seed, played = self._rendered_up_to
         if seed != self._seeds[0]:
-            self._render_pool.each("reset_some", self._seeds[:1])
+            self.pool.renderer.each("reset_some", self._seeds[:1])
             played = 0
         for action in self._actions[0][played:]:
-            self._render_pool.each("step_all", [action])
+            self.pool.renderer.each("step_all", [action])
         self._rendered_up_to = self._seeds[0], len(self._actions[0])
-        if (frame := self._render_pool.first("draw")) is None:
+        if (frame := self.pool.renderer.first("draw")) is None:
             raise UsageError(f'{self.factory.name} gives no image. It needs a render() for render_mode="rgb_array".')
         frame = np.asarray(frame)
         return frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame
@@ -181,11 +172,14 @@ class HostedTask(Task):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if "abandoned" in state:
-            self.restored, self.inexact_because = False, "An environment had hung, and its episodes start afresh"
+            self.pool.restored, self.pool.inexact_because = (
+                False,
+                "An environment had hung, and its episodes start afresh",
+            )
             return
         self._seeds, self._actions = list(state["seeds"]), copy.deepcopy(state["actions"])
         self.arrays |= self.pool.each("play_again", list(zip(self._seeds, self._actions, strict=True)))
-        self.restored = torch.equal(self.flat_observations(), state["obs"])
+        self.pool.restored = torch.equal(self.flat_observations(), state["obs"])
 
 
 def inside(space: Space, actions: Tensor) -> list[Any]:

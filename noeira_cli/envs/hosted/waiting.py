@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from noeira_cli.errors import warn_once
+from noeira_cli.errors import log
 
 TICK_SECONDS = 0.25
 GRACE_SECONDS, WARNING_SECONDS, OPENING_SECONDS = 4, 10, 60
@@ -69,7 +69,7 @@ class Wait:
         limit = OPENING_SECONDS if self._slowest is None else max(WARNING_SECONDS, usual)
         if silence > limit and not self._warned:
             self._warned = True
-            warn_once(f"{self.name}: {who} has not answered for {limit:.0f} s. It may be hung. Ctrl-C stops the run.")
+            log.warning(f"{self.name}: {who} has not answered for {limit:.0f} s. It may be hung. Ctrl-C stops the run.")
         return None
 
 

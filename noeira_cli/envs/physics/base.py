@@ -13,7 +13,7 @@ from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.observations import leading
+from noeira_cli.spaces.batches import leading
 
 STATE: tuple[str, ...] = tuple(batch._STATE_FIELDS)
 """The fields of MuJoCo's integration state. They are always present, and may be written in place."""

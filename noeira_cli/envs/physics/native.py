@@ -15,7 +15,7 @@ from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics, has_h
 from noeira_cli.envs.physics.journal import Journal
 from noeira_cli.envs.physics.models import quiet
 from noeira_cli.envs.physics.simulations import NO_STAGE, VELOCITY_STAGE, Simulations
-from noeira_cli.graph_breaks import on_host
+from noeira_cli.system.graph_breaks import on_host
 
 _WARNING = mujoco.mjtWarning
 _FATAL = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]

@@ -2,34 +2,14 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_void_p
 
 import mujoco
 import numpy as np
-import torch
 from mujoco import _batch, batch
 
 from noeira_cli.errors import UsageError
-
-_threads: ContextVar[int | None] = ContextVar("physics threads", default=None)
-
-
-def thread_count(otherwise: Callable[[], int] = torch.get_num_threads) -> int:
-    """How many threads native physics gets. Outside `using_threads`, `otherwise` says."""
-    return _threads.get() or otherwise()
-
-
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Simulations that are built within the block have this many threads."""
-    token = _threads.set(count)
-    try:
-        yield
-    finally:
-        _threads.reset(token)
+from noeira_cli.system.threads import thread_count
 
 
 class _Config(ctypes.Structure):

@@ -13,10 +13,10 @@ from noeira_cli.envs.physics.models import quiet
 from noeira_cli.envs.robots.ground import Ground
 from noeira_cli.envs.robots.home import SETTLE_SECONDS, describe_direction, find_forward, find_home, height_of
 from noeira_cli.envs.robots.tree import find_tree, name_of
-from noeira_cli.observations import leading
-from noeira_cli.ranges import Rule
+from noeira_cli.settings import rule
+from noeira_cli.spaces.batches import leading
 
-_LEVEL = Rule(lambda xyz: len(xyz) in (2, 3) and not any(xyz[2:]), "for x and y")
+_LEVEL = rule(lambda xyz: len(xyz) in (2, 3) and not any(xyz[2:]), "for x and y")
 Direction = Literal["+x", "-x", "+y", "-y", "x", "y"] | Annotated[Sequence[float], _LEVEL]
 _HOME_FIELDS = ("act", "ctrl", "history", "mocap_pos", "mocap_quat")
 FALLEN_HEIGHT = 0.4

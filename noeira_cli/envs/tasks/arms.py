@@ -7,7 +7,7 @@ from torch import Tensor
 
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import gymnasium_model
-from noeira_cli.ranges import Count, NonNegative
+from noeira_cli.settings import Count, NonNegative
 
 
 class Reacher(MujocoTask):

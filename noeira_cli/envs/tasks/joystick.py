@@ -10,7 +10,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from noeira_cli.envs.metrics import SUCCESS, StepValues
+from noeira_cli.envs.actions import box_within
+from noeira_cli.envs.hosted.instance import SUCCESS
+from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
 from noeira_cli.envs.robots import rig
@@ -19,13 +21,13 @@ from noeira_cli.envs.robots.ground import ground_geoms
 from noeira_cli.envs.robots.robot import FALLEN_HEIGHT, Direction, Robot
 from noeira_cli.envs.robots.simplify import edits_for, harmless
 from noeira_cli.envs.scene import Scene, command_arrows
-from noeira_cli.envs.spaces import ObservationGroups, box_within
 from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands, SensorNoise
 from noeira_cli.envs.tasks.joystick_rewards import JoystickRewards, Motion
 from noeira_cli.envs.tasks.joystick_success import Following
-from noeira_cli.errors import UsageError, suggest
-from noeira_cli.observations import leading
-from noeira_cli.ranges import NonNegative, NonNegativeSpan, Positive, Span
+from noeira_cli.errors import UsageError, log, suggest
+from noeira_cli.settings import NonNegative, NonNegativeSpan, Positive, Span
+from noeira_cli.spaces.batches import leading
+from noeira_cli.spaces.parts import ObservationGroups
 
 QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
 _FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "qfrc_actuator")
@@ -42,7 +44,8 @@ class Joystick(JoystickRewards, MujocoTask):
     `version` 1 edits the model as older runs did, without checking that the robot still stands.
     """
 
-    versioned = True
+    versioned = scales_its_space = True
+    reserved_keys = ("randomize", "preset")
     axes: Tensor
     joint_qpos: Tensor
     joint_dofs: Tensor
@@ -149,6 +152,7 @@ class Joystick(JoystickRewards, MujocoTask):
         self._metrics = StepValues(names, num_envs)
         boxes = {name: Box(-np.inf, np.inf, tuple(part.shape[1:])) for name, part in self.observe().items()}
         self.observation_space = ObservationGroups(boxes, critic_only=["truth"])
+        self._announce()
 
     def _terms(self) -> list[str]:
         methods = (name for name in dir(type(self)) if callable(getattr(type(self), name)))
@@ -278,7 +282,7 @@ class Joystick(JoystickRewards, MujocoTask):
     def shared_state_names(self) -> Collection[str]:
         return ()
 
-    def automatic_choices(self) -> list[str]:
+    def _announce(self) -> None:
         servos, period = self._servos, self.model.opt.timestep
 
         def span(values: np.ndarray) -> str:
@@ -290,7 +294,7 @@ class Joystick(JoystickRewards, MujocoTask):
         gains = f"kp {span(servos.kp)} and kd {span(servos.kd)}"
         made = "; ".join(edit for edit, is_made in self._edits.items() if is_made) or "nothing"
         skipped = "; ".join(edit for edit, is_made in self._edits.items() if not is_made)
-        return [
+        choices = [
             *self.robot.choices(),
             f"feet: {', then '.join(pairs)} (env.feet)",
             f"servos: {len(servos.joints)}, with {gains} (env.kp, env.kd){replaced}",
@@ -298,15 +302,13 @@ class Joystick(JoystickRewards, MujocoTask):
             f"simplified: {made} (env.simplify)",
             *[f"not simplified, since the robot would fall: {skipped}"] * bool(skipped),
         ]
-
-    def setup_warnings(self) -> list[str]:
-        if self.robot.stands(self.model, self.min_uprightness, self.rough_height):
-            return super().setup_warnings()
-        return [
-            *super().setup_warnings(),
-            "The home action ends an episode: the robot falls with its servos held at home, so it must learn to "
-            "balance. If it should stand by itself, check env.keyframe and env.kp.",
-        ]
+        for line in choices:
+            log.info(line)
+        if not self.robot.stands(self.model, self.min_uprightness, self.rough_height):
+            log.warning(
+                "The home action ends an episode: the robot falls with its servos held at home, so it must learn to "
+                "balance. If it should stand by itself, check env.keyframe and env.kp."
+            )
 
     def hardware(self) -> dict[str, Any]:
         servos, names = self._servos, part_names(self.model)["joints"]

@@ -1,7 +1,5 @@
 """Whether a `joystick` episode is a success: the robot has followed its commands, and has not fallen."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +32,3 @@ class Following(nn.Module):
         margins = [MAX_SPEED_ERROR - speed_error, MAX_YAW_ERROR - yaw_error, progress]
         self.margins = self.margins + torch.stack(margins, dim=1)
         return (self.margins >= 0).all(1) & ~motion.fell
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """An older checkpoint has no margins. Its episodes are judged by the rest of their steps."""
-        self.margins.copy_(state.get(f"{prefix}margins", torch.zeros_like(self.margins)))

@@ -10,6 +10,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from noeira_cli.envs.actions import box_within
 from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import quiet
@@ -17,11 +18,10 @@ from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
 from noeira_cli.envs.robots.robot import Direction, Robot
 from noeira_cli.envs.robots.tree import BALL, FREE, HINGE
 from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.spaces import box_within
 from noeira_cli.envs.tasks import locomotion_v1
 from noeira_cli.envs.tasks.runners import between
-from noeira_cli.errors import UsageError
-from noeira_cli.ranges import Count, Interval, NonNegative, Positive
+from noeira_cli.errors import UsageError, log
+from noeira_cli.settings import Count, Limits, NonNegative, Positive
 
 CONTROL_PERIOD = 0.02
 SERVO_SCALE = 0.5
@@ -34,7 +34,7 @@ class Locomotion(MujocoTask):
     `version` 1 keeps the choices that older runs were trained with.
     """
 
-    versioned = True
+    versioned = scales_its_space = True
     centre: Tensor
     """The home action, which costs nothing."""
     radius: Tensor
@@ -55,7 +55,7 @@ class Locomotion(MujocoTask):
         forward_reward_weight: float,
         ctrl_cost_weight: float,
         healthy_reward: float,
-        healthy_z_range: Interval | None,
+        healthy_z_range: Limits | None,
         healthy_tilt: Positive,
         terminate_when_unhealthy: bool,
         reset_noise_scale: NonNegative,
@@ -103,6 +103,7 @@ class Locomotion(MujocoTask):
                 f"The robot starts at height {start_height:.3g}, outside "
                 f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen it."
             )
+        self._announce()
 
     def reset(self, mask: Tensor) -> None:
         super().reset(mask)
@@ -149,33 +150,30 @@ class Locomotion(MujocoTask):
     def scene(self) -> Scene:
         return super().scene()._replace(follow=self.root)
 
-    def automatic_choices(self) -> list[str]:
+    def _announce(self) -> None:
         if self.robot is None:
-            return ["robot: judged as in older runs (env.version=1). For a new run, use env.version=2"]
+            log.info("robot: judged as in older runs (env.version=1). For a new run, use env.version=2")
+            return
         servos, (low, high) = int(self.robot.home.controls.is_servo.sum()), self.healthy_z_range
-        return [
-            *self.robot.choices(),
-            f"healthy: {low:.3g} to {high:.3g} m above the ground (env.healthy_z_range)",
-            f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0",
-        ]
+        for line in self.robot.choices():
+            log.info(line)
+        log.info(f"healthy: {low:.3g} to {high:.3g} m above the ground (env.healthy_z_range)")
+        log.info(f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0")
+        if self.terminate_when_unhealthy:
+            self._try_home_action(self.robot)
 
-    def setup_warnings(self) -> list[str]:
-        return super().setup_warnings() + self._try_home_action()
-
-    def _try_home_action(self) -> list[str]:
-        if self.robot is None or not self.terminate_when_unhealthy:
-            return []
+    def _try_home_action(self, robot: Robot) -> None:
         data = mujoco.MjData(self.model)
-        mujoco.mj_copyData(data, self.model, self.robot.home.start)
-        for count in range(1, round(SETTLE_SECONDS / self.dt) + 1):
+        mujoco.mj_copyData(data, self.model, robot.home.start)
+        for count in range(1, round(SETTLE_SECONDS / (self.dt * self.frame_skip)) + 1):
             with quiet():
                 mujoco.mj_step(self.model, data, self.frame_skip)
             if not self._is_healthy(*(self.up.new_tensor(part[None, self.root]) for part in (data.xpos, data.xmat))):
-                return [
+                log.warning(
                     f"The home action ends an episode after {count} steps, so this robot must learn to stay up. If it "
                     "should stand by itself, check env.keyframe, env.healthy_z_range and its actuators' gains."
-                ]
-        return []
+                )
+                return
 
 
 def _action_bounds(

@@ -12,8 +12,8 @@ from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.envs.physics.models import gymnasium_model
-from noeira_cli.errors import warn_once
-from noeira_cli.ranges import Count, Interval, NonNegative
+from noeira_cli.errors import log
+from noeira_cli.settings import Count, Limits, NonNegative
 
 
 class Runner(MujocoTask):
@@ -35,8 +35,8 @@ class Runner(MujocoTask):
         terminate_when_unhealthy: bool,
         contact_cost_weight: float = 0.0,
         healthy_reward: float = 0.0,
-        healthy_z_range: Interval = (-math.inf, math.inf),
-        healthy_angle_range: Interval = (-math.inf, math.inf),
+        healthy_z_range: Limits = (-math.inf, math.inf),
+        healthy_angle_range: Limits = (-math.inf, math.inf),
     ) -> None:
         super().__init__(num_envs, gymnasium_model(self.xml), frame_skip, self.fields, reset_noise_scale)
         self.forward_reward_weight, self.ctrl_cost_weight = forward_reward_weight, ctrl_cost_weight
@@ -92,7 +92,7 @@ class Runner(MujocoTask):
         return healthy
 
 
-def between(value: Tensor, interval: Interval) -> Tensor:
+def between(value: Tensor, interval: Limits) -> Tensor:
     """Return where `value` is strictly inside `interval`."""
     return (value > interval[0]) & (value < interval[1])
 
@@ -170,7 +170,7 @@ class Humanoid(Runner):
         """Back ends on a GPU have no PGS solver. On this model, Newton's has been measured to give the same steps."""
         if not backend.on_device or self.model.opt.solver != mujoco.mjtSolver.mjSOL_PGS:
             return self.model
-        warn_once(f"{backend.title} lacks the PGS solver that Humanoid's model asks for, so it uses Newton's.")
+        log.warning(f"{backend.title} lacks the PGS solver that Humanoid's model asks for, so it uses Newton's.")
         model = copy.copy(self.model)
         model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
         return model

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn.functional import pad
 
 from noeira_cli.envs.multi_agent import Group, MultiAgentTask
 from noeira_cli.errors import UsageError
-from noeira_cli.ranges import Count, Positive, Range
+from noeira_cli.settings import Count, Positive
 
 _PIXELS = 384
 _TAGGER, _RUNNER, _CAUGHT = (220, 70, 60), (60, 120, 220), (200, 200, 200)
@@ -31,9 +32,9 @@ class Tag(MultiAgentTask):
     def __init__(
         self,
         num_envs: int,
-        num_agents: Annotated[int, Range(2, 100_000)] = 5,
+        num_agents: Annotated[int, Interval(ge=2, lt=100_000)] = 5,
         num_taggers: Count | None = None,
-        neighbours: Annotated[int, Range(1, 1000)] = 3,
+        neighbours: Annotated[int, Interval(ge=1, lt=1000)] = 3,
         area_per_agent: Positive = 5.0,
         tagger_speed: Positive = 0.1,
         runner_speed: Positive = 0.1,

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from noeira_cli.garbage import collector_paused
 from noeira_cli.kernels import cache
 from noeira_cli.kernels.gpu.builder import GpuBuilder
 from noeira_cli.kernels.gpu.source import Function, Source
@@ -21,7 +20,8 @@ from noeira_cli.kernels.plan.operations import HostCall
 from noeira_cli.kernels.plan.tiles import Tiling, launches
 from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.trace import Program
-from noeira_cli.paths import cache_dir
+from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.processes import collector_paused
 
 TILING = Tiling()
 """The one that runs use."""

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from noeira_cli.kernels import cache
 from noeira_cli.kernels.gpu.kernel import TritonKernel
 from noeira_cli.kernels.trace import Program
-from noeira_cli.paths import cache_dir
-from noeira_cli.randomness import stream
+from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.randomness import stream
 
 _MOST_BYTES = 64 << 20
 """Of a larger tensor, such as a replay, only the first rows are compared and put back."""

@@ -1,43 +1,81 @@
-"""The wire format, one attempt at a request, and the record of what the server has acknowledged."""
+"""The remote server: where its URL and key are found, the wire format, and the record of what it has acknowledged."""
 
 import contextlib
 import hashlib
+import io
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
+from dotenv import find_dotenv
+from dotenv.parser import parse_stream
 from urllib3.exceptions import InvalidHeader, MaxRetryError
 from urllib3.util import Retry
 
-from noeira_cli.report.identity import Identity
-from noeira_cli.report.logger import Row, Score, measurements
-from noeira_cli.report.remote.settings import KEY, URL, Server
+from noeira_cli.errors import UsageError
+from noeira_cli.report.retry import Unavailable
+from noeira_cli.runs.identity import Identity
+from noeira_cli.runs.rows import Row, Score, measurements
+from noeira_cli.system.files import read_text
+
+URL, KEY = "NOEIRA_CLOUD_URL", "NOEIRA_CLOUD_API_KEY"
+
+
+@dataclass(frozen=True)
+class Server:
+    """The remote server's URL and key. `source` says where the URL was found."""
+
+    url: str
+    key: str = field(repr=False)
+    source: str
+
+
+def find_server() -> Server | None:
+    """Read the URL and key from the environment, else the nearest .env. None without a URL. Errors quote no values."""
+    values = {name: os.environ[name] for name in (URL, KEY) if name in os.environ}
+    source = "the environment"
+    if values.get(URL) != "" and len(values) < 2 and (file := find_dotenv(usecwd=True)):
+        source = source if URL in values else file
+        values = _read_dotenv(Path(file)) | values
+    url, key = values.get(URL, "").strip().rstrip("/"), values.get(KEY, "").strip()
+    if not url:
+        return None
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError(f"{URL}, in {source}, must look like https://host/path.")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise UsageError(f"{URL}, in {source}, must hold no password or query. Put the key in {KEY}.")
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(
+            f"{KEY} holds a line break, a curly quote or another character that no key has. Paste it again."
+        )
+    return Server(url, key, source)
+
+
+def _read_dotenv(path: Path) -> dict[str, str]:
+    """Read noeira's two variables literally, so a `$` in a key is not expanded. Other lines are ignored."""
+    values = {}
+    for binding in parse_stream(io.StringIO(read_text(path, errors="replace"))):
+        if binding.error and "NOEIRA_CLOUD" in binding.original.string:
+            raise UsageError(f"{path}, line {binding.original.line}: write it as NAME=value, and close any quotes.")
+        if binding.key in (URL, KEY) and binding.value is not None:
+            values[binding.key] = binding.value
+    return values
+
 
 MAX_POINTS = 200
 TIMEOUT = (5, 15)
 MAX_TRIES = 10
 """How often a request may fail by its own fault before it is given up, so that it cannot block the later ones."""
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_WAIT_AFTER_500 = 0.25, 30.0, 2.0
-
-
-class Unavailable(Exception):
-    """A failure that is worth a retry. `retry_after` is the least wait that the server asked for.
-
-    `counts` is whether it counts towards `MAX_TRIES`. It does not if the server is unreachable or asks for a slower
-    pace, since the request cannot be the cause.
-    """
-
-    def __init__(self, cause: str, retry_after: float = 0.0, counts: bool = False, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.retry_after, self.counts, self.status = retry_after, counts, status
-
-    def wait(self, attempt: int) -> float:
-        """Seconds until the next try, after `attempt` earlier failures."""
-        longest = _LONGEST_WAIT_AFTER_500 if self.status == 500 else _LONGEST_WAIT
-        return max(self.retry_after, min(_FIRST_WAIT * 2 ** min(attempt, 10), longest))
 
 
 class Refused(Exception):

@@ -1,7 +1,7 @@
 """The interface between the training loop and the agents: `Learner`, and its base for a single agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,15 +10,62 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.agents.base import Agent, mode
-from noeira_cli.envs.spaces import actions_for
-from noeira_cli.errors import RunError
+from noeira_cli.envs.actions import actions_for
+from noeira_cli.errors import RunError, UsageError
+from noeira_cli.evaluation.policies import Acting, Policy
 from noeira_cli.kernels.runner import Kernel
-from noeira_cli.observations import as_vector, without_mask
-from noeira_cli.replay.base import Replay
-from noeira_cli.replay.frames import FrameStore
-from noeira_cli.training.learners.meter import Meter
-from noeira_cli.training.policies import Acting, Policy
-from noeira_cli.training.settings import Settings
+from noeira_cli.replay.base import ExperienceStore
+from noeira_cli.settings import Settings
+from noeira_cli.spaces.batches import as_vector, without_mask
+from noeira_cli.system.sums import NamedSums
+
+MOST_UNLISTED = 64
+_FOR_THE_REPLAY = "td_error"
+_TAKEN = ("step", "time", "updates", "steps_per_second", "mean_reward", "episode_return", "episode_length")
+
+
+class AgentMetrics(NamedSums):
+    """The means of what an agent's updates return. It notes when a listed one is first not finite."""
+
+    first_bad_step: Tensor
+
+    def __init__(self, listed: Sequence[str]) -> None:
+        super().__init__(listed, MOST_UNLISTED)
+        self.listed = listed
+        self.register_buffer("first_bad_step", torch.full((len(listed),), -1), persistent=False)
+
+    def count_update(self, logged: dict[str, Tensor], step: Tensor) -> None:
+        """Add the values in `logged`. One that is not listed counts as its mean, and only if that is finite."""
+        for name, value in logged.items():
+            if name not in (*self.listed, _FOR_THE_REPLAY):
+                mean = value.detach().double().mean() if isinstance(value, Tensor) else self.sums.new_full((), value)
+                self.add(self._place(name), mean.view(1, 1), mean.isfinite().view(1, 1))
+        if self.listed:
+            no, yes = step.new_zeros((), dtype=torch.bool), step.new_ones((), dtype=torch.bool)
+            values = torch.stack([logged.get(name, no).detach().float() for name in self.listed])
+            self.add(0, values[:, None], torch.stack([yes if name in logged else no for name in self.listed])[:, None])
+            fresh = ~values.isfinite() & (self.first_bad_step < 0)
+            self.first_bad_step.copy_(torch.where(fresh, step, self.first_bad_step))
+
+    def _place(self, name: str) -> int:
+        if name not in self.names:
+            if name in _TAKEN or name.startswith("eval_"):
+                raise UsageError(
+                    f"The agent returns a metric named {name}, which a run's rows already have. Rename it."
+                )
+            if len(self.names) == self.sums.shape[1]:
+                raise UsageError(f"The agent returns over {MOST_UNLISTED} metrics. List the rest in its `metrics`.")
+            self.names.append(name)
+        return self.names.index(name)
+
+    def check_finite(self) -> None:
+        """Raise if a value was not finite. It reads the device."""
+        steps = self.first_bad_step.tolist()
+        first = min((step for step in steps if step >= 0), default=None)
+        if first is not None:
+            names = ", ".join(name for name, step in zip(self.listed, steps, strict=True) if step == first)
+            raise RunError(f"{names} became non-finite at step {first}. Try a lower learning rate or smaller rewards.")
+
 
 # Compiling for a GPU takes up to half a minute. It pays off after this many calls of a kernel of each cost.
 # The choice depends only on the settings, never on the compile cache, so one seed gives one result.
@@ -79,11 +126,11 @@ class Learner(nn.Module, ABC):
         """Return the learner's kernels, by name."""
 
     @abstractmethod
-    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+    def due_work(self, iteration: int, updates: int) -> tuple[list[str], int]:
         """Name the kernels to run after a step, and count their updates. `updates` is the count so far."""
 
-    def plans(self) -> list[list[str]]:
-        """List the kernel sequences that `plan` returns at most steps, which are worth capturing as one graph."""
+    def usual_work(self) -> list[list[str]]:
+        """List the kernel sequences that `due_work` returns at most steps, which are worth capturing as one graph."""
         return []
 
     @abstractmethod
@@ -100,7 +147,12 @@ class Learner(nn.Module, ABC):
 
     def replay_tensors(self) -> list[Tensor]:
         """Return the replays' tensors, which checkpoints write to a separate file."""
-        return [tensor for learner in self.agent_learners() for store in learner.stores() for tensor in store.bulk()]
+        return [
+            tensor
+            for learner in self.agent_learners()
+            for store in learner.stores()
+            for tensor in store.saved_tensors()
+        ]
 
     def clear(self) -> None:
         """Empty the replays."""
@@ -130,20 +182,21 @@ class AgentLearner(Learner):
     history: Tensor
     """The earlier frames of each episode, for frame stacking."""
 
-    def __init__(self, agent: Agent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
+    def __init__(self, agent: Agent, replay: ExperienceStore, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__()
         self.agent, self.replay, self.spaces, self.reduced = agent, replay, spaces, settings.precision == "bfloat16"
-        self.actions, self.meter, layout = actions_for(spaces[1]), Meter(agent.metrics), agent.layout
+        self.actions, self.metric_sums, layout = actions_for(spaces[1]), AgentMetrics(agent.metrics), agent.layout
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
         self.register_buffer("memory", torch.zeros(layout.copies, layout.memory_size))
         self.register_buffer("action", torch.zeros(layout.copies, layout.action_size), persistent=False)
-        self.inputs = agent.problem.inputs
+        self.inputs = agent.problem.observations
         stacks = self.inputs.frame_stack > 1
         self.register_buffer("history", torch.zeros(layout.copies, self.inputs.history_size), persistent=stacks)
-        cnn = agent.image_encoder()
-        self.augment: Callable[[Tensor], Tensor] = (lambda obs: obs) if cnn is None else cnn.augment
+        self.augment: Callable[[Tensor], Tensor] = next(
+            (cnn.augment for cnn in agent.image_encoders()), lambda obs: obs
+        )
 
-    def stores(self) -> list[Replay | FrameStore]:
+    def stores(self) -> list[ExperienceStore]:
         """What holds its experience."""
         return [self.replay]
 
@@ -160,7 +213,7 @@ class AgentLearner(Learner):
     def vector(self, obs: Any) -> Tensor:
         """Flatten observations, which may be in groups or have masks, and arrange them as the agent's input is."""
         obs, mask = without_mask(obs)
-        return self.inputs.arrange(as_vector(obs, self.agent.problem.groups), mask)
+        return self.inputs.arrange(as_vector(obs, self.agent.problem.observations.groups), mask)
 
     def look(self, obs: Any) -> Tensor:
         """Return the agent's input for the observations that it is about to act on, and remember their frames."""
@@ -187,10 +240,10 @@ class AgentLearner(Learner):
         return Policy(self.agent, *self.spaces)
 
     def take_means(self) -> dict[str, float]:
-        return self.meter.take_means()
+        return {name: total / count for name, (total, count) in self.metric_sums.take().items() if count}
 
     def check_finite(self) -> None:
-        self.meter.check_finite()
+        self.metric_sums.check_finite()
         state = self.agent.state_dict()
         finite = torch.stack([tensor.isfinite().all() for tensor in state.values()]).tolist()
         if not all(finite):

@@ -9,44 +9,38 @@ from gymnasium import Space
 from torch import Tensor
 
 from noeira_cli.agents.base import OffPolicyAgent
-from noeira_cli.envs.spaces import ChoiceActions
-from noeira_cli.observations import as_vector
-from noeira_cli.replay.base import Replay, Transitions
+from noeira_cli.envs.actions import ChoiceActions
+from noeira_cli.replay.base import ExperienceStore, Replay, Transitions
 from noeira_cli.replay.frames import FrameStore
-from noeira_cli.replay.hindsight import HindsightReplay
-from noeira_cli.replay.sequence import SequenceReplay
-from noeira_cli.replay.uniform import UniformReplay
+from noeira_cli.settings import Settings
+from noeira_cli.spaces.batches import as_vector
 from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outcome, Work
-from noeira_cli.training.settings import Settings
 
 MAX_PLANS = 8
-ReplayBuffer = UniformReplay | SequenceReplay
 
 
 class OffPolicyLearner(AgentLearner):
     """The kernel `update` trains critics and actor. With a delayed actor, `critic update` runs in between."""
 
     agent: OffPolicyAgent
-    replay: ReplayBuffer
+    replay: Replay
     overlaps = True
 
-    def __init__(
-        self, agent: OffPolicyAgent, replay: ReplayBuffer, spaces: tuple[Space, Space], settings: Settings
-    ) -> None:
+    def __init__(self, agent: OffPolicyAgent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__(agent, replay, spaces, settings)
         self.updates_per_step = settings.updates_per_step or agent.problem.num_envs
         self.first_update = self.learning_starts = settings.learning_starts
         per_transition = self.updates_per_step / agent.problem.stride
         self.ratio = f"{self.updates_per_step} updates a step ({per_transition:.3g} a transition)"
-        self.plans_actions = agent.plans
-        if agent.plans:
+        self.plans_actions = agent.uses_planner
+        if agent.uses_planner:
             self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
         self.frames: FrameStore | None = None
         if self.inputs.images:
-            with replay.rows.device:
+            with next(replay.buffers()).device:
                 self.frames = FrameStore(self.inputs, agent.layout.copies, replay.capacity, replay.span)
 
-    def stores(self) -> list[Replay | FrameStore]:
+    def stores(self) -> list[ExperienceStore]:
         return [self.replay] if self.frames is None else [self.replay, self.frames]
 
     def act(self, obs: Any, randomly: bool = False) -> Tensor:
@@ -78,7 +72,7 @@ class OffPolicyLearner(AgentLearner):
         agent, whole = self.agent, None
         batch: Any
         batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
-        obs, next_obs = (as_vector(part, agent.problem.groups) for part in (batch.obs, batch.next_obs))
+        obs, next_obs = (as_vector(part, agent.problem.observations.groups) for part in (batch.obs, batch.next_obs))
         if self.frames is not None:
             (obs, whole), (next_obs, _) = self.frames.expand(obs), self.frames.expand(next_obs)
             obs, next_obs = self.augment(obs), self.augment(next_obs)
@@ -88,32 +82,28 @@ class OffPolicyLearner(AgentLearner):
             logged = agent.update(batch, self.step, actor_turn)
         weighed = {"td_error": logged["td_error"] * whole} if whole is not None and "td_error" in logged else {}
         self.replay.learn(index, logged | weighed)
-        self.meter.add(logged, self.step)
+        self.metric_sums.count_update(logged, self.step)
 
     def work(self) -> dict[str, Work]:
         """Return the update kernels. They split one compile threshold, so both are compiled or neither is."""
-        compile_threshold, full = HEAVY if self.agent.plans else MEDIUM, 1 / self.agent.actor_delay
+        compile_threshold, full = HEAVY if self.agent.uses_planner else MEDIUM, 1 / self.agent.actor_delay
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
-        return self._staging() | {
+        on_host = {name: Work(call, 1, None) for name, call in self.replay.host_work().items()}
+        return on_host | {
             name: Work(kernel, share * self.updates_per_step, share * compile_threshold)  # type: ignore[arg-type]
             for name, (kernel, share) in kernels.items()
             if share
         }
 
-    def _staging(self) -> dict[str, Work]:
-        """The work on the host before a step's updates: hindsight goals that only the environment can reward."""
-        on_host = isinstance(self.replay, HindsightReplay) and not self.replay.goals.on_device
-        return {"relabel": Work(self.replay.stage, 1, None)} if on_host else {}  # type: ignore[arg-type]
-
-    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+    def due_work(self, iteration: int, updates: int) -> tuple[list[str], int]:
         numbers = range(updates + 1, updates + 1 + self.updates_per_step)
         names = ["critic update" if number % self.agent.actor_delay else "update" for number in numbers]
-        return [*self._staging(), *names], len(numbers)
+        return [*self.replay.host_work(), *names], len(numbers)
 
-    def plans(self) -> list[list[str]]:
+    def usual_work(self) -> list[list[str]]:
         """Return a plan for each position in the actor-delay cycle at which a step can begin."""
         starts = range(0, self.agent.actor_delay, math.gcd(self.agent.actor_delay, self.updates_per_step))
-        return [self.plan(0, updates)[0] for updates in starts[:MAX_PLANS]]
+        return [self.due_work(0, updates)[0] for updates in starts[:MAX_PLANS]]
 
     def end_episodes(self) -> None:
         super().end_episodes()

@@ -8,12 +8,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from noeira_cli.agents.ppo import PPO
+from noeira_cli.agents.base import OnPolicyAgent
 from noeira_cli.networks.optim import gradients, trainable
 from noeira_cli.replay.minibatches import Minibatches
 from noeira_cli.replay.rollout import Record, Rollout
+from noeira_cli.settings import Settings
 from noeira_cli.training.learners.base import HEAVY, LIGHT, MEDIUM, AgentLearner, Outcome, Work
-from noeira_cli.training.settings import Settings
 
 HEAVY_CHUNK = 4_096
 
@@ -24,7 +24,7 @@ class OnPolicyLearner(AgentLearner):
     A frozen learner still fills its rollouts, so that a resumed run can unfreeze it at any step.
     """
 
-    agent: PPO
+    agent: OnPolicyAgent
     replay: Rollout
     seen: Tensor
     log_prob: Tensor
@@ -34,7 +34,12 @@ class OnPolicyLearner(AgentLearner):
     unused_settings = ("replay.capacity", "trainer.learning_starts", "trainer.updates_per_step")
 
     def __init__(
-        self, agent: PPO, rollout: Rollout, spaces: tuple[Space, Space], settings: Settings, frozen: bool = False
+        self,
+        agent: OnPolicyAgent,
+        rollout: Rollout,
+        spaces: tuple[Space, Space],
+        settings: Settings,
+        frozen: bool = False,
     ) -> None:
         super().__init__(agent, rollout, spaces, settings)
         layout, sampling, self.frozen = agent.layout, agent.sampling, frozen
@@ -92,13 +97,13 @@ class OnPolicyLearner(AgentLearner):
         batches.begin()
         batches.advantage.copy_(self.agent.advantages(record, batches.value, batches.ratio))
         explained = self.agent.explained_variance(batches.advantage, batches.value, record.valid)
-        self.meter.add({"explained_variance": explained}, self.step)
+        self.metric_sums.count_update({"explained_variance": explained}, self.step)
 
     def update(self) -> None:
         """Kernel: draw a minibatch and take one optimiser step on it, without splitting it into chunks."""
         self.draw()
         grads, logged = self._differentiate()
-        self.meter.add(logged | self.agent.descend(grads, self.step), self.step)
+        self.metric_sums.count_update(logged | self.agent.descend(grads, self.step), self.step)
 
     def draw(self) -> None:
         """Kernel: draw the next minibatch, compute its targets, and zero the accumulated gradients."""
@@ -116,11 +121,13 @@ class OnPolicyLearner(AgentLearner):
         """Kernel: add the next chunk's gradients to the accumulated ones."""
         grads, logged = self._differentiate()
         torch._foreach_add_(self._gradient_sums(), list(grads))
-        self.meter.add({name: part * self.agent.sampling.chunks for name, part in logged.items()}, self.step)
+        self.metric_sums.count_update(
+            {name: part * self.agent.sampling.chunks for name, part in logged.items()}, self.step
+        )
 
     def descend(self) -> None:
         """Kernel: take one optimiser step with the accumulated gradients."""
-        self.meter.add(self.agent.descend(self._gradient_sums(), self.step), self.step)
+        self.metric_sums.count_update(self.agent.descend(self._gradient_sums(), self.step), self.step)
 
     def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
         chunk = self.minibatches.chunk()
@@ -155,7 +162,7 @@ class OnPolicyLearner(AgentLearner):
             work["offload"] = Work(lambda: self.replay.unload(int(self._column(back=1))), 1, None)
         return work
 
-    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
+    def due_work(self, iteration: int, updates: int) -> tuple[list[str], int]:
         always = ["offload"] if self.agent.layout.offload else []
         return (always, 0) if (iteration + 1) % self.agent.layout.span else (always + self._sequence, self._updates)
 

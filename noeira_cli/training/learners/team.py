@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.errors import RunError
-from noeira_cli.observations import with_mask, without_mask
+from noeira_cli.evaluation.policies import TeamPolicy
+from noeira_cli.spaces.batches import with_mask, without_mask
 from noeira_cli.training.learners.base import AgentLearner, Learner, Outcome, Work
-from noeira_cli.training.policies import TeamPolicy
 
 
 class TeamLearner(Learner):
@@ -44,8 +44,8 @@ class TeamLearner(Learner):
     def work(self) -> dict[str, Work]:
         return {f"{tag}/{name}": work for tag, member in self._members.items() for name, work in member.work().items()}
 
-    def plan(self, iteration: int, updates: int) -> tuple[list[str], int]:
-        plans = {tag: member.plan(iteration, updates) for tag, member in self._members.items()}
+    def due_work(self, iteration: int, updates: int) -> tuple[list[str], int]:
+        plans = {tag: member.due_work(iteration, updates) for tag, member in self._members.items()}
         names = [f"{tag}/{name}" for tag, (own, _) in plans.items() for name in own]
         return names, sum(count for _, count in plans.values())
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.base import STATE
 from noeira_cli.envs.physics.models import quiet
-from noeira_cli.envs.physics.simulations import thread_count
+from noeira_cli.system.threads import thread_count
 
 
 class Starts:

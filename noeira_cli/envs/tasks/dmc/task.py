@@ -7,16 +7,17 @@ import mujoco
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.mujoco_task import MujocoSimulator, MujocoTask
+from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.envs.scene import Scene
 from noeira_cli.envs.tasks.dmc.domain import Domain
 from noeira_cli.envs.tasks.dmc.fixed_base import Acrobot, BallInCup, Cartpole, Finger, Pendulum, Reacher
 from noeira_cli.envs.tasks.dmc.free_base import Cheetah, Dog, Fish, Hopper, Humanoid, Quadruped, Walker
 from noeira_cli.envs.tasks.dmc.starts import Starts
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.observations import leading
-from noeira_cli.randomness import stream
-from noeira_cli.ranges import Count
+from noeira_cli.settings import Count
+from noeira_cli.spaces.batches import leading
+from noeira_cli.system.randomness import stream
 
 _DOMAINS: list[type[Domain]] = [Acrobot, BallInCup, Cartpole, Finger, Pendulum, Reacher]
 _DOMAINS += [Cheetah, Dog, Fish, Hopper, Humanoid, Quadruped, Walker]
@@ -44,13 +45,9 @@ class DeepMindControl(MujocoTask):
         self._shown: tuple[list[float], mujoco.MjModel] = [], self.model
         """The first environment's target, and a model that shows it."""
 
-    def attach(self, backend: str, device: torch.device) -> None:
-        super().attach(backend, device)
-        self.pool = nn.Module()
-        if self.physics_backend.on_device:
-            with stream(self._pool_seed, "starts"):
-                for name, values in self._draw_starts(POOL_SIZE).items():
-                    self.pool.register_buffer(name, values.to(self.physics.qpos), persistent=False)
+    @property
+    def simulator(self) -> MujocoSimulator:
+        return _Simulator(self, self.domain.substeps)
 
     def reset(self, mask: Tensor) -> None:
         if self.physics_backend.on_device:
@@ -86,18 +83,28 @@ class DeepMindControl(MujocoTask):
     def shared_state_names(self) -> tuple[str, ...]:
         return ()
 
-    def _substeps(self) -> int:
-        return self.domain.substeps
-
-    def set_physics_state(self, qpos: Tensor, qvel: Tensor) -> None:
-        super().set_physics_state(qpos, qvel)
-        starts = Starts(self.model, self.num_envs, self.domain.fields)
-        starts.qpos[:], starts.qvel[:] = qpos.cpu(), qvel.cpu()
-        for name, values in starts.finished().items():
-            self.physics.tensors[name].copy_(values)
-
     def scene(self) -> Scene:
         if (marker := self.domain.target_marker()) and (target := self.domain.target[0].tolist()) != self._shown[0]:
             self._shown = target, copy.copy(self.model)
             getattr(self._shown[1], marker)("target").pos[:] = target
         return super().scene()._replace(model=self._shown[1])
+
+
+class _Simulator(MujocoSimulator):
+    task: DeepMindControl
+
+    def place_on(self, device: torch.device, backend: Backend) -> None:
+        super().place_on(device, backend)
+        task = self.task
+        task.pool = nn.Module()
+        if backend.on_device:
+            with stream(task._pool_seed, "starts"):
+                for name, values in task._draw_starts(POOL_SIZE).items():
+                    task.pool.register_buffer(name, values.to(task.physics.qpos), persistent=False)
+
+    def set_state(self, qpos: Tensor, qvel: Tensor) -> None:
+        super().set_state(qpos, qvel)
+        starts = Starts(self.task.model, self.task.num_envs, self.task.domain.fields)
+        starts.qpos[:], starts.qvel[:] = qpos.cpu(), qvel.cpu()
+        for name, values in starts.finished().items():
+            self.task.physics.tensors[name].copy_(values)

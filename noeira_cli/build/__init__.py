@@ -1,1 +1,0 @@
-"""Builds objects from a validated config: environments, learners, the engine, loggers and trained policies."""

@@ -1,0 +1,1 @@
+"""Scores, films and records a policy."""

@@ -1,1 +1,0 @@
-"""The machine: devices, threads, memory and the NVIDIA driver."""

@@ -1,0 +1,1 @@
+"""One job, from a validated config to its summary. `train.py` has the steps in order."""

@@ -1,0 +1,222 @@
+"""Builds agents, their replays and their learners from a validated config."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import nn
+
+from noeira_cli.agents.base import Agent, Problem
+from noeira_cli.config import policies
+from noeira_cli.config.arguments import explain_unknown_argument
+from noeira_cli.config.policies import line_up
+from noeira_cli.config.validate import (
+    Config,
+    choices_where,
+    class_arguments,
+    class_of,
+    validate_section,
+)
+from noeira_cli.envs.actions import actions_for
+from noeira_cli.envs.env import Env
+from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import MultiAgentEnv
+from noeira_cli.errors import SILENT, Printer, UsageError
+from noeira_cli.evaluation.policies import Policy
+from noeira_cli.job.env import reference_env
+from noeira_cli.job.goals import find_goals
+from noeira_cli.networks.factory import Network, Networks, kind_of
+from noeira_cli.replay.base import GoalReplay
+from noeira_cli.replay.frames import with_frame_numbers
+from noeira_cli.settings import Settings
+from noeira_cli.spaces.observations import Observations
+from noeira_cli.spaces.parts import observation_size, seen_by_actor, source_of
+from noeira_cli.system import imports
+from noeira_cli.system.randomness import stream
+from noeira_cli.training.learners.base import AgentLearner, Learner
+from noeira_cli.training.learners.off_policy import OffPolicyLearner
+from noeira_cli.training.learners.on_policy import OnPolicyLearner
+from noeira_cli.training.learners.team import TeamLearner
+
+_LEARNERS: dict[str, Any] = {
+    "transitions": OffPolicyLearner,
+    "sequences": OffPolicyLearner,
+    "rollouts": OnPolicyLearner,
+}
+"""By the agent's `replay_kind`."""
+
+
+class Role(NamedTuple):
+    """What one agent is built for: its spaces and time limit, and in a multi-agent task its policy's size and tag."""
+
+    spaces: tuple[Space, Space]
+    max_episode_steps: int
+    agents: int = 1
+    tag: str | None = None
+    masked: bool = False
+
+
+def roles_of(lineup: Lineup, max_episode_steps: int, masked: bool) -> list[Role]:
+    """Return a `Role` for each of the lineup's policies."""
+    return [Role(side.spaces, max_episode_steps, len(side.ids), tag, masked) for tag, side in lineup.sides.items()]
+
+
+def fits(agent_class: type[Agent], env: Env) -> bool:
+    """Whether the agent can act in the env."""
+    if isinstance(env, MultiAgentEnv):
+        return agent_class.many_agents
+    return ("discrete" if env.discrete else "continuous") in agent_class.actions
+
+
+def fitting_agents(env: Env) -> list[str]:
+    """List the `agent=` choices that can act in `env`."""
+    return choices_where("agent", lambda agent: fits(agent, env))
+
+
+def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
+    """Build the agent, with initial weights seeded from the run's seed."""
+    agent_class, actions = class_of("agent", config), actions_for(role.spaces[1])
+    observations = role.spaces[0] if agent_class.privileged_critic else seen_by_actor(role.spaces[0])
+    with (
+        _errors_name_policy(role.tag),
+        stream(config["seed"], "weights" if role.tag is None else f"weights of {role.tag}"),
+    ):
+        if role.tag is not None:
+            config = policies.own_config(config, role.tag)
+            config |= {section: validate_section(section, config) for section in ("agent", "network")}
+        inputs = Observations.of(observations, role.spaces[1] if role.masked else None)
+        networks = _networks(config, network, inputs, source_of(observations) or seen_by_actor(observations))
+        if networks.cnn is not None:
+            inputs = inputs._replace(images=networks.cnn.layout.images, frame_stack=networks.cnn.layout.frame_stack)
+        problem = Problem(
+            observation_size=observation_size(observations) + inputs.added_size,
+            action_size=actions.width,
+            choices=actions.choices,
+            max_episode_steps=role.max_episode_steps,
+            total_steps=config["total_steps"],
+            num_envs=config["env"]["num_envs"],
+            agents=role.agents,
+            processes=config["trainer"]["processes"],
+            observations=inputs,
+        )
+        try:
+            agent = agent_class(problem, networks, **class_arguments("agent", config)).eval()
+        except TypeError as error:
+            explain_unknown_argument("agent", agent_class, error)
+            raise
+        if problem.actor_observation_size < problem.observation_size and torch.get_default_device().type != "meta":
+            _refuse_an_actor_that_sees_everything(agent, role)
+    return agent
+
+
+@torch.no_grad()
+def _refuse_an_actor_that_sees_everything(agent: Agent, role: Role) -> None:
+    try:
+        policy = Policy(agent, *role.spaces)
+        policy(torch.zeros(2, policy.observation_size), torch.ones(2, policy.inputs.mask_size))
+    except RuntimeError:
+        raise UsageError(
+            f"{type(agent).__name__}'s actor cannot act without the critic-only observation groups. "
+            "Build its network with problem.actor_network(networks.actor, outputs)."
+        ) from None
+
+
+@contextmanager
+def _errors_name_policy(tag: str | None) -> Iterator[None]:
+    """Prefix a UsageError from the block with the policy's tag, if there is one."""
+    try:
+        yield
+    except UsageError as error:
+        raise error if tag is None else UsageError(f"For the policy {tag}: {error}") from None
+
+
+def _networks(config: Config, given: Network | None, inputs: Observations, space: Space) -> Networks:
+    normalize_obs, actor_hidden = config["network"].get("normalize_obs", False), config["network"].get("actor_hidden")
+    if given is not None:
+        return Networks(_checked(given), _checked(given), normalize_obs)
+    cnn, critic = None, functools.partial(class_of("network", config), **class_arguments("network", config))
+    if kind_of(class_of("network", config)) == "images":
+        if not (images := inputs.find_images(config["network"].get("channels", "auto"))):
+            raise UsageError(
+                f"network={config['network']['name']} needs images, and the observation is {space}. Use network=mlp."
+            )
+        cnn = critic(images, inputs.mask_size)
+        critic = cnn.head
+    actor = critic if actor_hidden is None else functools.partial(critic, hidden=actor_hidden)
+    if cnn is not None or imports.is_noeiras(config["network"]["_target_"]):
+        return Networks(actor, critic, normalize_obs, cnn)
+    return Networks(_checked(actor), _checked(critic), normalize_obs)
+
+
+def _checked(network: Network) -> Network:
+    """Wrap a user's network factory so that each module it builds is tested with a forward pass."""
+
+    def build(inputs: int, outputs: int) -> nn.Module:
+        try:
+            module = network(inputs, outputs)
+            if kind_of(module) == "world model" or torch.get_default_device().type == "meta":
+                return module
+            with torch.no_grad():
+                shape = list(module.eval()(torch.zeros(3, inputs)).shape)
+        except Exception as error:  # a user's class may fail in any way
+            if torch.get_default_device().type == "meta":
+                raise RuntimeError from error
+            raise UsageError(f"The network failed for {inputs} inputs. {imports.user_error(error)}") from None
+        if shape != [3, outputs] or not any(parameter.requires_grad for parameter in module.parameters()):
+            raise UsageError(
+                f"The network must have parameters, and map [B, inputs] to [B, outputs]. Built with ({inputs}, "
+                f"{outputs}), it maps [3, {inputs}] to {shape}."
+            )
+        return module
+
+    return build
+
+
+def refuse_misfit(config: Config, env: Env) -> None:
+    """Raise unless the agent can act in the env, naming those that can."""
+    if not fits(class_of("agent", config), env):
+        why = f"whose actions are {'discrete' if env.discrete else 'continuous'} ({env.action_space})"
+        raise UsageError(
+            f"agent={config['agent']['name']} does not fit env={config['env']['name']}, "
+            f"{'which has many agents' if isinstance(env, MultiAgentEnv) else why}. "
+            f"Use {' or '.join(f'agent={name}' for name in fitting_agents(env))}."
+        )
+
+
+def try_agent_on_env(config: Config) -> None:
+    """Build one environment, and raise if that fails or the agent cannot act in it."""
+    with Printer(SILENT), closing(reference_env(config, 1)) as env:
+        refuse_misfit(config, env)
+
+
+def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
+    """Build the learner, with its agents and replays, on `device`. `env` may be a smaller batch than the run's."""
+
+    def build_one(role: Role, **options: bool) -> AgentLearner:
+        agent = build_agent(config, role, network)
+        if issubclass(replay_class := class_of("replay", config), GoalReplay):
+            agent.layout = agent.layout._replace(groups=())  # its goals are columns of flat rows
+        off_policy_images = agent.layout.observations.images and agent.replay_kind == "transitions"
+        layout = with_frame_numbers(agent.layout) if off_policy_images else agent.layout
+        with device:  # the replay is too large to make on the host first
+            replay = replay_class(layout, **class_arguments("replay", config))
+        learner = _LEARNERS[agent.replay_kind](agent, replay, role.spaces, Settings(**config["trainer"]), **options)
+        if isinstance(replay, GoalReplay):
+            goals = find_goals(env, replay, config["replay"]["name"], layout.observations, device)
+            replay.connect(goals, learner.updates_per_step, learner.agent.batch_size)
+        return learner.to(device)
+
+    refuse_misfit(config, env)
+    if not isinstance(env, MultiAgentEnv):
+        if config.get("policies"):
+            name = config["env"]["name"]
+            raise UsageError(f"policies is for tasks with many agents, and env={name} has one. Drop it.")
+        return build_one(Role((env.observation_space, env.action_space), env.max_episode_steps, masked=env.masked))
+    lineup = line_up(config, env.groups)
+    if all(side.frozen for side in lineup.sides.values()):
+        raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
+    roles = zip(roles_of(lineup, env.max_episode_steps, env.masked), lineup.sides.values(), strict=True)
+    return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)

@@ -1,0 +1,1 @@
+"""Describes observations, and holds batches of them."""

@@ -1,0 +1,1 @@
+"""Many jobs from one command: multiruns, here or on a cluster, and the searches for good and for fast settings."""

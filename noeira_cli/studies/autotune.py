@@ -1,0 +1,142 @@
+"""Finds what fits on this machine, and what runs fastest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from noeira_cli.config.validate import Config, class_of, validate
+from noeira_cli.envs.mujoco_task import MujocoTask
+from noeira_cli.envs.physics import backends
+from noeira_cli.errors import RunError, UsageError
+from noeira_cli.settings import Count, Positive
+from noeira_cli.studies.experiment import varied
+from noeira_cli.studies.probe import Reading, probe
+from noeira_cli.system import devices, memory, threads
+from noeira_cli.system.yaml_files import command_line
+
+Settings = dict[str, Any]
+LEAST_BATCHES, LEAST_EPISODES = 30, 2
+NOISE = 0.1
+"""A change is recommended only if it is faster by more than this share."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The `autotune.` keys."""
+
+    seconds: Positive = 60
+    memory_gb: Positive | None = None
+    max_envs: Count = 2**24
+    max_batch: Count = 2**24
+
+
+def largest(fits: Callable[[int], bool], start: int, most: int) -> int:
+    """The largest number in 1..`most` that fits, to within an eighth, by doubling and bisection. 0 if none does."""
+    low, high = min(start, most), most + 1
+    while low and not fits(low):
+        low, high = low // 2, low
+    while low and high > most > low:
+        trial = min(2 * low, most)
+        low, high = (trial, high) if fits(trial) else (low, trial)
+    while low and high - low > max(1, low // 8):
+        trial = (low + high) // 2
+        low, high = (trial, high) if fits(trial) else (low, trial)
+    return low
+
+
+def cells(settings: Settings, reading: Reading) -> list[str]:
+    """Format one trial as table cells: its settings, speed and memory."""
+    if reading.failure is not None:
+        return [command_line(settings), reading.failure, ""]
+    return [command_line(settings), f"{reading.steps_per_second:,.0f} steps/s", f"{reading.memory / 1e9:.2f} GB"]
+
+
+class Autotune:
+    """Tunes the device and physics back end, then threads, then sizes. Keys the user set, in `named`, stay fixed."""
+
+    def __init__(
+        self, start: Config, options: Options, named: set[str], show: Callable[[Settings, Reading], None]
+    ) -> None:
+        self.start, self.options, self.named, self.show = start, options, named, show
+        self.trials: list[tuple[Settings, Reading]] = []
+
+    def config(self, settings: Settings) -> Config:
+        """Return the starting config with these settings applied."""
+        return varied(self.start, settings)
+
+    def measure(self, settings: Settings) -> Reading:
+        """Run a trial with these settings, or return the earlier reading if the same config has been tried."""
+        for earlier, reading in self.trials:
+            if self.config(earlier) == self.config(settings):
+                return reading
+        config = self.config(settings)
+        config["trainer"] |= {"compile": config["trainer"]["compile"] is True, "processes": 1}
+        free = memory.available(devices.choose(config["device"])[0])
+        cap = 0.8 * free if self.options.memory_gb is None else 1e9 * self.options.memory_gb
+        try:
+            reading = probe(validate(config), self.options.seconds, cap)
+        except UsageError as error:
+            reading = Reading(str(error))
+        self.trials.append((settings, reading))
+        self.show(settings, reading)
+        return reading
+
+    def fastest(self, candidates: list[Settings]) -> Settings:
+        """Return the first candidate whose speed is within `NOISE` of the fastest."""
+        speeds = [self.measure(settings).steps_per_second for settings in candidates]
+        return next(one for one, speed in zip(candidates, speeds, strict=True) if speed * (1 + NOISE) >= max(speeds))
+
+    def run(self) -> tuple[Settings, Settings]:
+        """Run the search. Returns the recommended settings, and the largest sizes that fit with them."""
+        count, places = self.start["env"]["num_envs"], self._places()
+        best = self.fastest(places)
+        if "trainer.threads" not in self.named:
+            most = torch.get_num_threads()
+            counts = {most, *(2**power for power in range(most.bit_length()))} - {threads.share(1)}
+            best = self.fastest([best, *(best | {"trainer.threads": number} for number in sorted(counts))])
+
+        # Physics on a GPU may lose with few environments and win with many, so it is always tried at every size.
+        on_device = [name for name, backend in backends.BACKENDS.items() if backend.on_device]
+        gpu_physics = [p for p in places if p.get("env.physics") in on_device and p["device"] != "cpu" and p != best]
+        limits, candidates = [], []
+        for place in [best, *gpu_physics]:
+            seen = len(self.trials)
+            limits.append(self._largest(place, "env.num_envs", count, self.options.max_envs))
+            candidates += [place, *sorted((s for s, _ in self.trials[seen:]), key=lambda s: s["env.num_envs"])]
+        if not any(limits):
+            raise RunError(f"Even one environment did not run: {self.trials[-1][1].failure}")
+        best = self.fastest([one for one in candidates if self._leaves_time_to_learn(one)])
+
+        agent, key, unit = self.start["agent"], "agent.batch_size", 1
+        if "bptt_horizon" in agent:
+            key, unit = ("agent.bptt_horizon", 1) if agent["batch_size"] == "auto" else (key, agent["batch_size"])
+        batch = self._largest(best, key, agent[key.partition(".")[2]], self.options.max_batch, unit)
+        return best, {"env.num_envs": max(limits), key: batch}
+
+    def _leaves_time_to_learn(self, settings: Settings) -> bool:
+        """Whether `total_steps` still gives each env a few episodes, and PPO many batches, if `num_envs` was raised."""
+        count, agent = settings.get("env.num_envs", 0), self.start["agent"]
+        horizon = agent.get("bptt_horizon") if agent.get("batch_size") == "auto" else 1
+        each = max(LEAST_BATCHES * horizon, LEAST_EPISODES * (self.start["env"]["max_episode_steps"] or 1000))
+        return count <= max(self.start["env"]["num_envs"], self.start["total_steps"] // each)
+
+    def _largest(self, place: Settings, key: str, start: int, most: int, unit: int = 1) -> int:
+        def fits(units: int) -> bool:
+            return self.measure(place | {key: units * unit}).failure is None
+
+        return unit * largest(fits, start // unit, max(1, most // unit))
+
+    def _places(self) -> list[Settings]:
+        """List every pairing of device and physics back end, starting with the one that `auto` would choose."""
+        device, physics = self.start["device"], self.start["env"]["physics"]
+        found = [device] if device != "auto" else list(dict.fromkeys([devices.choose("auto")[0].type, "cpu"]))
+        if not issubclass(class_of("env", self.start), MujocoTask):
+            return [{"device": one} for one in found]
+        places, cores = [], threads.physics_cores()
+        for one in found:
+            first = backends.choose(physics, self.start["env"]["num_envs"], torch.device(one), cores).name
+            names = dict.fromkeys([first, *backends.BACKENDS]) if physics == "auto" else [first]
+            places += [{"device": one, "env.physics": name} for name in names]
+        return places

@@ -1,1 +1,0 @@
-"""Searches for settings: those that learn best, and those that run fastest."""
