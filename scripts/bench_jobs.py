@@ -78,8 +78,7 @@ def work(job: Job, library: str, device: str, arguments: list[str]) -> None:
     """Train the job with one library. `arguments` describe it to noeira."""
     turns = Turns(job)
     if library == "noeira":
-        from noeira_cli import load_config
-        from noeira_cli.job import train
+        from noeira_cli import load_config, train
 
         quiet = ["trainer.eval_every=0", "trainer.checkpoint_every=0", f"trainer.log_every={job.turn}", "logger=none"]
         arguments = [*arguments, *quiet, f"total_steps={STEPS}", f"device={device}", f"run_dir=run_{os.getpid()}"]

@@ -25,8 +25,7 @@ FAULTS |= {"429": (429, {"Retry-After": "1"}), "401": 401, "drops connections": 
 
 def work(folder: str) -> None:
     """Train, and after each row report the turn's seconds and wait. The logger's thread runs on meanwhile."""
-    from noeira_cli import load_config
-    from noeira_cli.job import train
+    from noeira_cli import load_config, train
 
     pipe, began = os.fdopen(os.dup(1), "w"), 0.0
     os.dup2(2, 1)

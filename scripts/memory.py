@@ -8,8 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from noeira_cli import load_config
-from noeira_cli.job import train
+from noeira_cli import load_config, train
 
 LONG_RUN = (
     "total_steps=1e6 replay.capacity=2e5 network.hidden=[32,32] trainer.updates_per_step=4 trainer.eval_every=5e4"

@@ -22,10 +22,9 @@ import numpy as np
 import psutil
 import torch
 
-from noeira_cli import evaluate, load_config, make_env
+from noeira_cli import evaluate, load_config, make_env, train
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import SearchPath
-from noeira_cli.job import train
 from noeira_cli.job.env import reference_env
 from noeira_cli.job.memory import estimate
 

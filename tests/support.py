@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from noeira_cli import evaluate, load_config
+from noeira_cli import evaluate, load_config, train
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import built_in_class, to_plain, validate
 from noeira_cli.errors import SILENT
-from noeira_cli.job import train
 from noeira_cli.job.env import place, reference_env, stepping_device
 from noeira_cli.job.learner import build_learner
 from noeira_cli.report.display import Display

@@ -12,7 +12,7 @@ import torch
 
 from noeira_cli.envs.env import Env
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(np.__file__).parent), "<")
 
 

@@ -1,5 +1,6 @@
 """Checks a section of the config against the annotated arguments of the class that it builds."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -75,20 +76,22 @@ def explain_unknown_argument(section: str, target: type, error: TypeError) -> No
 
 def check_value(key: str, value: Any, kind: Any) -> Any:
     """Return `value` as plain data of the type `kind`: 1e6 becomes a whole number where one is needed."""
+    constrained, cause = _has_users_constraint(kind), ""
     try:
-        adapter = _adapter(dict if typing.get_origin(kind) is dict else kind)
+        adapter = _adapter(dict if typing.get_origin(kind) is dict and not constrained else kind)
     except (TypeError, PydanticUserError):  # a user's annotation need not be a type
         return value
     try:
-        return _as_given(value, adapter.validate_python([value])[0])
+        with contextlib.suppress(TypeError):
+            return _as_given(value, adapter.validate_python([value])[0])
+        adapter.validate_python([value], strict=True)  # it passes if a user's own validator made that change
+        return value
     except ValidationError as error:
         if any(map(_wants_an_object, error.errors())):
             return value
-        wanted, cause = describe(kind), ""
-        if _has_users_constraint(kind):
-            wanted, cause = "what its annotation allows", f" {error.errors()[0]['msg']}."
-    except TypeError:
-        wanted, cause = describe(kind), ""
+        if constrained:
+            cause = "".join(f" {text}." for text in dict.fromkeys(one["msg"] for one in error.errors()))
+    wanted = "what its annotation allows" if constrained else describe(kind)
     shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
     raise UsageError(f"{key} must be {wanted}, not {shown}.{cause}")
 

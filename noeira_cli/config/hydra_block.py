@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationResolutionError
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from noeira_cli.errors import UsageError, log
 from noeira_cli.system.yaml_files import leaves, literal, refuse_runaway_interpolations
@@ -122,14 +122,17 @@ def folder_name(text: str, config: DictConfig) -> str:
 
     def value_of(match: re.Match[str]) -> str:
         refuse_runaway_interpolations(OmegaConf.to_container(config))
-        is_resolver = match[1].startswith(("oc.env:", "hydra:"))
-        is_setting = (
-            re.fullmatch(r"(?!run_dir|init_from)[\w.]+", match[1]) and OmegaConf.select(config, match[1]) is not None
-        )
-        if is_resolver or is_setting:
-            value = OmegaConf.create({"value": match[0]}, parent=config).value
-            if not OmegaConf.is_dict(value):
-                return str(value)
+        try:
+            is_setting = (
+                re.fullmatch(r"(?!run_dir|init_from)[\w.]+", match[1])
+                and OmegaConf.select(config, match[1]) is not None
+            )
+            if is_setting or match[1].startswith(("oc.env:", "hydra:")):
+                value = OmegaConf.create({"value": match[0]}, parent=config).value
+                if not OmegaConf.is_dict(value):
+                    return str(value)
+        except OmegaConfBaseException as error:
+            raise UsageError(f"{match[0]} in {text} cannot be filled in: {str(error).splitlines()[0]}") from None
         log.warning(f"{match[0]} names no setting, so it stays as it is in {text}.")
         return match[0]
 

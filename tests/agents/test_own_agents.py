@@ -5,8 +5,7 @@ import pytest
 import torch
 from support import ROOT, last, make_engine, resumed_equals_whole, run, slow, tiny
 
-from noeira_cli import Batch, UsageError, load_config
-from noeira_cli.job import train
+from noeira_cli import Batch, UsageError, load_config, train
 
 TQC = f"agent._target_={ROOT / 'examples/tqc.py'}:TQC"
 HEAD = """import torch
@@ -27,7 +26,7 @@ def variant(setup="pass", line="pass", extra="", method="update_actor"):
 
 
 @pytest.mark.parametrize(
-    ("method", "compiled"), [("_update_actor", False), pytest.param("update_actor", True, marks=pytest.mark.slow)]
+    ("method", "compiled"), [("update_actor", False), pytest.param("update_actor", True, marks=pytest.mark.slow)]
 )
 def test_every_metric_is_logged_across_a_resume_and_the_run_has_the_agents_name(method, compiled):
     own = variant(extra="'three': obs.new_full((5,), 3), 'step_now': step, 'never': alpha * torch.nan", method=method)

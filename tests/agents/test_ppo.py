@@ -183,7 +183,7 @@ def test_training_replays_the_lstm_as_it_was_run_in_collection():
 
 
 def test_a_minibatch_that_does_not_divide_the_batch_loses_no_updates():
-    names, count = make_engine(tiny("agent.minibatch_size=14", "agent.update_epochs=10", agent="ppo")).learner.plan(
+    names, count = make_engine(tiny("agent.minibatch_size=14", "agent.update_epochs=10", agent="ppo")).learner.due_work(
         5, 0
     )
     assert (count, names.count("update"), names.count("shuffle")) == (17, 17, 10)

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from noeira_cli import load_config
-from noeira_cli.report import display
-from noeira_cli.system import cgroups, memory
+from noeira_cli.system import cgroups, memory, progress
 from noeira_cli.system.devices import CPU
 from noeira_cli.system.yaml_files import flatten, unflatten
 
@@ -108,9 +107,9 @@ def test_free_memory_is_what_the_jobs_own_cgroup_has_left(monkeypatch, tmp_path,
 
 
 def test_a_long_evaluation_shows_its_progress(cli, monkeypatch):
-    monkeypatch.setattr(display, "FIRST_REPORT_SECONDS", 0)
+    monkeypatch.setattr(progress, "FIRST_REPORT_SECONDS", 0)
     assert "evaluating: 0 of 2 episodes" in cli("train", *tiny("total_steps=4", "run_dir=run"))[1]
-    monkeypatch.setattr(display, "HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(progress, "HEARTBEAT_SECONDS", 0)
     _, out, err = cli("eval", "checkpoint=run", "episodes=1100")
     assert "evaluating: 1,088 of 1,100 episodes, 0:00:00 left" in err
     assert "json=true prints them all" in out

@@ -1,6 +1,5 @@
 """The tuned tables: who inherits an entry, what wins over it, and what a run says of it."""
 
-import math
 from pathlib import Path
 
 import pytest
@@ -113,40 +112,22 @@ def test_an_unknown_entry_is_refused():
         resolved("tuned=null", train="seed: 0")
 
 
-COPIED = "defaults: [_self_, /tuned/agent/td3, 'optional /tuned/off_policy': '${env}']\n"
-COPIED += "name: mine\n_target_: noeira_cli.agents.td3.TD3\nactor_lr: 3e-4\ncritic_lr: 5e-4"
-MAIN = (
-    (CONF / "train.yaml")
-    .read_text()
-    .replace("  - trainer: null", "  - optional tuned: ${env}_${agent}\n  - trainer: null")
-)
-GLOBAL = "# @package _global_\n"
+MAIN = (CONF / "train.yaml").read_text()
+SAC = (CONF / "agent" / "sac.yaml").read_text()
 
 
 @pytest.mark.parametrize(
     ("arguments", "files", "expected"),
     [
-        ("env=hopper agent=mine", {"agent__mine": COPIED}, {"total_steps": 10**6}),
-        ("env=pendulum agent=mine", {"agent__mine": COPIED}, {"agent.actor_lr": 1e-3, "agent.critic_lr": 5e-4}),
-        ("env=pendulum", {"train": MAIN}, {"total_steps": 15_000, "agent.actor_lr": 1e-3}),
+        ("env=pendulum", {"train": MAIN}, {"total_steps": 600_000, "agent.actor_lr": 1e-3}),
+        ("env=pendulum agent=mine", {"agent__mine": SAC}, {"total_steps": 15_000, "agent.actor_lr": 3e-4}),
+        ("env=pendulum total_steps=600000", {}, {"total_steps": 600_000}),
         ("env=custom", {"train": MAIN.replace("600_000", "5e6")}, {"total_steps": 5e6, "trainer.eval_every": 5_000}),
         ("env=custom", {"trainer__default": "learning_starts: 50_000"}, {"trainer.learning_starts": 50_000}),
         ("env=pendulum agent=redq", {"network__mlp": "hidden: [400, 300]"}, {"network.hidden": [400, 300]}),
-        ("env=hopper", {"tuned__off_policy__hopper": f"{GLOBAL}total_steps: 77"}, {"total_steps": 77}),
-        ("env=hopper agent=td3", {"tuned__agent__td3": f"{GLOBAL}total_steps: 88"}, {"total_steps": 88}),
-        (
-            "env=hopper agent=mine",
-            {"agent__mine": COPIED, "tuned__hopper_mine": f"{GLOBAL}agent: {{critic_lr: .inf}}"},
-            {"agent.critic_lr": math.inf},
-        ),
-        (
-            "agent=mine",
-            {"agent__mine": "defaults: [sac, /tuned/agent/two, _self_]", "tuned__agent__two": f"{GLOBAL}seed: 7"},
-            {"seed": 7},
-        ),
     ],
 )
-def test_copies_of_built_in_files_and_folders_in_the_earlier_layout(arguments, files, expected):
+def test_what_a_user_sets_wins_even_if_it_is_the_default(arguments, files, expected):
     config = resolved(arguments, **files)
     assert {key: config[key] for key in expected} == expected
 

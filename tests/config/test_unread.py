@@ -6,9 +6,8 @@ import pytest
 import torch
 from support import ROOT, custom, last, run, tiny
 
-from noeira_cli import UsageError, evaluate, load_config
+from noeira_cli import UsageError, evaluate, load_config, train
 from noeira_cli.config.unread import keys_read
-from noeira_cli.job import train
 
 CLASSES = """
 from tasks import Match

@@ -85,10 +85,9 @@ def test_comparing_steps_finds_what_no_list_names(forgetful, feature, count):
         build(IGNORED[feature], forgetful.name, count)
 
 
-def test_auto_then_takes_native_physics_and_says_why(forgetful):
-    warnings = []
-    env = place(build(IGNORED["actuator armature"], "mujoco"), "auto", CPU, warnings.append, forgetful)
-    assert len(warnings) == 1 and warnings[0].startswith("The physics runs in native MuJoCo. The forgetful one")
+def test_auto_then_takes_native_physics_and_says_why(forgetful, logged):
+    env = place(build(IGNORED["actuator armature"], "mujoco"), "auto", CPU, forgetful)
+    assert len(logged) == 1 and logged[0].startswith("The physics runs in native MuJoCo. The forgetful one")
     env.reset(0)
     assert env.step(torch.ones(3, 1)).reward.tolist() == pytest.approx([0.02 / 4] * 3)  # 1 N on 1 + 3 kg
 

@@ -103,7 +103,7 @@ def test_rewards_agree_in_states_that_random_actions_never_reach(id):
         copy_state(reference, env.task, index)
         states.append((physics.data.qpos.copy(), physics.data.qvel.copy()))
         wanted.append(reference.task.get_reward(physics))
-    env.task.set_physics_state(*(torch.tensor(np.array(part)) for part in zip(*states, strict=True)))
+    env.simulator.set_state(*(torch.tensor(np.array(part)) for part in zip(*states, strict=True)))
     np.testing.assert_allclose(env.task.domain.reward(env.task.physics).double(), wanted, atol=1e-9)
     assert max(wanted) > 0.8 and min(wanted) < 0.3
 

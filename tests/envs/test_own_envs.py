@@ -97,8 +97,7 @@ def test_a_broken_task_is_refused_before_training(cli, name):
 def test_a_tasks_arguments_come_from_yaml_or_the_command():
     Path("conf/env").mkdir(parents=True)
     Path("conf/env/mine.yaml").write_text(f"task: {TASKS}:Counter\nends: [3]\n")
-    from noeira_cli import load_config
-    from noeira_cli.job import train
+    from noeira_cli import load_config, train
 
     assert train(load_config(tiny("env=mine"), config_dir="conf"))["eval_return"] == 3
     assert train(load_config(tiny("env=mine", "env.ends=[5]"), config_dir="conf"))["eval_return"] == 5

@@ -71,7 +71,7 @@ def test_the_shift_is_a_crop_of_the_image_with_its_edges_repeated():
 )
 def test_stored_frames_come_back_as_the_stacks_that_were_seen(count, capacity, endings):
     """Each of two environments goes on (.), terminates (t) or is cut (c). A row is [mask, frames, one more value]."""
-    inputs = Observations(1, None, (Image("obs", 0, (1, 1, 1, 1), 1.0, True),), count)
+    inputs = Observations(mask_size=1, images=(Image("obs", 0, (1, 1, 1, 1), 1.0, True),), frame_stack=count)
     store, fresh = FrameStore(inputs, 2, capacity, 1), iter(range(1, 256))
     stacks, stored = [[next(fresh)] * count for _ in range(2)], []
     for ending in endings:

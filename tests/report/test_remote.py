@@ -11,6 +11,7 @@ from support import rows, run, summary, tiny, wait_for
 
 from noeira_cli import UsageError
 from noeira_cli.cli.commands import sync
+from noeira_cli.report import retry
 from noeira_cli.report.logger import RunInfo
 from noeira_cli.report.remote import client, live
 from noeira_cli.report.remote.client import KEY, URL, find_server
@@ -124,8 +125,8 @@ def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, cap
 
 
 @pytest.mark.slow
-def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(server):
-    server.answer, said = (lambda path: "hang" if "ingest" in path else 200), []
+def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(logged, server):
+    server.answer = lambda path: "hang" if "ingest" in path else 200
     logger = started()
     for step in range(5_000):
         logger.log({"step": step, "time": 0.0, "a": 1.0, "b": float("nan")})
@@ -136,7 +137,7 @@ def test_a_hung_server_never_holds_the_loop_and_closing_takes_under_5_seconds(se
     began = time.monotonic()
     logger.close("done", "")
     assert time.monotonic() - began < 5
-    assert "0 points sent, 5,000 dropped" in said[-1]
+    assert "0 points sent, 5,000 dropped" in logged[-1]
 
 
 @pytest.mark.parametrize("header", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
@@ -202,9 +203,9 @@ def poison(server, step):
 
 
 @pytest.mark.parametrize("closing", [False, True])
-def test_a_batch_that_always_fails_is_given_up_and_counted(server, monkeypatch, closing):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 30 if closing else 0.001)
-    refused, said = poison(server, 1), []
+def test_a_batch_that_always_fails_is_given_up_and_counted(logged, server, monkeypatch, closing):
+    monkeypatch.setattr(retry, "_FIRST_WAIT", 30 if closing else 0.001)
+    refused = poison(server, 1)
     logger = started()
     logger.log({"step": 1, "time": 0.0, "a": 1.0})
     wait_for(lambda: refused)
@@ -212,11 +213,11 @@ def test_a_batch_that_always_fails_is_given_up_and_counted(server, monkeypatch, 
     wait_for(lambda: closing or server.points())
     logger.close("done", "")
     assert (len(refused), server.points()) == (10, [(2, "a", 2.0)])
-    assert "1 points sent, 1 dropped" in said[-1]
+    assert "1 points sent, 1 dropped" in logged[-1]
 
 
 def test_an_outage_or_a_failing_ping_costs_no_batch(server, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(retry, "_FIRST_WAIT", 0)
     monkeypatch.setattr(live, "PING_SECONDS", 0.01)
     server.answer = lambda path: 500 if "ping" in path else 200
     logger = started()
@@ -230,7 +231,7 @@ def test_an_outage_or_a_failing_ping_costs_no_batch(server, monkeypatch):
 
 
 def test_sync_goes_on_past_a_batch_that_always_fails(cli, server, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_WAIT", 0.001)
     run(tiny("run_dir=run", "logger=none", "trainer.log_every=4"))
     refused = poison(server, 4)
     status, _, err = cli("sync", "run=run")

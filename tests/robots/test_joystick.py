@@ -138,12 +138,17 @@ def test_a_fall_ends_the_episode(pose):
     assert env.metric_sums.success[1] == 0
 
 
-def test_four_feet_trot_and_two_alternate():
-    assert "feet: front_right + rear_left, then front_left + rear_right" in build().task.automatic_choices()[2]
-    assert "feet: shin1 + shin2, then shin0 + shin3" in build(model=dog()).task.automatic_choices()[2]
-    assert "feet: shin1, then shin0" in build(model=dog(), feet=["shin0", "shin1"]).task.automatic_choices()[2]
+def test_four_feet_trot_and_two_alternate(capsys):
+    for settings, feet in (
+        ({}, "front_right + rear_left, then front_left + rear_right"),
+        ({"model": dog()}, "shin1 + shin2, then shin0 + shin3"),
+    ):
+        build(**settings)
+        assert f"feet: {feet}" in capsys.readouterr().out
+    build(model=dog(), feet=["shin0", "shin1"])
+    assert "feet: shin1, then shin0" in capsys.readouterr().out
     env = build(model=biped(), kd=5, kp={"default": 300, "toe": 50, "left_toe": 40})
-    assert "feet: right_foot, then left_foot" in env.task.automatic_choices()[2]
+    assert "feet: right_foot, then left_foot" in capsys.readouterr().out
     assert env.task.hardware()["robot"]["kp"] == [300, 300, 40, 300, 300, 50]
     assert np.count_nonzero(env.task.model.geom_contype) == 1 + 4  # the floor, heels and toes
     assert [env.step(home(env)) for _ in range(25)][-1].obs["truth"][0, -2:].tolist() == [1, 1]
@@ -203,15 +208,17 @@ def test_a_foots_height_is_that_of_its_lowest_point_however_it_tilts(kind):
         assert env.observe()["truth"][0, -4].item() == pytest.approx(exact, abs=0.002)
 
 
-def test_feet_are_found_on_a_height_field():
+def test_feet_are_found_on_a_height_field(capsys):
     field = '<asset><hfield name="h" nrow="2" ncol="2" size="3 3 .02 .1" elevation="0 1 1 0"/></asset>'
-    task = build(model=dog(ground='<geom type="hfield" hfield="h"/>', more=field)).task
-    assert "feet: shin1 + shin2, then shin0 + shin3" in task.automatic_choices()[2]
-    assert task.setup_warnings() == []
+    build(model=dog(ground='<geom type="hfield" hfield="h"/>', more=field))
+    out, err = capsys.readouterr()
+    assert "feet: shin1 + shin2, then shin0 + shin3" in out
+    assert err == ""
 
 
-def test_a_fall_under_the_home_action_is_warned_of():
-    assert "must learn to balance" in build(kp=0.1).task.setup_warnings()[0]
+def test_a_fall_under_the_home_action_is_warned_of(capsys):
+    build(kp=0.1)
+    assert "must learn to balance" in capsys.readouterr().err
 
 
 def test_bumps_take_the_floors_pairs_and_need_a_bare_floor():

@@ -8,11 +8,10 @@ import torch
 from robot_models import as_released, dog
 from support import ROOT, last, run, tiny
 
-from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env
+from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env, train
 from noeira_cli.envs.tasks.joystick import QUADRUPED
 from noeira_cli.envs.tasks.joystick_rewards import Motion
 from noeira_cli.envs.tasks.joystick_success import Following
-from noeira_cli.job import train
 from noeira_cli.runs import upgrade
 
 CALM = {"noise": {}, "push_speed": 0, "randomize": None, "reset_noise_scale": 0}
@@ -82,15 +81,15 @@ def test_a_robot_that_always_falls_logs_no_success_and_its_terms_add_up():
     assert math.fsum(terms.values()) == pytest.approx(float(torch.stack(rewards).sum()), abs=1e-3)
 
 
-def test_a_solver_of_one_iteration_is_not_left_under_an_implicit_integrator():
+def test_a_solver_of_one_iteration_is_not_left_under_an_implicit_integrator(capsys):
     model = quadruped((OPTION, ONE_ITERATION))
     assert falls(make_env("joystick", 8, model=model, version=1)) > 0
     env = make_env("joystick", 8, model=model)
     assert falls(env) == 0
-    assert "implicitfast, not euler, with iterations 100 (from 1)" in "".join(env.task.automatic_choices())
+    assert "implicitfast, not euler, with iterations 100 (from 1)" in capsys.readouterr().out
 
 
-def test_an_edit_that_would_make_the_robot_fall_is_left_out_and_named():
+def test_an_edit_that_would_make_the_robot_fall_is_left_out_and_named(capsys):
     """Only their dry friction holds these joints."""
     settings = {
         "model": quadruped(('armature="0.01"', 'armature="0.01" frictionloss="8" solimpfriction=".999 .999 .001"')),
@@ -99,7 +98,7 @@ def test_an_edit_that_would_make_the_robot_fall_is_left_out_and_named():
     assert falls(make_env("joystick", 1, version=1, **settings)) > 0
     env = make_env("joystick", 1, **settings)
     assert falls(env) == 0
-    assert env.task.automatic_choices()[-2:] == [
+    assert capsys.readouterr().out.splitlines()[-2:] == [
         "simplified: only the feet collide, with the ground (env.simplify)",
         "not simplified, since the robot would fall: joints have no dry friction",
     ]
@@ -143,6 +142,4 @@ def test_a_users_own_version_argument_is_left_alone():
     class Closed(Joystick):
         def __init__(self, num_envs): ...
 
-    for task in (Own, Closed, MujocoTask):
-        assert upgrade.for_new_run({}, task) == upgrade.for_stored_run({}, task) == {}
-    assert (upgrade.for_new_run({}, Mine), upgrade.for_stored_run({}, Mine)) == ({"version": 2}, {"version": 1})
+    assert [upgrade.newest_version(task) for task in (Own, Closed, MujocoTask, Mine)] == [None, None, None, 2]

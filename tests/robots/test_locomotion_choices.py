@@ -56,12 +56,13 @@ CROUCH = key("a", 0.13, "1.2 -2.4 " * 4)
         (key("home", 0), None, "keyframe home, raised 0.283 m to the ground", STANDING),
     ],
 )
-def test_the_robot_is_judged_from_a_settled_standing_pose(keys, asked, chosen, height):
+def test_the_robot_is_judged_from_a_settled_standing_pose(capsys, keys, asked, chosen, height):
     env = build(dog(keys=keys), keyframe=asked)
-    assert f"home: {chosen} (env.keyframe)" in env.task.automatic_choices()[1]
+    out, err = capsys.readouterr()
+    assert f"home: {chosen} (env.keyframe)" in out
     assert env.task.healthy_z_range == pytest.approx((0.3 * height, 2 * height), rel=0.06)
     assert survives(env)
-    assert env.task.setup_warnings() == []
+    assert err == ""
 
 
 @pytest.mark.parametrize(
@@ -187,10 +188,10 @@ def test_actions_stay_inside_the_control_range(scale):
     ("forward", "printed", "share"),
     [(None, "+y", 1), ("-y", "-y", -1), ("x", "+x", 0), ([1, 1], "[0.707,0.707]", 0.707)],
 )
-def test_forward_is_the_way_that_it_faces_unless_it_is_given(forward, printed, share):
+def test_forward_is_the_way_that_it_faces_unless_it_is_given(capsys, forward, printed, share):
     env = build(cart(turn=np.pi / 2), forward=forward)
     hold(env, 80, 8.0)
-    assert f"forward: {printed} " in env.task.automatic_choices()[0]
+    assert f"forward: {printed} " in capsys.readouterr().out
     assert env.task.metrics()["reward_forward"].item() == pytest.approx(share * 8 * 0.08, abs=0.03)
 
 

@@ -147,13 +147,11 @@ def test_an_array_that_the_task_sets_itself_is_refused_and_others_are_not():
     assert run(tiny(*PAYLOAD, "env.randomize.gains=[1,2]", "total_steps=8"))["status"] == "done"
 
 
-def test_scaling_zeros_is_warned_of(cli):
+def test_scaling_zeros_is_warned_of(capsys, cli):
     job = tiny("env=locomotion", f"env.model={cart()}", "env.randomize.damping=[0.5,2]", "total_steps=8")
     assert "env.randomize.damping has no effect" in cli("train", *job)[2]
-    assert (
-        "env.randomize.friction has no effect"
-        in make_env("reacher", randomize={"friction": 2}).task.setup_warnings()[0]
-    )
+    make_env("reacher", randomize={"friction": 2})
+    assert "env.randomize.friction has no effect" in capsys.readouterr().err
 
 
 def test_a_task_with_its_own_randomize_argument_still_gets_it(tmp_path):

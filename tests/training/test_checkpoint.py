@@ -102,8 +102,8 @@ def test_a_task_file_runs_once_it_is_trusted_or_named(cli):
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
-        load_policy(tampered(lambda checkpoint: checkpoint.update(format_version=2)))
+    with pytest.raises(UsageError, match=r"format 3.*Upgrade"):
+        load_policy(tampered(lambda checkpoint: checkpoint.update(format_version=3)))
 
 
 def test_another_programs_file_is_named_as_such():

@@ -13,6 +13,7 @@ from noeira_cli.kernels.runner import GpuKernel
 from noeira_cli.kernels.trace import trace
 from noeira_cli.networks import replicas
 from noeira_cli.report.display import Display
+from noeira_cli.runs import upgrade
 from noeira_cli.training import preparation
 
 FILE = ROOT / "tests" / "stateful.py"
@@ -196,12 +197,16 @@ def test_a_resume_takes_the_back_ends_that_the_run_had_unless_the_user_chooses(v
 
 def test_several_ranks_all_take_inductor_and_say_so(verdicts, capsys):
     engine = make_engine(job("Pull", "trainer.compile=true", "trainer.processes=2"))
-    engine.prepare(240, Display())
+    with Display() as display:
+        engine.prepare(240, display)
     assert set(engine.backends.values()) == {"inductor"}
     assert "all ranks must take the same back end" in capsys.readouterr().out
 
 
 def test_a_released_run_that_compiled_on_a_gpu_used_inductor():
-    checkpoint = {"config": {"total_steps": 9, "trainer": {"compile": "auto"}}}
+    checkpoint = {"kernels": None, "config": {"total_steps": 9, "trainer": {"compile": "auto"}}}
     ended = {"devices": {"learner": "cuda:0"}, "kernels": {"update": "compiled + CUDA graph", "act": "CUDA graph"}}
-    assert preparation.recorded(checkpoint, ended)[:2] == ("cuda", {"update": "inductor"})
+    assert upgrade.kernels(checkpoint, ended, "cpu", lambda *_: {"step"}) == {
+        "device": "cuda",
+        "compiled": {"update": "inductor"},
+    }

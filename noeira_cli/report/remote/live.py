@@ -29,7 +29,6 @@ class RemoteLogger(Logger):
         self._queue: deque[Row] = deque(maxlen=QUEUE_ROWS)  # when full, it drops its oldest row
         self._sending: list[Row] = []
         self._deadline = Deadline()
-        self._warned: set[object] = set()
         self._finished = False
 
     def start(self, run: RunInfo) -> None:
@@ -107,19 +106,14 @@ class RemoteLogger(Logger):
         except Refused as error:
             if error.lasting:
                 raise
-            log.warning(error.status, f"Remote metrics: {error}.")
+            log.warning(f"Remote metrics: {error}.")
             return False
         except Unavailable as error:
             if self._sending:
-                log.warning("given up", f"Remote metrics: a batch is given up after {tries} tries ({error}).")
+                log.warning(f"Remote metrics: a batch is given up after {tries} tries ({error}).")
             return False
         return True
 
     def _on_failure(self, error: Unavailable, failures: int) -> None:
         if failures > 2:
-            self._warn_once(Unavailable, f"Remote metrics: {error}. Training goes on while it is retried.")
-
-    def _warn_once(self, kind: object, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            log.warning(text)
+            log.warning(f"Remote metrics: {error}. Training goes on while it is retried.")
