@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from noeira_cli.agents.base import OffPolicyAgent as OffPolicyAgent
 from noeira_cli.agents.ppo import compute_advantage as compute_advantage
 from noeira_cli.agents.sac import SAC as SAC
-from noeira_cli.config import presets
+from noeira_cli.config import tuned
 from noeira_cli.config.arguments import check_value
 from noeira_cli.config.compose import compose
 from noeira_cli.config.load import load
@@ -97,7 +97,7 @@ def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = 
     settings = {"images": False} | settings if "images" in config["env"] else settings
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     if "preset" in config["env"]:
-        config["env"] |= presets.choose(settings.pop("preset", "auto"), settings.get("model"))
+        config["env"] |= tuned.preset_settings(settings.pop("preset", "auto"), settings.get("model"))
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)
     chosen, _, _ = devices.choose(check_value("device", str(device), Device))

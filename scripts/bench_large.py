@@ -4,7 +4,7 @@ import argparse
 
 from noeira_cli import load_config
 from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.studies.probe import probe
+from noeira_cli.studies.autotune import probe
 
 AGENTS = ["agent=redq", "agent=tdmpc2 network=tdmpc2_1m", "agent=tdmpc2 network=tdmpc2_5m"]
 

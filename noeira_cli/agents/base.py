@@ -12,8 +12,7 @@ from noeira_cli.networks.factory import Network, Networks, on_first_columns
 from noeira_cli.networks.norms import Normaliser, TailNormaliser, Unchanged
 from noeira_cli.networks.optim import Optimiser
 from noeira_cli.replay.base import Layout
-from noeira_cli.replay.minibatches import Chunk, Sampling
-from noeira_cli.replay.rollout import Record
+from noeira_cli.replay.rollout import Chunk, Record, Sampling
 from noeira_cli.spaces.observations import Observations
 
 

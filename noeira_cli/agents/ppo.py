@@ -22,8 +22,7 @@ from noeira_cli.networks.heads import Categorical, Gaussian, gumbel, without_ill
 from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import Normaliser, Unchanged
 from noeira_cli.networks.optim import Adam, clip_norm, trainable
-from noeira_cli.replay.minibatches import Chunk, Sampling
-from noeira_cli.replay.rollout import Record
+from noeira_cli.replay.rollout import Chunk, Record, Sampling
 from noeira_cli.settings import Amount, BelowOne, Count, Fraction, LearningRate, NonNegative, Positive
 from noeira_cli.settings.schedule import Schedule
 

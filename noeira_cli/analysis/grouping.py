@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from noeira_cli.runs.identity import env_label
+from noeira_cli.runs.folder import env_label
 from noeira_cli.runs.provenance import distinguishing
 from noeira_cli.runs.rows import Row
 from noeira_cli.system import imports

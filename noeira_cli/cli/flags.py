@@ -1,4 +1,4 @@
-"""Parsing that the commands share."""
+"""What the commands share: reading their arguments, and ending a check."""
 
 import argparse
 import re
@@ -128,3 +128,10 @@ def take_out(argv: Sequence[str], label: str, name: str) -> tuple[Callable[[], P
         return writable("run_dir", (user_path(given["run_dir"]) if given.get("run_dir") else new_folder(label)) / name)
 
     return place, [argument for argument in argv if overrides.split(argument)[0] not in ("out", "run_dir")]
+
+
+def report_faults(faults: list[str]) -> int:
+    """Print what a check has found, and return the exit status for that."""
+    print(*faults, sep="\n")
+    print(f"{len(faults)} {'faults' if len(faults) > 1 else 'fault'} found.")
+    return 2

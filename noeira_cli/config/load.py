@@ -13,7 +13,7 @@ from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import GROUPS, SearchPath
 from noeira_cli.config.validate import Config, to_plain, validate
 from noeira_cli.errors import UsageError, log
-from noeira_cli.runs import store, trust, upgrade
+from noeira_cli.runs import checkpoints, trust, upgrade
 from noeira_cli.runs.folder import read_config, run_of, without_location
 from noeira_cli.system import yaml_files
 from noeira_cli.system.paths import user_path
@@ -45,10 +45,10 @@ def apply(config: Config, arguments: Sequence[str]) -> Config:
 def for_resume(path: Path, arguments: Sequence[str], sources: SearchPath) -> DictConfig:
     """The saved run's config, with the arguments applied."""
     folder = run_of(path)
-    if folder is not None and not store.candidates(path):  # it was stopped before its first save
+    if folder is not None and not checkpoints.candidates(path):  # it was stopped before its first save
         saved = read_config(folder)
     else:
-        saved = store.open_checkpoint(path).checkpoint["config"]
+        saved = checkpoints.open_checkpoint(path).checkpoint["config"]
         if folder is not None:
             saved = _with_later_changes(saved, folder)
     saved = without_location(saved)

@@ -1,19 +1,23 @@
-"""Tuned settings: conf/tuned/AGENT.yaml has an entry for each task, and one named `default` for all of them.
+"""Settings that apply unless the user sets them: an agent's tuned ones, and a robot's preset.
 
-An agent or env file gets the tuning of the built-in one that it extends. Tuned settings win over the built-in
-groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
+conf/tuned/AGENT.yaml has an entry for each task, and one named `default` for all of them. An agent or env file gets the
+tuning of the built-in one that it extends. conf/preset/NAME.yaml has the `env` settings that suit one robot. Both win
+over the built-in groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
+A run stores their values, so it never depends on these files.
 """
 
 import json
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from noeira_cli.config import overrides, presets
+from noeira_cli.config import overrides
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.system.yaml_files import command_line, flatten, read_literal, typed
+from noeira_cli.system.paths import CONF, MENAGERIE
+from noeira_cli.system.yaml_files import command_line, flatten, leaves, read_literal, typed
 
 DEFAULT = "default"
 FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu"
@@ -78,8 +82,8 @@ def _preset(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) ->
     if not any("env.preset" in layer.settings and layer.name in SearchPath().files("env") for layer in layers):
         return {}
     asked, model = (overrides.unquote(str(composed.get(f"env.{key}"))) for key in ("preset", "model"))
-    chosen = presets.choose(None if asked in ("None", "null") else asked, model)
-    return presets.left_alone(chosen, own)
+    chosen = preset_settings(None if asked in ("None", "null") else asked, model)
+    return _left_alone(chosen, own)
 
 
 def _on_gpu(device: str) -> bool:
@@ -116,3 +120,53 @@ def describe(config: dict[str, Any]) -> str:
     replaced = [key for key in entry if key not in kept]
     parts = [command_line(kept), f"your own: {', '.join(replaced)}" if replaced else ""]
     return f"tuned settings ({config['tuned']}): {'; '.join(filter(None, parts))}"
+
+
+_UNTUNED = "untuned"
+
+
+def _presets() -> dict[str, dict[str, Any]]:
+    return {file.stem: read_literal(file) for file in sorted(CONF.glob("preset/*.yaml"))}
+
+
+def preset_settings(asked: Any, model: Any) -> dict[str, Any]:
+    """Return the `env` settings of the preset that `env.preset` asks for, with its name under `preset`.
+
+    `auto` goes by the robot's name in Menagerie, which is also that of its folder there.
+    """
+    presets, text = _presets(), str(model)
+    if asked == "auto":
+        robot = (
+            text.removeprefix(MENAGERIE).partition("/")[0] if text.startswith(MENAGERIE) else PurePath(text).parent.name
+        )
+        asked = robot if robot in presets else None
+    if asked is None:
+        return {"preset": None}
+    if not isinstance(asked, str) or asked not in presets:
+        raise UsageError(f"There is no env.preset named {asked!r}. {suggest(str(asked), presets)}")
+    return {key: value for key, value in presets[asked].items() if key != _UNTUNED} | {"preset": asked}
+
+
+def _left_alone(chosen: dict[str, Any], own: set[str]) -> dict[str, Any]:
+    """Those of a preset's settings, by dotted key, that the user's `own` keys do not replace.
+
+    A gain for some joints, such as `env.kp.ankle`, replaces the preset's for all those joints, and keeps the rest.
+    """
+    settings = {"env.preset": chosen["preset"]}
+    for name, value in chosen.items():
+        key = f"env.{name}"
+        parts = [one.removeprefix(f"{key}.") for one in own if one.startswith(f"{key}.")]
+        if key not in own and parts:
+            by_joint = value if isinstance(value, dict) else {"default": value}
+            settings |= {f"{key}.{n}": gain for n, gain in by_joint.items() if not any(part in n for part in parts)}
+        elif key not in own:
+            settings |= dict(leaves({key: value}))
+    return settings
+
+
+def describe_preset(env: dict[str, Any]) -> str:
+    """Say which preset a run's `env` section names, and which of its settings hold there."""
+    preset, actual = _presets().get(env["preset"], {}), flatten(env)
+    kept = (key for key, value in leaves(preset) if value in (actual.get(key), actual.get(f"{key}.default")))
+    keys = ", ".join(dict.fromkeys(f"env.{key.partition('.')[0]}" for key in kept)) or "nothing"
+    return f"preset: {env['preset']}{', which is UNTUNED' if preset.get(_UNTUNED) else ''} (env.preset), for {keys}"

@@ -15,11 +15,10 @@ from torch import nn
 
 from noeira_cli.agents.base import Agent
 from noeira_cli.config import policies
-from noeira_cli.config.arguments import MISSING, check_arguments, check_value
+from noeira_cli.config.arguments import MISSING, check_arguments, check_value, is_inherited, keys_read
 from noeira_cli.config.hydra_block import referred_to
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.tuned import FOR_IMAGES
-from noeira_cli.config.unread import is_inherited, keys_read
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.randomisation import Ranges
 from noeira_cli.envs.task import Task

@@ -17,8 +17,7 @@ from noeira_cli.errors import UsageError
 from noeira_cli.spaces import batches
 from noeira_cli.spaces.batches import assign, each
 from noeira_cli.spaces.observations import mask_part
-from noeira_cli.spaces.parts import flatten, groups_in, observation_size
-from noeira_cli.spaces.stored import pair_to_plain
+from noeira_cli.spaces.parts import flatten, groups_in, observation_size, pair_to_plain
 from noeira_cli.system.graph_breaks import on_host
 from noeira_cli.system.randomness import stream
 

@@ -16,8 +16,7 @@ from noeira_cli.envs.env import Env, Step, Totals
 from noeira_cli.envs.task import Task, checked_masks
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces.observations import mask_part
-from noeira_cli.spaces.parts import mask_size, observation_size
-from noeira_cli.spaces.stored import pair_to_plain
+from noeira_cli.spaces.parts import mask_size, observation_size, pair_to_plain
 
 SHARED = "shared"
 

@@ -11,8 +11,7 @@ from torch import nn
 
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.metrics import SUCCESSES
-from noeira_cli.evaluation.gpu import GpuPlanner
-from noeira_cli.evaluation.policies import Acting, TeamPolicy
+from noeira_cli.evaluation.policies import Acting, GpuPlanner, TeamPolicy
 from noeira_cli.evaluation.recording import Recorder
 from noeira_cli.system.progress import Countdown
 from noeira_cli.system.randomness import derive_seed, stream

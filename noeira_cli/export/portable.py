@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from noeira_cli.agents.base import Recurrent
 from noeira_cli.envs.actions import HUGE_BOUND, BoxActions, box_within
 from noeira_cli.evaluation.policies import Policy
-from noeira_cli.spaces.parts import Part
-from noeira_cli.spaces.stored import to_plain
+from noeira_cli.spaces.parts import Part, to_plain
 
 
 class Portable(nn.Module):

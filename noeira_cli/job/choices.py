@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import Space
 
+from noeira_cli.config.arguments import built_in_settings
 from noeira_cli.config.compose import IMAGE_KEYS
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.tuned import FOR_IMAGES
-from noeira_cli.config.unread import built_in_settings
 from noeira_cli.config.validate import Config, any_of, choices_where, class_of, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.multi_agent import MultiAgentEnv

@@ -11,7 +11,7 @@ import torch
 
 from noeira_cli.checks.audit import audit, untraceable
 from noeira_cli.checks.finding import Finding
-from noeira_cli.config import presets
+from noeira_cli.config import tuned
 from noeira_cli.config.validate import Config, class_arguments, class_of, randomised_ranges
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
@@ -30,7 +30,7 @@ def build_task(config: Config, num_envs: int) -> Task:
     """Build the task on the CPU. Random draws in its constructor are seeded from the run's seed."""
     task_class = class_of("env", config)
     if "preset" in task_class.reserved_keys and config["env"].get("preset"):
-        log.info(presets.describe(config["env"]))
+        log.info(tuned.describe_preset(config["env"]))
     with users_code(task_class), stream(config["seed"], "task"):
         task = task_class(num_envs, **class_arguments("env", config), **time_limit_argument(task_class, config))
         if ranges := randomised_ranges(config):

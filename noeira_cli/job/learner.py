@@ -1,13 +1,13 @@
 """Builds agents, their replays and their learners from a validated config."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
 from noeira_cli.agents.base import Agent, Problem
 from noeira_cli.config import policies
@@ -22,18 +22,19 @@ from noeira_cli.config.validate import (
 )
 from noeira_cli.envs.actions import actions_for
 from noeira_cli.envs.env import Env
+from noeira_cli.envs.hosted.goals import GoalFunction
+from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.lineup import Lineup
 from noeira_cli.envs.multi_agent import MultiAgentEnv
 from noeira_cli.errors import SILENT, Printer, UsageError
 from noeira_cli.evaluation.policies import Policy
 from noeira_cli.job.env import reference_env
-from noeira_cli.job.goals import find_goals
 from noeira_cli.networks.factory import Network, Networks, kind_of
-from noeira_cli.replay.base import GoalReplay
+from noeira_cli.replay.base import GoalReplay, Goals
 from noeira_cli.replay.frames import with_frame_numbers
 from noeira_cli.settings import Settings
 from noeira_cli.spaces.observations import Observations
-from noeira_cli.spaces.parts import observation_size, seen_by_actor, source_of
+from noeira_cli.spaces.parts import Part, find_part, observation_size, seen_by_actor, source_of
 from noeira_cli.system import imports
 from noeira_cli.system.randomness import stream
 from noeira_cli.training.learners.base import AgentLearner, Learner
@@ -205,7 +206,7 @@ def build_learner(config: Config, env: Env, network: Network | None, device: tor
             replay = replay_class(layout, **class_arguments("replay", config))
         learner = _LEARNERS[agent.replay_kind](agent, replay, role.spaces, Settings(**config["trainer"]), **options)
         if isinstance(replay, GoalReplay):
-            goals = find_goals(env, replay, config["replay"]["name"], layout.observations, device)
+            goals = _find_goals(env, replay, config["replay"]["name"], layout.observations, device)
             replay.connect(goals, learner.updates_per_step, learner.agent.batch_size)
         return learner.to(device)
 
@@ -220,3 +221,69 @@ def build_learner(config: Config, env: Env, network: Network | None, device: tor
         raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
     roles = zip(roles_of(lineup, env.max_episode_steps, env.masked), lineup.sides.values(), strict=True)
     return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)
+
+
+_TRIAL_BATCH = 7
+
+
+def _find_goals(env: Env, replay: GoalReplay, choice: str, inputs: Observations, device: torch.device) -> Goals:
+    """Describe the goals of an env for `replay=choice` on `device`, or raise if it has none that can be relabelled."""
+    space = source_of(env.observation_space) or env.observation_space
+    achieved, desired = find_part(space, "achieved_goal"), find_part(space, "desired_goal")
+    if achieved is None or desired is None:
+        raise UsageError(
+            f"replay={choice} needs a Dict observation with an achieved_goal and a desired_goal, not {space}. "
+            "Use replay=uniform."
+        )
+    images = {image.start for image in inputs.images}
+    if achieved.space.shape != desired.space.shape or any(g.one_hot or g.start in images for g in (achieved, desired)):
+        raise UsageError(f"replay={choice} needs both goals to be a Box or MultiBinary of one shape, and not images.")
+    if replay.length < env.max_episode_steps:
+        raise UsageError(
+            f"replay={choice} must hold a whole episode of each environment. Raise replay.capacity to "
+            f"{env.max_episode_steps * replay.copies:,}, or lower env.max_episode_steps."
+        )
+    if replay.reward_spec is not None:
+        name, reward, on_device = "replay.reward", imports.locate_callable("replay.reward", replay.reward_spec), True
+    elif callable(method := getattr(env.task, "compute_reward", None)):
+        name, reward, on_device = "compute_reward", method, env.traceable and env.device == device
+    else:
+        raise UsageError(
+            f"replay={choice} needs the reward for any goal. Give the environment a compute_reward method, "
+            "or name a torch function with replay.reward=my_file.py:reward."
+        )
+    shape, columns = achieved.space.shape, (_column(achieved, inputs), _column(desired, inputs))
+    goals = Goals(*columns, shape, reward, on_device, env.device)
+    if device.type == "meta":  # it is built only to be measured
+        return goals
+    terminated = getattr(env.task, "compute_terminated", None) if replay.changes_endings else None
+    if isinstance(reward, GoalFunction):
+        assert isinstance(env.task, HostedTask)
+        terminated = terminated if terminated and terminated.is_implemented() else None
+        return goals._replace(terminated=terminated, send_infos_to=env.task.send_infos_to)
+    where = device if on_device else env.device
+    _try_on_tensors(name, reward, shape, where)
+    if not callable(terminated) or (on_device and not (env.traceable and env.device == device)):
+        return goals
+    _try_on_tensors("compute_terminated", terminated, shape, where)
+    return goals._replace(terminated=terminated)
+
+
+def _column(part: Part, inputs: Observations) -> int:
+    """A part's first column in a stored observation, which starts with the mask and two digits for each frame."""
+    frame_numbers = 2 * inputs.frame_stack if inputs.images else 0
+    return (
+        inputs.mask_size + frame_numbers + part.start - sum(one.size for one in inputs.images if one.start < part.start)
+    )
+
+
+def _try_on_tensors(name: str, function: Callable[..., Tensor], shape: tuple[int, ...], device: torch.device) -> None:
+    goals = torch.zeros(_TRIAL_BATCH, *shape, device=device)
+    try:
+        result = function(goals, goals)
+    except Exception as error:  # a user's function may fail in any way
+        raise UsageError(f"{name}(achieved, desired) failed on tensors. {imports.user_error(error)}") from None
+    if not isinstance(result, Tensor) or result.shape != (_TRIAL_BATCH,):
+        raise UsageError(
+            f"{name}(achieved, desired) must map two batches of goals, {list(goals.shape)}, to a tensor [B]."
+        )

@@ -14,11 +14,10 @@ from noeira_cli.config.tuned import FOR_IMAGES
 from noeira_cli.config.validate import Config, class_of, refuse_unread, unread_keys
 from noeira_cli.errors import UsageError, log
 from noeira_cli.job.choices import network_for_images
-from noeira_cli.runs import store, upgrade
+from noeira_cli.runs import checkpoints, upgrade
 from noeira_cli.runs.folder import is_run
 from noeira_cli.runs.run import Run
-from noeira_cli.spaces.parts import groups_in
-from noeira_cli.spaces.stored import from_plain
+from noeira_cli.spaces.parts import from_plain, groups_in
 from noeira_cli.system.paths import user_path
 from noeira_cli.system.yaml_files import flatten, typed
 from noeira_cli.training.collector import Collector
@@ -101,7 +100,7 @@ def _finished(config: Config, summary: dict[str, Any]) -> dict[str, Any] | None:
     return summary if is_done else None
 
 
-def refuse_other_shapes(collector: Collector, resumed: store.Opened) -> None:
+def refuse_other_shapes(collector: Collector, resumed: checkpoints.Opened) -> None:
     """Raise if a task file, model or network has been edited so that the checkpoint's tensors no longer fit."""
 
     def shapes(state: Mapping[str, Any]) -> dict[str, Any]:

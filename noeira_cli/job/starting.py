@@ -12,15 +12,14 @@ from torch import Tensor
 
 from noeira_cli.agents.base import Agent
 from noeira_cli.config import policies
-from noeira_cli.config.unread import is_inherited
+from noeira_cli.config.arguments import is_inherited
 from noeira_cli.config.validate import Config
 from noeira_cli.envs.actions import BoxActions, actions_for
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, log
 from noeira_cli.job.trained import LoadedCheckpoint
 from noeira_cli.runs import provenance, upgrade
-from noeira_cli.runs.folder import BEST, LAST, owner_of, read_summary
-from noeira_cli.runs.identity import env_label
+from noeira_cli.runs.folder import BEST, LAST, env_label, owner_of, read_summary
 from noeira_cli.settings.schedule import Exploration
 from noeira_cli.spaces.batches import as_vector
 from noeira_cli.spaces.observations import Image

@@ -16,8 +16,7 @@ from noeira_cli.report.dashboard import SystemGauge
 from noeira_cli.report.display import Banner, score_text, success_text
 from noeira_cli.report.logger import RunInfo
 from noeira_cli.runs import trust
-from noeira_cli.runs.folder import SUMMARY
-from noeira_cli.runs.identity import env_label
+from noeira_cli.runs.folder import SUMMARY, env_label
 from noeira_cli.runs.rows import Score, score_of
 from noeira_cli.runs.run import Run
 from noeira_cli.system.files import write_text

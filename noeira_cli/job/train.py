@@ -34,7 +34,6 @@ from noeira_cli.runs.rows import Row, read_rows
 from noeira_cli.runs.run import Run
 from noeira_cli.system import processes
 from noeira_cli.system.signals import REQUEUE, Signals
-from noeira_cli.training.checkpointer import Checkpointer
 from noeira_cli.training.distributed.ranks import Ranks, count_ranks, is_follower, joined, under_torchrun
 from noeira_cli.training.distributed.snapshots import replicated
 from noeira_cli.training.engine import Engine
@@ -117,7 +116,7 @@ def _lead(config: Config, given: Given, display: Display) -> dict[str, Any]:
             engine=engine,
             eval_env=parts.eval_env,
             total_steps=config["total_steps"],
-            checkpoints=Checkpointer(run, engine, ranks),
+            folder=run,
             ranks=ranks,
             signals=signals,
             display=display,
@@ -126,7 +125,6 @@ def _lead(config: Config, given: Given, display: Display) -> dict[str, Any]:
             callbacks=given.callbacks,
             demonstrations=demonstrations,
             filming=filming,
-            folder=run.path,
             workers=workers,
         )
         with ranks.on_failure(functools.partial(summary.conclude, run, loop, "failed")):
@@ -155,16 +153,10 @@ def _follow(given: Given, display: Display) -> dict[str, Any]:
             return {"status": "done", "reason": "it was already done", "signal": None, "rank": ranks.rank}
         config, kept = order
         with built(config, display, given, kept, ranks.rank) as (_, engine, eval_env), replicated(engine, ranks):
-            status, reason = Loop(
-                engine=engine,
-                eval_env=eval_env,
-                total_steps=config["total_steps"],
-                checkpoints=Checkpointer(None, engine, ranks),
-                ranks=ranks,
-                signals=signals,
-                display=display,
-                demonstrations=_demonstrations(config, engine),
-            ).run()
+            loop = Loop(
+                engine, eval_env, config["total_steps"], ranks, signals, display, _demonstrations(config, engine)
+            )
+            status, reason = loop.run()
     return {"status": status, "reason": reason, "signal": signals.number, "rank": ranks.rank}
 
 

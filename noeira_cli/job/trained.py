@@ -19,10 +19,9 @@ from noeira_cli.evaluation.policies import Acting, Policy, SampledPolicy, TeamPo
 from noeira_cli.job.env import evaluation_env, place
 from noeira_cli.job.learner import Role, build_agent, roles_of
 from noeira_cli.networks.factory import Network
-from noeira_cli.runs import store, upgrade
+from noeira_cli.runs import checkpoints, upgrade
 from noeira_cli.runs.trust import admit
-from noeira_cli.spaces.parts import observation_size, seen_by_actor
-from noeira_cli.spaces.stored import pair_from_plain
+from noeira_cli.spaces.parts import observation_size, pair_from_plain, seen_by_actor
 from noeira_cli.system.devices import CPU
 from noeira_cli.system.paths import user_path
 from noeira_cli.system.yaml_files import unescaped
@@ -34,7 +33,7 @@ class LoadedCheckpoint:
     """An opened checkpoint. `arguments` change its config; code it names runs only with `trust`."""
 
     def __init__(self, path: str | Path, arguments: Sequence[str], trust: bool) -> None:
-        opened = store.open_checkpoint(user_path(path))
+        opened = checkpoints.open_checkpoint(user_path(path))
         opened.report_fallback()
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
         # env.randomize=false comes first, so that it does not erase a value that is fixed beside it.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.errors import first_line, log
-from noeira_cli.runs.identity import Identity
+from noeira_cli.runs.folder import Identity
 from noeira_cli.runs.rows import Row, Score
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.errors import UsageError, log
-from noeira_cli.runs import checkpoint, folder, provenance, store, trust
+from noeira_cli.runs import checkpoints, folder, provenance, trust
+from noeira_cli.runs.checkpoints import Opened, Store
 from noeira_cli.runs.folder import (
     BEST,
     CHECKPOINTS,
@@ -16,13 +17,13 @@ from noeira_cli.runs.folder import (
     METRICS,
     PREVIOUS,
     SET_ASIDE,
+    Identity,
+    env_label,
     kept_checkpoints,
     read_summary,
     run_of,
 )
-from noeira_cli.runs.identity import Identity, env_label
 from noeira_cli.runs.rows import MetricsFile, Row, read_rows
-from noeira_cli.runs.store import Opened, Store
 from noeira_cli.settings import Settings
 from noeira_cli.system import yaml_files
 from noeira_cli.system.files import copy_file, write_text
@@ -119,15 +120,15 @@ def _newest_whole(files: list[Path]) -> tuple[Path, int] | None:
     """The first of these checkpoints that is undamaged, and its step."""
     for file in files:
         try:
-            return file, checkpoint.read(file)["progress"]["steps"]
-        except checkpoint.DamagedError:
+            return file, checkpoints.read(file)["progress"]["steps"]
+        except checkpoints.DamagedError:
             continue
     return None
 
 
-def open_for_resume(source: Path, config: dict[str, Any]) -> store.Opened | None:
+def open_for_resume(source: Path, config: dict[str, Any]) -> checkpoints.Opened | None:
     """Open the checkpoint to resume from. Returns None if the run at `source` must start again from step 0."""
-    resumed = store.open_checkpoint(source, with_replay=True) if store.candidates(source) else None
+    resumed = checkpoints.open_checkpoint(source, with_replay=True) if checkpoints.candidates(source) else None
     origin, settings = run_of(source), Settings(**config["trainer"])
     ended = read_summary(origin).get("status") if origin else "done"
     if resumed is None and ended == "done":

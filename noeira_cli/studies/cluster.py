@@ -147,7 +147,7 @@ _FIX = "Give each task its own seed, or use srun -n1 with trainer.processes=N or
 
 
 def refuse_copies(job: object) -> None:
-    """Raise if another task of this `srun` has begun the same job. Tasks with settings of their own get a warning."""
+    """Raise if another task of this `srun`, with the same cache folder, has begun the same job. Others are warned."""
     task = os.environ.get("SLURM_PROCID", "0")
     # A batch script has SLURM_NTASKS too, but it runs once, as task 0.
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or (os.environ.get("SLURM_NTASKS", "1") if task != "0" else "1")

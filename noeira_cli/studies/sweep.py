@@ -16,15 +16,13 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
 from noeira_cli.errors import RunError, UsageError, write_line
-from noeira_cli.report.display import score_text
-from noeira_cli.report.tables import print_table
+from noeira_cli.report.display import print_table, score_text
 from noeira_cli.runs import trust
 from noeira_cli.runs.folder import METRICS, is_run, locked, read_summary
 from noeira_cli.runs.rows import last_score, read_rows, score_of
 from noeira_cli.studies.experiment import write_experiment
 from noeira_cli.studies.pool import Child, Pool
-from noeira_cli.studies.space import nearest_point
-from noeira_cli.studies.sweep_plan import SweepPlan
+from noeira_cli.studies.sweep_plan import SweepPlan, nearest_point
 from noeira_cli.system.randomness import derive_seed
 from noeira_cli.system.yaml_files import command_line, flatten
 

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from noeira_cli.errors import RunError, log
-from noeira_cli.evaluation.gpu import moved_to_cpu
+from noeira_cli.evaluation.policies import moved_to_cpu
 from noeira_cli.evaluation.workers import EvaluationWorkers, Unavailable
 from noeira_cli.runs.rows import Row
 from noeira_cli.system.progress import Countdown
@@ -158,11 +159,7 @@ class Backlog:
 
 def _copied(value: Any) -> Any:
     """Copy the tensors in nested dicts and lists to the CPU, where training cannot change them."""
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_copied(item) for item in value]
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
 def _of_task(state: State) -> State:

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from noeira_cli.errors import RunError, log
 from noeira_cli.runs import upgrade
-from noeira_cli.runs.checkpoint import Checkpoint
+from noeira_cli.runs.checkpoints import Checkpoint
 from noeira_cli.runs.rows import Row, is_evaluation, score_of
 from noeira_cli.runs.run import Run
 from noeira_cli.training.distributed import snapshots

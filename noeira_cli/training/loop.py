@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
@@ -16,6 +15,7 @@ from noeira_cli.evaluation.workers import EvaluationWorkers
 from noeira_cli.report.display import Display
 from noeira_cli.report.logger import Logger
 from noeira_cli.runs.rows import Row, is_evaluation
+from noeira_cli.runs.run import Run
 from noeira_cli.settings import AUTO_SAVE_SHARE
 from noeira_cli.system.signals import OUT_OF_TIME, Interrupted, Signals
 from noeira_cli.training.backlog import Backlog
@@ -31,7 +31,7 @@ Callback = Callable[[Any, Row], Mapping[str, Any] | None]
 """Takes the agent and a row that is about to be logged, and may return more entries for it."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Loop:
     """Trains until a limit or a signal. It is the same for every agent.
 
@@ -42,26 +42,25 @@ class Loop:
     engine: Engine
     eval_env: Env
     total_steps: int
-    checkpoints: Checkpointer
     ranks: Ranks
     signals: Signals
     display: Display
+    demonstrations: Demonstrations | None
+    """They fill the replay of a run that starts from step 0."""
+    folder: Run | None = None
+    """This and the rest are the leader's alone."""
     logger: Logger = field(default_factory=Logger)
     should_stop: Callable[[Row], bool] | None = None
     callbacks: Sequence[Callback] = ()
-    demonstrations: Demonstrations | None = None
-    """They fill the replay of a run that starts from step 0."""
     filming: Filming | None = None
-    folder: Path = Path()
     workers: EvaluationWorkers | None = None
     """They evaluate beside training. A run whose callbacks or stopping need each score at once has none."""
 
     def __post_init__(self) -> None:
         self.settings, self.env, self.learner = self.engine.settings, self.engine.collector.env, self.engine.learner
         self.progress = Progress(updates_from=self.learner.learning_starts)
-        self.scores = Scores(
-            self.engine, self.eval_env, self.progress, self.checkpoints, self.signals, self.display, self.ranks.leads
-        )
+        self.checkpoints = Checkpointer(self.folder, self.engine, self.ranks)
+        self.scores = Scores(self.engine, self.eval_env, self.progress, self.checkpoints, self.signals, self.display)
         self.policy, self.backlog = self.scores.policy, Backlog(self.scores, self.workers, self._log)
         self.saved_at: int | None = None
         self._saved_updates, self._eval_abandoned = 0, False
@@ -263,9 +262,9 @@ class Loop:
 
     def _film(self, filming: Filming) -> None:
         with contextlib.suppress(Interrupted):
-            if not filming.failed:
+            if self.folder and not filming.failed:
                 self.scores.play(1, filming.capture)
-                filming.save(self.folder, self.progress.steps, self.logger.video)
+                filming.save(self.folder.path, self.progress.steps, self.logger.video)
 
     def _measure(self) -> Row:
         progress = self.progress

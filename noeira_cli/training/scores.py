@@ -5,14 +5,13 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import log
 from noeira_cli.evaluation.episodes import describe_divergence, run_episodes
-from noeira_cli.evaluation.gpu import GpuPlanner, moved_to_cpu
-from noeira_cli.evaluation.policies import Policy
+from noeira_cli.evaluation.policies import GpuPlanner, Policy, moved_to_cpu
 from noeira_cli.report.display import Display
 from noeira_cli.runs.rows import Row, merit
 from noeira_cli.system.signals import Signals
@@ -23,25 +22,23 @@ from noeira_cli.training.engine import Engine
 EVALUATION_GRACE_SECONDS = 5
 
 
+@dataclass
 class Scores:
-    """Writes the scores into `progress`, which is the loop's. Only the rank that `leads` evaluates."""
+    """Writes the scores into `progress`, which is the loop's. Only the leading rank evaluates."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        env: Env,
-        progress: Progress,
-        checkpoints: Checkpointer,
-        signals: Signals,
-        display: Display,
-        leads: bool,
-    ) -> None:
-        self.engine, self.env, self.progress = engine, env, progress
-        self.checkpoints, self.signals, self.display = checkpoints, signals, display
+    engine: Engine
+    env: Env
+    progress: Progress
+    checkpoints: Checkpointer
+    signals: Signals
+    display: Display
+
+    def __post_init__(self) -> None:
+        engine, leads = self.engine, self.checkpoints.ranks.leads
         self.policy, self.planner = engine.learner.policy(), None
         if engine.device.type == "cuda" and engine.learner.plans_actions and leads:
             assert isinstance(self.policy, Policy)
-            self.planner = GpuPlanner(self.policy, env)
+            self.planner = GpuPlanner(self.policy, self.env)
         self.seconds = 0.0
         """How long training has stood still for evaluations and films."""
 

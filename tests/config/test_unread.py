@@ -7,7 +7,7 @@ import torch
 from support import ROOT, custom, last, run, tiny
 
 from noeira_cli import UsageError, evaluate, load_config, train
-from noeira_cli.config.unread import keys_read
+from noeira_cli.config.arguments import keys_read
 
 CLASSES = """
 from tasks import Match

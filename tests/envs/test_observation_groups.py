@@ -14,8 +14,7 @@ from tasks import Crowd, Secret
 from noeira_cli import ObservationGroups, UsageError, evaluate, load_policy, make_env
 from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.kernels.trace import trace
-from noeira_cli.spaces.parts import observation_size
-from noeira_cli.spaces.stored import from_plain, to_plain
+from noeira_cli.spaces.parts import from_plain, observation_size, to_plain
 
 ACTORS = {"cue": (torch.float32, (1,)), "picture": (torch.uint8, (2, 2)), "flag": (torch.bool, (1,))}
 LEARN = {

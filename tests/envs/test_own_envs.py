@@ -16,7 +16,7 @@ from support import ROOT, TASKS, custom, run, summary, tiny
 
 from noeira_cli import UsageError, evaluate, load_policy, make_env
 from noeira_cli.envs.actions import actions_for
-from noeira_cli.spaces.stored import from_plain, to_plain
+from noeira_cli.spaces.parts import from_plain, to_plain
 
 KNAPSACK = custom("Knapsack", ROOT / "examples/knapsack.py")
 SCENE = ROOT / "examples/quadruped/scene.xml"

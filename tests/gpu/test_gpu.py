@@ -21,7 +21,7 @@ from support import (
 
 from noeira_cli import evaluate, make_env
 from noeira_cli.evaluation.episodes import run_episodes
-from noeira_cli.evaluation.gpu import GpuPlanner
+from noeira_cli.evaluation.policies import GpuPlanner
 from noeira_cli.kernels.graphs import capture
 from noeira_cli.kernels.runner import prepare
 

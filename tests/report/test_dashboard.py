@@ -8,8 +8,7 @@ import pytest
 from rich.console import Console
 from support import NOEIRA, tiny
 
-from noeira_cli.report.curve import chart
-from noeira_cli.report.dashboard import Dashboard, SystemGauge
+from noeira_cli.report.dashboard import Dashboard, SystemGauge, chart
 from noeira_cli.report.display import Banner
 
 ROW = {"step": 20_000, "time": 50.0, "steps_per_second": 200.0, "mean_reward": 0.25, "critic_loss": 1.5, "alpha": 0.02}

@@ -15,7 +15,7 @@ from noeira_cli.report import retry
 from noeira_cli.report.logger import RunInfo
 from noeira_cli.report.remote import client, live
 from noeira_cli.report.remote.client import KEY, URL, find_server
-from noeira_cli.runs.identity import Identity
+from noeira_cli.runs.folder import Identity
 
 SECRET = "sk-$ecret#1"
 

@@ -33,9 +33,9 @@ from support import (
 
 from noeira_cli import RunError, evaluate, load_policy, settings
 from noeira_cli.evaluation.episodes import run_episodes
-from noeira_cli.runs import checkpoint
+from noeira_cli.runs import checkpoints
+from noeira_cli.runs.checkpoints import Store
 from noeira_cli.runs.folder import find_runs
-from noeira_cli.runs.store import Store
 from noeira_cli.training import loop, scores
 from noeira_cli.training.engine import Engine
 
@@ -232,7 +232,7 @@ def test_a_full_disk_warns_then_fails_and_keeps_the_last_good_checkpoint(whole, 
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step 240 could not be saved.*No space"):
-        patch.setattr(checkpoint, "write_replay", full)
+        patch.setattr(checkpoints, "write_replay", full)
         run(["resume=part", "total_steps=240"])
     out, err = capsys.readouterr()
     assert "step 160 could not be saved" in err

@@ -9,7 +9,7 @@ from support import custom, tiny
 from noeira_cli import load_config
 from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.studies import autotune
-from noeira_cli.studies.probe import OUT_OF_MEMORY, OUT_OF_TIME, Reading, probe
+from noeira_cli.studies.autotune import OUT_OF_MEMORY, OUT_OF_TIME, Reading, probe
 
 
 def config(*job):

@@ -13,7 +13,7 @@ from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
 from noeira_cli import load_config
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.studies import space, sweep
+from noeira_cli.studies import sweep, sweep_plan
 from noeira_cli.studies.experiment import write_experiment
 from noeira_cli.studies.sweep import hopeless
 from noeira_cli.studies.sweep_plan import Options, new_plan
@@ -25,7 +25,7 @@ POOR += " total_steps=5000 agent.learning_rate=1e-7 trainer.eval_episodes=32"
 
 def draws(entry, count=200):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    return [space.parse({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
+    return [sweep_plan.parse({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_rounding_never_leaves_the_range(ends, kind):
     ],
 )
 def test_the_start_is_told_to_optuna_as_the_nearest_point_of_the_space(entry, start, nearest):
-    dimensions, study = space.parse({"a": entry}), optuna.create_study()
-    study.enqueue_trial(space.nearest_point(dimensions, {"a": start}))
+    dimensions, study = sweep_plan.parse({"a": entry}), optuna.create_study()
+    study.enqueue_trial(sweep_plan.nearest_point(dimensions, {"a": start}))
     assert dimensions["a"].suggest(study.ask(), "a") == nearest
 
 
@@ -176,7 +176,7 @@ def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monke
         fallback = {"agent.batch_size": 16, "replay.capacity": 100, "total_steps": 240}
         return chosen[trial.number].get(key, fallback[key])
 
-    monkeypatch.setattr(space.Dimension, "suggest", suggest)
+    monkeypatch.setattr(sweep_plan.Dimension, "suggest", suggest)
     Path("space.yaml").write_text("agent.batch_size: [16, 140]\nreplay.capacity: [100, 200]\ntotal_steps: [240, 1e8]\n")
     status, out, _ = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "sweep.method=pareto", "run_dir=s"))
     assert status == 0, out

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config import overrides
     from noeira_cli.config.load import resolve
     from noeira_cli.job.learner import try_agent_on_env
-    from noeira_cli.report.tables import print_table
+    from noeira_cli.report.display import print_table
     from noeira_cli.studies.autotune import Autotune, Options, cells
     from noeira_cli.studies.experiment import write_experiment
     from noeira_cli.system import devices

@@ -9,7 +9,7 @@ Checks on a small run, on the CPU, that an agent can be compiled and resumed:
 It takes train's arguments. With no env=, it uses pendulum or cartpole. The status is 2 if it finds a fault.
 """
 
-from noeira_cli.cli.flags import Parser
+from noeira_cli.cli.flags import Parser, report_faults
 
 
 def main(argv: list[str]) -> int:
@@ -22,9 +22,7 @@ def main(argv: list[str]) -> int:
     print(f"{config['agent']['name']} on {config['env']['name']}, with {config['env']['num_envs']} environments")
     faults, metrics = check_agent(config)
     if faults:
-        print(*faults, sep="\n")
-        print(f"{len(faults)} {'faults' if len(faults) > 1 else 'fault'} found.")
-        return 2
+        return report_faults(faults)
     print(f"It logs {', '.join(metrics) or 'nothing'}.")
     print("No faults: no host reads, traced equals eager, and it resumes exactly.")
     return 0

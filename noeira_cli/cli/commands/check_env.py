@@ -11,7 +11,7 @@ reset and step return, for finite values, and for seeding.
 It takes train's arguments.
 """
 
-from noeira_cli.cli.flags import Parser
+from noeira_cli.cli.flags import Parser, report_faults
 from noeira_cli.errors import Printer
 
 NUM_ENVS = 7
@@ -30,13 +30,13 @@ def main(argv: list[str]) -> int:
     from noeira_cli.envs.physics.backends import BACKENDS
     from noeira_cli.errors import UsageError
     from noeira_cli.job.env import find_faults, reference_env
-    from noeira_cli.runs.identity import env_label
+    from noeira_cli.runs.folder import env_label
 
     config = resolve(flags.arguments, sources)
     if issubclass(class_of("env", config), HostedTask):
         count = min(NUM_ENVS, config["env"]["num_envs"])
         if lines := [str(finding) for finding in check_hosted(lambda: reference_env(config, count), env_label(config))]:
-            return _report(lines)
+            return report_faults(lines)
         print(f"No faults in {env_label(config)}: values that fit its spaces, finite values and sound seeding.")
         print("It steps on the host. To keep it on the GPU, write it as a Task.")
         return 0
@@ -67,12 +67,6 @@ def main(argv: list[str]) -> int:
 
     print(f"{name}: observations {env.observation_space}, actions {env.action_space}")
     if lines:
-        return _report(lines)
+        return report_faults(lines)
     print("No faults: no host reads, fixed shapes, state in buffers, finite values, sound seeding and masked resets.")
     return 0
-
-
-def _report(faults: list[str]) -> int:
-    print(*faults, sep="\n")
-    print(f"{len(faults)} {'faults' if len(faults) > 1 else 'fault'} found.")
-    return 2

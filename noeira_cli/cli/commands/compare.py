@@ -21,19 +21,28 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from rich.console import Console
+
+from noeira_cli.analysis.comparison import aggregate, score, score_ranges
+from noeira_cli.analysis.figure import plot
+from noeira_cli.analysis.grouping import RunRecord, group
+from noeira_cli.analysis.score_tables import WRITERS, Comparison, aggregate_rows, terminal_rows
 from noeira_cli.cli.flags import as_list, read_options
+from noeira_cli.config.arguments import check_value
 from noeira_cli.errors import UsageError, log, suggest
+from noeira_cli.report.display import print_fitted, printable
+from noeira_cli.runs import provenance
+from noeira_cli.runs.folder import METRICS, find_runs, is_run, is_trial, read_config, read_summary
+from noeira_cli.runs.rows import read_rows
 from noeira_cli.settings import Count
 from noeira_cli.system import imports
+from noeira_cli.system.files import write_text
 from noeira_cli.system.paths import user_path, writable
+from noeira_cli.system.yaml_files import flatten, read_literal
 
-if TYPE_CHECKING:
-    from noeira_cli.analysis.grouping import RunRecord
-    from noeira_cli.analysis.score_tables import Comparison
-
-_FIGURES, _TABLES = (".png", ".svg", ".pdf"), (".csv", ".tex", ".md", ".json")
+_FIGURES = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
@@ -52,23 +61,12 @@ class Options:
 def main(argv: list[str]) -> int:
     """Print the table, and write the files."""
     paths, outs, options = _read(argv)
-    _write(_print(paths, options), outs, options)
+    _write(print_comparison(paths, options), outs, options)
     return 0
 
 
-def compare(paths: list[Path], out: Path | None = None) -> None:
-    """Print a table that compares the runs in and below `paths`, and write a figure or a table to `out` if given."""
-    _write(_print(paths, Options()), [out] if out else [], Options())
-
-
-def _print(paths: list[Path], options: Options) -> "Comparison":
-    from rich.console import Console
-
-    from noeira_cli.analysis.comparison import aggregate, score, score_ranges
-    from noeira_cli.analysis.grouping import group
-    from noeira_cli.analysis.score_tables import Comparison, aggregate_rows, terminal_rows
-    from noeira_cli.report.tables import print_fitted, printable
-
+def print_comparison(paths: list[Path], options: Options) -> Comparison:
+    """Print the table that compares the runs in and below `paths`."""
     runs = _load(paths, options)
     results = [score(one, options.metric, options.stat, options.step) for one in group(runs, as_list(options.ignore))]
     if options.step and all(result.step is None for result in results):
@@ -91,13 +89,7 @@ def _print(paths: list[Path], options: Options) -> "Comparison":
     return comparison
 
 
-def _load(paths: list[Path], options: Options) -> "list[RunRecord]":
-    from noeira_cli.analysis.grouping import RunRecord
-    from noeira_cli.runs import provenance
-    from noeira_cli.runs.folder import METRICS, find_runs, is_trial, read_config, read_summary
-    from noeira_cli.runs.rows import read_rows
-    from noeira_cli.system.yaml_files import flatten
-
+def _load(paths: list[Path], options: Options) -> list[RunRecord]:
     runs, wanted = [], set(as_list(options.tags))
     for folder in {folder.resolve(): folder for path in paths for folder in find_runs(path)}.values():
         config, status = flatten(read_config(folder)), read_summary(folder).get("status", "unfinished")
@@ -128,9 +120,6 @@ def _is_users_code(setting: tuple[str, object]) -> bool:
 
 
 def _given_ranges(file: Path, envs: list[str]) -> dict[str, tuple[float, float]]:
-    from noeira_cli.config.arguments import check_value
-    from noeira_cli.system.yaml_files import read_literal
-
     given, ranges = read_literal(file), {}
     for env in envs:
         if env not in given:
@@ -142,11 +131,7 @@ def _given_ranges(file: Path, envs: list[str]) -> dict[str, tuple[float, float]]
     return ranges
 
 
-def _write(comparison: "Comparison", outs: list[Path], options: Options) -> None:
-    from noeira_cli.analysis.figure import plot
-    from noeira_cli.analysis.score_tables import WRITERS
-    from noeira_cli.system.files import write_text
-
+def _write(comparison: Comparison, outs: list[Path], options: Options) -> None:
     for out in outs:
         try:
             if (ending := writable("out", out).suffix.lower()) in WRITERS:
@@ -159,8 +144,6 @@ def _write(comparison: "Comparison", outs: list[Path], options: Options) -> None
 
 
 def _read(argv: list[str]) -> tuple[list[Path], list[Path], Options]:
-    from noeira_cli.runs.folder import is_run
-
     paths, outs, settings = [], [], []
     for argument in argv:
         key, equals, value = argument.partition("=")
@@ -176,8 +159,8 @@ def _read(argv: list[str]) -> tuple[list[Path], list[Path], Options]:
     if not paths:
         raise UsageError("Name the runs to compare, as in: noeira compare outputs/")
     for out in outs:
-        if out.suffix.lower() not in (*_FIGURES, *_TABLES):
-            raise UsageError(f"out={out} must end in one of {', '.join(_FIGURES + _TABLES)}.")
+        if out.suffix.lower() not in (*_FIGURES, *WRITERS):
+            raise UsageError(f"out={out} must end in one of {', '.join([*_FIGURES, *WRITERS])}.")
         if out.suffix.lower() in _FIGURES and importlib.util.find_spec("matplotlib") is None:
             raise UsageError("out= needs the `plot` extra for a figure. RunRecord: pip install matplotlib")
         if out.name in ("summary.json", "run.json", "provenance.json") and is_run(out.parent):

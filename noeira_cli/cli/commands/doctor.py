@@ -11,14 +11,13 @@ import platform
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from noeira_cli import __version__
 from noeira_cli.cli.flags import read_options
 from noeira_cli.errors import UsageError, first_line
-
-if TYPE_CHECKING:
-    from noeira_cli.system.driver import Fault
+from noeira_cli.report.remote.client import KEY, find_server
+from noeira_cli.system.driver import NEWEST_TORCH, Fault, nvidia_driver
 
 _JAX_PROBE = """
 import importlib.metadata, json, jax, jax.numpy as jnp
@@ -54,9 +53,8 @@ def examine() -> dict[str, Any]:
     from noeira_cli.evaluation import video
     from noeira_cli.kernels.compiler import PYTHON_HEADER_FIX, find_compiler, find_python_header
     from noeira_cli.system import devices
-    from noeira_cli.system.driver import Fault
 
-    driver, faults = devices.nvidia_driver(), devices.torch_faults()
+    driver, faults = nvidia_driver(), devices.torch_faults()
     names = ["cpu", *(f"cuda:{index}" for index in range(0 if faults else torch.cuda.device_count()))]
     jax, compiler, header, opengl = _jax(), find_compiler(), find_python_header(), video.find_opengl()
     report = {
@@ -106,11 +104,9 @@ def _jax() -> dict[str, Any]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def _compute(name: str, faults: "list[Fault]") -> dict[str, Any]:
+def _compute(name: str, faults: list[Fault]) -> dict[str, Any]:
     """Check a matrix product on the device against float64 on the host, and add to `faults` if it fails."""
     import torch
-
-    from noeira_cli.system.driver import NEWEST_TORCH, Fault
 
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     label = f"{torch.get_num_threads()} threads"
@@ -125,9 +121,7 @@ def _compute(name: str, faults: "list[Fault]") -> dict[str, Any]:
     return {"name": label, "computes": True}
 
 
-def _remote(faults: "list[Fault]") -> dict[str, Any] | None:
-    from noeira_cli.report.remote.client import KEY, find_server
-    from noeira_cli.system.driver import Fault
+def _remote(faults: list[Fault]) -> dict[str, Any] | None:
 
     try:
         server = find_server()

@@ -93,26 +93,18 @@ def _several(options: Options) -> list[Path]:
 
 
 def _score_all(files: list[Path], changes: list[str], options: Options) -> int:
-    from noeira_cli.report.display import score_text
-    from noeira_cli.report.tables import print_table
+    from noeira_cli.report.display import print_table, score_text
 
     results = [_score_one(file, changes, options, quiet=True) for file in files]
     if options.json:
         print(json.dumps({"checkpoints": results}))
     else:
         rated = any("success_rate" in result for result in results)
-        rows = [
-            [
-                *(
-                    f"{one['steps']:,}",
-                    score_text(one["mean_return"], one["diverged"]),
-                    score_text(one["std_return"], 0),
-                ),
-                *[f"{one.get('success_rate', 0):.0%}"] * rated,
-                one["checkpoint"],
-            ]
-            for one in results
-        ]
+        rows = []
+        for one in results:
+            scores = [score_text(one["mean_return"], one["diverged"]), score_text(one["std_return"], 0)]
+            success = [f"{one.get('success_rate', 0):.0%}"] if rated else []
+            rows.append([f"{one['steps']:,}", *scores, *success, one["checkpoint"]])
         print_table(["step", "mean return", "deviation", *["success"] * rated, "checkpoint"], rows)
         print(
             f"{options.episodes} episodes each, with {results[0]['actions']} actions, {_which_episodes(options)}",
@@ -133,7 +125,7 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
         from noeira_cli.evaluation.episodes import UNSEEN_SEED, describe_divergence, run_episodes
         from noeira_cli.evaluation.recording import Recorder
         from noeira_cli.job.trained import LoadedCheckpoint, refuse_misfit
-        from noeira_cli.runs.identity import env_label
+        from noeira_cli.runs.folder import env_label
         from noeira_cli.system import devices
 
     target = None if options.video is None else video.check_target(user_path(options.video))

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.envs.multi_agent import MultiAgentTask
     from noeira_cli.job.env import reference_env
     from noeira_cli.job.learner import fitting_agents
-    from noeira_cli.report.tables import print_table
+    from noeira_cli.report.display import print_table
 
     def about(group: str, name: str) -> str:
         """Return the comment at the top of a config file, which describes it."""

@@ -30,8 +30,7 @@ def main(argv: list[str]) -> int:
     flags, sources = Parser().read(argv)
 
     from noeira_cli.config.load import resolve
-    from noeira_cli.report.display import Display
-    from noeira_cli.report.tables import print_table
+    from noeira_cli.report.display import Display, print_table
     from noeira_cli.studies.profile import profile
 
     given, arguments = take_options(flags.arguments, Options, "profile.")

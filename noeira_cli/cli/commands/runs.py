@@ -13,9 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from noeira_cli.analysis.grouping import RunRecord
 from noeira_cli.cli.flags import as_list, read_options
 from noeira_cli.errors import UsageError, log
+from noeira_cli.report.display import print_fitted, score_text
+from noeira_cli.runs.folder import CONFIG, METRICS, OUTPUTS, Identity, find_runs, is_live, read_config, read_summary
+from noeira_cli.runs.rows import last_score, read_rows
 from noeira_cli.system.paths import user_path
+from noeira_cli.system.yaml_files import flatten
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,6 @@ class Options:
 
 def main(argv: list[str]) -> int:
     """Print a line for each run. One whose config cannot be read is named in a warning."""
-    from noeira_cli.report.display import score_text
-    from noeira_cli.report.tables import print_fitted
-    from noeira_cli.runs.folder import CONFIG, OUTPUTS, find_runs
-
     settings = [one for one in argv if one.partition("=")[0].isidentifier() and "=" in one and not Path(one).exists()]
     options = Options(**read_options(settings, Options))
     paths = [user_path(one) for one in argv if one not in settings] or [OUTPUTS] * OUTPUTS.is_dir()
@@ -65,12 +66,6 @@ def main(argv: list[str]) -> int:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    from noeira_cli.analysis.grouping import RunRecord
-    from noeira_cli.runs.folder import CONFIG, METRICS, is_live, read_config, read_summary
-    from noeira_cli.runs.identity import Identity
-    from noeira_cli.runs.rows import last_score, read_rows
-    from noeira_cli.system.yaml_files import flatten
-
     config, rows, summary = flatten(read_config(folder)), list(read_rows(folder / METRICS)), read_summary(folder)
     status = summary.get("status") or ("running" if is_live(folder) else "unfinished")
     began = Identity.of(folder).clock[0][1] if (folder / "run.json").exists() else (folder / CONFIG).stat().st_mtime

@@ -7,14 +7,26 @@ of them for a run made offline. A sweep's folder stands for every run below it.
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from noeira_cli.cli.flags import read_options
 from noeira_cli.errors import RunError, UsageError, log
+from noeira_cli.report.remote.client import (
+    KEY,
+    MAX_TRIES,
+    URL,
+    Client,
+    Refused,
+    Server,
+    batches,
+    find_server,
+    outcome_of,
+)
+from noeira_cli.report.retry import Deadline, Unavailable, retry
+from noeira_cli.runs.folder import METRICS, Identity, find_runs, locked, read_config, read_summary
+from noeira_cli.runs.rows import last_score, measurements, read_rows, score_of
 from noeira_cli.system.paths import user_path
-
-if TYPE_CHECKING:
-    from noeira_cli.report.remote.client import Server
+from noeira_cli.system.yaml_files import flatten
 
 ATTEMPTS = 7
 LONGEST_WAIT = 300
@@ -35,9 +47,6 @@ def main(argv: list[str]) -> int:
     if not options.run:
         raise UsageError("run= needs a run's folder.")
 
-    from noeira_cli.report.remote.client import KEY, URL, find_server
-    from noeira_cli.runs.folder import find_runs, locked
-
     folders, server = find_runs(user_path(options.run)), find_server()
     if server is None:
         raise UsageError(f"There is no server to sync to. Set {URL} and {KEY}, in the environment or in .env.")
@@ -53,14 +62,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _sync(folder: Path, server: "Server") -> None:
-    from noeira_cli.report.remote.client import MAX_TRIES, Client, Refused, batches, outcome_of
-    from noeira_cli.report.retry import Deadline, Unavailable, retry
-    from noeira_cli.runs.folder import METRICS, read_config, read_summary
-    from noeira_cli.runs.identity import Identity
-    from noeira_cli.runs.rows import last_score, measurements, read_rows, score_of
-    from noeira_cli.system.yaml_files import flatten
-
+def _sync(folder: Path, server: Server) -> None:
     deadline = Deadline()
 
     def on_failure(error: Unavailable, failures: int) -> None:

@@ -90,7 +90,7 @@ def main(argv: list[str]) -> int:
 
 def _multirun(request: "Request", at_once: int | None, argv: list[str]) -> int:
     """Check the jobs, then run them all. A job that fails is reported, and the rest continue."""
-    from noeira_cli.cli.commands.compare import compare
+    from noeira_cli.cli.commands.compare import Options, print_comparison
     from noeira_cli.runs.provenance import invoked_as
     from noeira_cli.studies import cluster, multirun
     from noeira_cli.training.distributed.ranks import under_torchrun
@@ -107,7 +107,7 @@ def _multirun(request: "Request", at_once: int | None, argv: list[str]) -> int:
         signal = launcher.run(tally, root) if launcher else multirun.run_here(tally, at_once or 1)
     if runs := tally.runs():
         print()
-        compare(runs)
+        print_comparison(runs, Options())
     if signal:
         return 128 + signal
     tally.raise_if_any_failed()

@@ -19,7 +19,7 @@ from urllib3.util import Retry
 
 from noeira_cli.errors import UsageError
 from noeira_cli.report.retry import Unavailable
-from noeira_cli.runs.identity import Identity
+from noeira_cli.runs.folder import Identity
 from noeira_cli.runs.rows import Row, Score, measurements
 from noeira_cli.system.files import read_text
 

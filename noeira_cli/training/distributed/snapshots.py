@@ -12,7 +12,7 @@ from torch import Tensor
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 from noeira_cli.runs import upgrade
-from noeira_cli.runs.checkpoint import PIECE_BYTES, ReplayBytes, on_cpu
+from noeira_cli.runs.checkpoints import PIECE_BYTES, ReplayBytes, on_cpu
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.distributed.ranks import PATIENCE, Ranks
 from noeira_cli.training.engine import Engine

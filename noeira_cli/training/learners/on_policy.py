@@ -10,8 +10,7 @@ from torch import Tensor
 
 from noeira_cli.agents.base import OnPolicyAgent
 from noeira_cli.networks.optim import gradients, trainable
-from noeira_cli.replay.minibatches import Minibatches
-from noeira_cli.replay.rollout import Record, Rollout
+from noeira_cli.replay.rollout import Minibatches, Record, Rollout
 from noeira_cli.settings import Settings
 from noeira_cli.training.learners.base import HEAVY, LIGHT, MEDIUM, AgentLearner, Outcome, Work
 
