@@ -120,9 +120,8 @@ def tiles(report: Report, settings: list[str], options: argparse.Namespace, dead
     from noeira_cli.job.build import built
     from noeira_cli.kernels.gpu.kernel import TritonKernel
     from noeira_cli.kernels.gpu.verdict import trial
-    from noeira_cli.kernels.graphs import capture
     from noeira_cli.kernels.plan.tiles import TILINGS
-    from noeira_cli.kernels.runner import traced_for_plan
+    from noeira_cli.kernels.runner import capture, traced_for_plan
     from noeira_cli.kernels.trace import trace
     from noeira_cli.report.display import Display
 

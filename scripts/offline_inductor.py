@@ -23,7 +23,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 
-from noeira_cli.kernels.compiler import with_inductor
+from noeira_cli.kernels.runner import with_inductor
 from noeira_cli.kernels.trace import Program
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)

@@ -1,29 +1,20 @@
-"""Finds the tools that compiling needs, and compiles a traced program with Inductor."""
+"""What compiling needs of the machine: its tools, and a cache on disk for what they build."""
 
 import functools
+import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sysconfig
-import warnings
+import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from noeira_cli.kernels.trace import Program
 from noeira_cli.system.paths import cache_dir
-
-# Torch's own generator, not Inductor's: a compiled kernel then draws the numbers an eager one does.
-_OPTIONS: dict[str, Any] = {"fallback_random": True}
-if torch.__version__ < "2.13":  # these passes would change the order of the draws
-    _OPTIONS |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
-
-# Tuning at compile time would allocate a copy of every input, the replay included. The first call tunes instead.
-_GPU_OPTIONS: dict[str, Any] = {"triton.autotune_at_compile_time": False}
-if torch.__version__ < "2.13":  # this pass fails an assertion on the `_foreach_` operators that Adam uses
-    _GPU_OPTIONS["loop_ordering_after_fusion"] = False
 
 PYTHON_HEADER_FIX = f"Run: sudo apt-get install python{sysconfig.get_python_version()}-dev"
 
@@ -63,24 +54,55 @@ def missing_tool(device: torch.device) -> str | None:
     return None
 
 
-def _options(mode: str) -> dict[str, Any]:
-    """Return Inductor's options for a `torch.compile` mode, without CUDA graphs: noeira captures kernels itself."""
-    from torch._inductor import list_mode_options
-
-    return _OPTIONS | {key: value for key, value in list_mode_options(mode).items() if "cudagraphs" not in key}
+def cached_path(key: str, suffix: str) -> Path:
+    """Where a file belongs in the cache. `key` is everything that went into it."""
+    return cache_dir("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
 
 
-def with_inductor(program: Program, mode: str = "default") -> Callable[[], Any]:
-    """Compile to GPU functions launched from Python. That needs no CUDA toolkit, and a CUDA graph removes the overhead.
+def cached_library(source: str, build: Callable[[Path], Path]) -> Path:
+    """Return the path of the cached library for `source`. On a miss, `build` makes it in a scratch folder."""
+    shared = cached_path(f"{_machine()}\n{source}", ".so")
+    own = shared.with_stem(f"{shared.stem}-{os.getuid()}")
+    for path in (shared, own):
+        if _is_whole(path):
+            return path
+    with tempfile.TemporaryDirectory() as scratch:
+        content = build(Path(scratch)).read_bytes()
+    try:
+        return _keep(shared, content)
+    except PermissionError:  # in a folder with the sticky bit, only its owner may replace a file
+        return _keep(own, content)
 
-    Nothing here is particular to CUDA, so the tests also run it on CPU tensors.
-    """
-    from torch._inductor import standalone_compile
 
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("inductor"))
-    inputs: list[Any] = list(program.tensors)
-    options = {"config_patches": _options(mode) | _GPU_OPTIONS}
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its internals, and advises TF32
-        # Unlike `torch._inductor.compile`, this goes through Inductor's cache of whole graphs.
-        compiled = standalone_compile(program.graph, inputs, dynamic_shapes="from_example_inputs", options=options)
-    return torch.no_grad()(functools.partial(compiled, *program.tensors))
+def write_cached(path: Path, data: bytes) -> None:
+    """Replace a cached file atomically, since other runs may be writing or reading it. Its mode follows the umask."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        scratch.write_bytes(data)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether a library can be read and matches its digest. Loading a damaged one would crash the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == hashlib.sha256(path.read_bytes()).digest()
+    except OSError:
+        return False
+
+
+def _keep(path: Path, content: bytes) -> Path:
+    write_cached(path, content)
+    write_cached(path.with_suffix(".sha256"), hashlib.sha256(content).digest())
+    return path
+
+
+@functools.cache
+def _machine() -> str:
+    """Describe the CPU and torch for the cache key: code is CPU-specific, and cluster nodes may share a cache."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{torch.__version__} {platform.machine()} {platform.libc_ver()} {capability} {features}"

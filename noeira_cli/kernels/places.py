@@ -4,12 +4,13 @@ Each place remembers what it held when it was made, can say what differs now, an
 """
 
 import array
+import contextlib
 import copy
 import functools
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CellType, GeneratorType
 from typing import Any
 
@@ -203,3 +204,14 @@ def in_iterator(path: str, iterator: Iterator[Any]) -> Place:
 def only_scalars(values: Collection[Any]) -> bool:
     """Whether none of these values can hold state. It is quick for a long list of numbers."""
     return all(issubclass(kind, SCALARS) for kind in set(map(type, values)))
+
+
+@contextlib.contextmanager
+def put_back(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """After the block, the tensors hold what they held before it."""
+    saved = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, before in zip(tensors, saved, strict=True):
+            tensor.copy_(before)

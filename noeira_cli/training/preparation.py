@@ -11,8 +11,7 @@ from noeira_cli.errors import RunError, first_line, log
 from noeira_cli.kernels.compiler import missing_tool
 from noeira_cli.kernels.cpu.kernel import CpuKernel
 from noeira_cli.kernels.freezing import FrozenStateError
-from noeira_cli.kernels.graphs import Captured, capture
-from noeira_cli.kernels.runner import CaptureError, GpuKernel, Kernel, in_turn, prepare
+from noeira_cli.kernels.runner import Captured, CaptureError, GpuKernel, Kernel, capture, in_turn, prepare
 from noeira_cli.report.display import Display
 from noeira_cli.settings import Settings
 

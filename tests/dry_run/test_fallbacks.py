@@ -6,8 +6,7 @@ from support import assert_same_run, custom, make_engine, rows, summary, tiny
 from torch.torch_version import TorchVersion
 
 from noeira_cli.kernels import compiler, runner
-from noeira_cli.kernels.graphs import capture
-from noeira_cli.kernels.runner import CaptureError
+from noeira_cli.kernels.runner import CaptureError, capture
 from noeira_cli.kernels.trace import Program
 
 JOB = tiny("device=cuda", "total_steps=56", "run_dir=run")

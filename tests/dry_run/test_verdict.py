@@ -10,8 +10,7 @@ from support import assert_same, custom, last, make_collector, summary, tiny
 
 from noeira_cli.kernels.gpu import expressions, verdict
 from noeira_cli.kernels.gpu.kernel import TritonKernel
-from noeira_cli.kernels.graphs import capture
-from noeira_cli.kernels.runner import prepare
+from noeira_cli.kernels.runner import capture, prepare
 
 CUDA = torch.device("cuda", 0)
 SMALL = "device=cuda trainer.compile=true trainer.learning_starts=8 trainer.updates_per_step=1 network.hidden=[8]"

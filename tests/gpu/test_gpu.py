@@ -22,8 +22,7 @@ from support import (
 from noeira_cli import evaluate, make_env
 from noeira_cli.evaluation.episodes import run_episodes
 from noeira_cli.evaluation.gpu import GpuPlanner
-from noeira_cli.kernels.graphs import capture
-from noeira_cli.kernels.runner import prepare
+from noeira_cli.kernels.runner import capture, prepare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 CUDA = torch.device("cuda", 0)

@@ -14,8 +14,7 @@ from support import ROOT, assert_same, make_collector, tiny
 from torch import nn
 
 from noeira_cli.kernels.compiler import find_compiler
-from noeira_cli.kernels.cpu.builder import CpuBuilder
-from noeira_cli.kernels.cpu.target import this_processor
+from noeira_cli.kernels.cpu.builder import CpuBuilder, this_processor
 from noeira_cli.kernels.plan.lowering import decompositions, lower
 from noeira_cli.kernels.plan.operations import HostCall
 from noeira_cli.kernels.plan.schedule import schedule

@@ -14,8 +14,8 @@ import pytest
 import torch
 from torch import nn
 
-from noeira_cli.kernels import cache
 from noeira_cli.kernels.changes import Changes, Reads
+from noeira_cli.kernels.compiler import cached_library
 from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.trace import trace
 from noeira_cli.system.paths import is_users
@@ -251,7 +251,7 @@ def test_cached_files_follow_the_umask(monkeypatch, tmp_path, umask, mode):
     monkeypatch.setenv("NOEIRA_CACHE_DIR", str(tmp_path))
     before = os.umask(umask)
     try:
-        folder = cache.library("source", built).parent
+        folder = cached_library("source", built).parent
     finally:
         os.umask(before)
     assert [file.stat().st_mode & 0o777 for file in folder.iterdir()] == [mode, mode]
@@ -260,7 +260,7 @@ def test_cached_files_follow_the_umask(monkeypatch, tmp_path, umask, mode):
 @pytest.mark.parametrize("replaceable", [True, False])
 def test_another_users_unreadable_library_is_built_again_and_then_reused(monkeypatch, tmp_path, replaceable):
     monkeypatch.setenv("NOEIRA_CACHE_DIR", str(tmp_path))
-    first = cache.library("source", built)
+    first = cached_library("source", built)
     theirs, read, replace = set(first.parent.iterdir()), type(first).read_bytes, type(first).replace
 
     def read_as_second_user(path):
@@ -276,9 +276,9 @@ def test_another_users_unreadable_library_is_built_again_and_then_reused(monkeyp
 
     monkeypatch.setattr(type(first), "read_bytes", read_as_second_user)
     monkeypatch.setattr(type(first), "replace", replace_as_second_user)
-    second = cache.library("source", built)
+    second = cached_library("source", built)
     assert (second.read_bytes(), second == first) == (b"whole", replaceable)
-    assert cache.library("source", None) == second
+    assert cached_library("source", None) == second
 
 
 def test_a_library_that_pip_put_beside_the_users_code_is_not_searched_as_theirs(tmp_path):

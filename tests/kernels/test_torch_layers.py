@@ -8,7 +8,7 @@ from programs import Cases
 from torch import nn
 
 from noeira_cli.kernels.compiler import find_compiler
-from noeira_cli.kernels.plan.crossing import MistracedError
+from noeira_cli.kernels.plan.operations import MistracedError
 from noeira_cli.kernels.runner import prepare
 
 pytestmark = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")

@@ -21,9 +21,8 @@ from support import (
 )
 from torch import nn
 
-from noeira_cli.kernels import cache
-from noeira_cli.kernels.compiler import find_compiler, with_inductor
-from noeira_cli.kernels.runner import prepare, warm_up
+from noeira_cli.kernels.compiler import cached_library, find_compiler
+from noeira_cli.kernels.runner import prepare, warm_up, with_inductor
 from noeira_cli.kernels.trace import trace
 from noeira_cli.system.transfers import Upload
 
@@ -187,11 +186,11 @@ def test_the_cache_builds_once_and_replaces_a_damaged_library(monkeypatch, tmp_p
         builds[-1].write_bytes(b"whole")
         return builds[-1]
 
-    path = cache.library("source", build)
-    assert (cache.library("source", build), len(builds)) == (path, 1)
+    path = cached_library("source", build)
+    assert (cached_library("source", build), len(builds)) == (path, 1)
     path.write_bytes(b"who")
-    assert (cache.library("source", build).read_bytes(), len(builds)) == (b"whole", 2)
-    assert cache.library("other source", build) != path
+    assert (cached_library("source", build).read_bytes(), len(builds)) == (b"whole", 2)
+    assert cached_library("other source", build) != path
 
 
 @pytest.mark.slow

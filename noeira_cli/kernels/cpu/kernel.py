@@ -1,36 +1,42 @@
-"""A program that is compiled for the CPU, and bound to its tensors."""
+"""A program that is built as a shared library for the CPU, and bound to its tensors."""
 
 import ctypes
 import functools
 import itertools
 import math
+import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import fx
+from torch import Tensor
 
-from noeira_cli.kernels.cpu import libraries
-from noeira_cli.kernels.cpu.builder import Call, CpuBuilder
+from noeira_cli.kernels.compiler import cached_library
+from noeira_cli.kernels.cpu.builder import Call, CpuBuilder, Target, this_processor
 from noeira_cli.kernels.cpu.source import Source
-from noeira_cli.kernels.cpu.target import this_processor
-from noeira_cli.kernels.plan.crossing import checked_results, rehearse
 from noeira_cli.kernels.plan.lowering import lower
-from noeira_cli.kernels.plan.operations import HostCall
-from noeira_cli.kernels.plan.schedule import Group, Stage, schedule
+from noeira_cli.kernels.plan.operations import HostCall, Operation
+from noeira_cli.kernels.plan.schedule import Fusion, Stage, schedule
 from noeira_cli.kernels.plan.views import View
 from noeira_cli.kernels.trace import Program
 
 BLOCK_ROWS = 64
-"""The rows that a thread takes through a group at once: enough to repay reading the weights, few enough to cache."""
+"""The rows that a thread takes through a fusion at once: enough to repay reading the weights, few enough to cache."""
 TASKS_PER_THREAD, MAX_TASKS = 2, 64
 _WORTH_A_TASK = 10_000  # nanoseconds
 _FAULTS = {1: IndexError("An index is out of range in a compiled kernel."), 2: ZeroDivisionError("integer division")}
+_HERE = Path(__file__).parent
+_FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-w"]
+# Without contraction, and without peeling to reach an aligned address, a value's bits never depend on its place.
+_KERNEL_FLAGS = ["-ffp-contract=off", "--param=vect-max-peeling-for-alignment=0", "--param=vect-epilogues-nomask=0"]
+_KERNEL_FLAGS += ["-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
 
-Piece = tuple[Group, int, int, int]
-"""A range of a group's units, and how many of them are taken at once."""
+Piece = tuple[Fusion, int, int, int]
+"""A range of a fusion's units, and how many of them are taken at once."""
 
 
 class CpuKernel:
@@ -45,16 +51,16 @@ class CpuKernel:
 
     def __init__(self, program: Program, compiler: str, profiled: bool = False) -> None:
         target = this_processor()
-        self._runtime = libraries.build_runtime(compiler, target)
+        self._runtime = _build_runtime(compiler, target)
         operations = lower(program, CpuBuilder(target))
-        rehearse(operations)
+        _rehearse(operations)
         self.steps = schedule(operations)
         self.source = Source(self.steps)
-        self._library = libraries.build_kernel(self.source.text, compiler, target)
+        command = [compiler, *_FLAGS, *_KERNEL_FLAGS, *target.flags]
+        self._library = _in_background(lambda: _build(self.source.text, command))
         self._threads, self._profiled = torch.get_num_threads(), profiled
         self._calls: list[Callable[[], Any]] | None = None
-        self._host_calls = [step for step in self.steps if isinstance(step, HostCall)]
-        self.draws_ahead = all(call.only_draws() for call in self._host_calls)
+        self.draws_ahead = all(call.only_draws() for call in self.steps if isinstance(call, HostCall))
         """Whether torch only draws random numbers for it, which `run_in_turn` can do beforehand."""
 
     def built(self) -> bool:
@@ -67,14 +73,11 @@ class CpuKernel:
             runtime, library = self._runtime.result(), ctypes.CDLL(str(self._library.result()))
             self._run_job = runtime.run_job
             self._run_job.restype, self._run_job.argtypes = ctypes.c_bool, [ctypes.c_void_p]
-            self._functions = {group: _address(library[f"group{n}"]) for n, group in enumerate(self.source.groups)}
+            self._functions = {fusion: _address(library[f"fusion{n}"]) for n, fusion in enumerate(self.source.fusions)}
             self._fault = ctypes.c_int()
             self._shared = torch.zeros(self.source.shared_bytes, dtype=torch.uint8)
-            table = [
-                ctypes.addressof(self._fault),
-                self._shared.data_ptr(),
-                *map(_address, (runtime.pack, runtime.multiply)),
-            ]
+            table: list[int | None] = [ctypes.addressof(self._fault), self._shared.data_ptr()]
+            table += [_address(runtime.pack), _address(runtime.multiply)]
             table += [each.tensor.untyped_storage().data_ptr() for each in self.source.bound if each.tensor is not None]
             self._table = np.array(table, np.uint64)
             calls: list[Callable[[], Any]] = []
@@ -86,7 +89,8 @@ class CpuKernel:
                     calls += [torch.profiler.record_function(_describe(stage))(self._job([stage])) for stage in steps]
                 else:
                     calls.append(self._job(steps))
-            self._draws = [self._bound(call) for call in self._host_calls] if self.draws_ahead else []
+            ahead = [step for step in self.steps if isinstance(step, HostCall) and self.draws_ahead]
+            self._draws = [(one.bound(self._tensor), self._tensor(out)) for one in ahead for out in one.results if out]
             self._calls = calls
         return self._calls
 
@@ -107,40 +111,33 @@ class CpuKernel:
         All their numbers are drawn first. Between two updates, torch's code would have left the cache.
         """
         jobs = [kernel.load()[len(kernel._draws) :] for kernel in kernels]
-        drawn = [[(place.numpy(), draw().numpy()) for draw, (place,) in kernel._draws] for kernel in kernels]
+        drawn = [[(place.numpy(), draw().numpy()) for draw, place in kernel._draws] for kernel in kernels]
         for calls, numbers in zip(jobs, drawn, strict=True):
             for place, values in numbers:
                 place[...] = values
             for call in calls:
                 call()
 
-    def _tensor(self, view: Any) -> Any:
-        if not isinstance(view, View):
-            return view
+    def _tensor(self, view: View) -> Tensor:
         memory = self._shared if view.storage.tensor is None else view.storage.tensor
         start = self.source.offsets.get(view.storage, 0) // view.dtype.itemsize + view.offset
         return torch.empty(0, dtype=view.dtype).set_(memory.untyped_storage(), start, view.shape, view.strides)
 
-    def _bound(self, call: HostCall) -> tuple[Callable[[], Any], list[Any]]:
-        """The call with its real arguments, and the tensors that its results belong in."""
-        arguments, keywords = fx.node.map_aggregate((call.arguments, call.keywords), self._tensor)
-        return functools.partial(call.function, *arguments, **keywords), [self._tensor(view) for view in call.results]
-
     def _host_call(self, call: HostCall) -> Callable[[], None]:
-        function, places = self._bound(call)
-        place_of = dict(zip(call.results, places, strict=True))
+        function = call.bound(self._tensor)
+        places = {view: self._tensor(view) for view in call.results if view}
 
         def run() -> None:
-            for view, result in checked_results(call, function()):
-                place_of[view].copy_(result)
+            for view, result in call.checked(function()):
+                places[view].copy_(result)
 
-        return run if any(call.results) else function
+        return run if places else function
 
     def _job(self, stages: Sequence[Stage]) -> Callable[[], None]:
         """A call that runs these stages in turn, without the GIL. The arrays are runtime.cpp's structures."""
         dealt = [_deal(stage, self._threads) for stage in stages]
         tasks = [task for stage in dealt for task in stage]
-        pieces = np.array([(self._functions[group], *rest) for task in tasks for group, *rest in task], np.uint64)
+        pieces = np.array([(self._functions[fusion], *rest) for task in tasks for fusion, *rest in task], np.uint64)
         arrays = [pieces, _ranges(tasks), _ranges(dealt)]
         threads = min(self._threads, max(map(len, dealt)))
         fields = [len(stages), self._table.ctypes.data, self.source.scratch_bytes, threads]
@@ -167,25 +164,72 @@ def _ranges(lists: Sequence[Sequence[object]]) -> np.ndarray:
 
 
 def _deal(stage: Stage, threads: int) -> list[list[Piece]]:
-    """Split a stage into tasks of about equal cost. Each gets the same share of every large group."""
-    worth = int(sum(group.nanoseconds for group in stage) / _WORTH_A_TASK)
+    """Split a stage into tasks of about equal cost. Each gets the same share of every large fusion."""
+    worth = int(sum(fusion.nanoseconds for fusion in stage) / _WORTH_A_TASK)
     count = 1 if threads == 1 else max(1, min(worth, TASKS_PER_THREAD * threads, MAX_TASKS))
     count -= count % threads if count > threads else 0
     tasks: list[list[Piece]] = [[] for _ in range(count)]
     costs = [0.0] * count
-    for group in sorted(stage, key=lambda group: -group.nanoseconds):
-        parts = min(count, group.units) if group.nanoseconds > _WORTH_A_TASK else 1
-        rows = max(operation.out.shape[axis] for operation, axis in group.axes.items()) if group.units > 1 else 1
-        blocks = max(1, min(rows // BLOCK_ROWS, int(group.nanoseconds / _WORTH_A_TASK)))
+    for fusion in sorted(stage, key=lambda fusion: -fusion.nanoseconds):
+        parts = min(count, fusion.units) if fusion.nanoseconds > _WORTH_A_TASK else 1
+        rows = max(operation.out.shape[axis] for operation, axis in fusion.axes.items()) if fusion.units > 1 else 1
+        blocks = max(1, min(rows // BLOCK_ROWS, int(fusion.nanoseconds / _WORTH_A_TASK)))
         lightest = sorted(sorted(range(count), key=costs.__getitem__)[:parts])
         for part, task in enumerate(lightest):
-            lo, hi = group.units * part // parts, group.units * (part + 1) // parts
-            tasks[task].append((group, lo, hi, math.ceil((hi - lo) / max(1, blocks // parts))))
-            costs[task] += group.nanoseconds * (hi - lo) / group.units
+            lo, hi = fusion.units * part // parts, fusion.units * (part + 1) // parts
+            tasks[task].append((fusion, lo, hi, math.ceil((hi - lo) / max(1, blocks // parts))))
+            costs[task] += fusion.nanoseconds * (hi - lo) / fusion.units
     return [task for task in tasks if task]
 
 
 def _describe(stage: Stage) -> str:
-    operations = [operation for group in stage for operation in group.axes]
+    operations = [operation for fusion in stage for operation in fusion.axes]
     products = sum(isinstance(each, Call) and each.function == "multiply" for each in operations)
     return f"stage {stage[0].level // 2 + 1}: {products} matrix products, {len(operations) - products} other operations"
+
+
+def _rehearse(operations: Iterable[Operation]) -> None:
+    """Run each of torch's own operators once on zeros, so that a mistraced one is found before training, on a CPU."""
+
+    def zeros(view: View) -> Tensor:
+        memory = torch.zeros(view.storage.bytes // view.dtype.itemsize, dtype=view.dtype)
+        return memory.as_strided(view.shape, view.strides, view.offset)
+
+    for call in operations:
+        if isinstance(call, HostCall) and getattr(call.function, "namespace", None) == "aten" and any(call.results):
+            try:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    results = call.bound(zeros)()
+            except (RuntimeError, IndexError, ValueError):  # it refuses zeros, and each real call is checked too
+                continue
+            list(call.checked(results))
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """Each gets a thread of its own, since a shared pool would not survive a fork."""
+    executor = ThreadPoolExecutor(1, "noeira-compiler")
+    future = executor.submit(work)
+    executor.shutdown(wait=False)
+    return future
+
+
+def _build(text: str, command: list[str]) -> Path:
+    def build(folder: Path) -> Path:
+        source, library = folder / "source.cpp", folder / "library.so"
+        source.write_text(text, encoding="utf-8")
+        result = subprocess.run([*command, source, "-o", library], capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            raise RuntimeError(f"{command[0]} failed: {errors[0].strip() if errors else f'status {result.returncode}'}")
+        return library
+
+    return cached_library(repr(command) + text, build)
+
+
+@functools.cache
+def _build_runtime(compiler: str, target: Target) -> Future[ctypes.CDLL]:
+    """Start to build and load what all kernels share: the threads and the matrix products."""
+    files = [(_HERE / name).read_text(encoding="utf-8") for name in ("products.h", "products.cpp", "runtime.cpp")]
+    text = "\n".join(files).replace('#include "products.h"', "")
+    command = [compiler, *_FLAGS, "-ffp-contract=fast", f"-DLANES={target.lanes}", f"-DVECTORS={target.vectors}"]
+    return _in_background(lambda: ctypes.CDLL(str(_build(text, [*command, *target.flags]))))

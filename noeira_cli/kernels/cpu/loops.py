@@ -1,16 +1,34 @@
-"""Fuses a group's loops into nests, and writes each nest as a C++ function that the compiler can vectorise."""
+"""Fuses loops into nests, and writes each nest as a C++ function that the compiler can vectorise.
+
+The functions that a formula calls are in maths.h.
+"""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from noeira_cli.kernels.cpu.builder import Call
-from noeira_cli.kernels.cpu.expressions import C_TYPES, converted, expression
+from noeira_cli.kernels.plan.formulas import INFIX, Apply, Formula, Number, Read
 from noeira_cli.kernels.plan.operations import Loop, Native, conflicts
-from noeira_cli.kernels.plan.schedule import Group
+from noeira_cli.kernels.plan.schedule import Fusion
 from noeira_cli.kernels.plan.views import POSITIONS, Storage, View
 
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "uint8_t",
+}
+_MAY_FAULT = ("floor_divide", "remainder")
+"""The functions that report a division by zero."""
+_SPECIAL = {"inf": "__builtin_inf()", "-inf": "-__builtin_inf()", "nan": '__builtin_nan("")'}
+_FORMS = {"convert": "{}", "where": "{} ? {} : {}", "negate": "-{}", "invert": "~{}"}
+_FORMS |= {symbol: f"{{}} {symbol} {{}}" for symbol in INFIX}
 _WORTH_VECTORS = 8
 _COMBINED = {"sum": "{} + {}", "max": "larger({}, {})", "min": "smaller({}, {})"}
 
@@ -20,16 +38,16 @@ class Nest:
     """Loops of one shape that run as one. `cut` is the axis that threads share, if any."""
 
     cut: int | None
-    loops: list[Loop] = field(default_factory=list)
+    loops: list[Loop]
 
     def views(self) -> list[View]:
         """Every view that it touches, once each."""
-        return list(dict.fromkeys(view for loop in self.loops for view, _ in loop.accesses()))
+        return list(dict.fromkeys(view for loop in self.loops for view, _ in loop.accesses))
 
 
-def fuse(group: Group) -> list[Nest | Call]:
-    """Return the group's work in an order that can run. A loop joins the last nest that it can."""
-    aligned = dict(_aligned(operation, axis, group.units) for operation, axis in group.axes.items())
+def fuse(fusion: Fusion) -> list[Nest | Call]:
+    """Return the fusion's work in an order that can run. A loop joins the last nest that it can."""
+    aligned = dict(_aligned(operation, axis, fusion.units) for operation, axis in fusion.axes.items())
     steps: list[Nest | Call] = []
     position: dict[object, int] = {}
     conflicting = conflicts(aligned)
@@ -53,7 +71,7 @@ def fuse(group: Group) -> list[Nest | Call]:
 
 
 def _aligned(operation: Native, axis: int, units: int) -> tuple[Native, int | None]:
-    """Give a loop an axis of the group's units, and none of size 1, so that loops over the same elements look alike."""
+    """Give a loop an axis of its fusion's units, and none of size 1, so loops over the same elements look alike."""
     if not isinstance(operation, Loop):
         return operation, None
     loop = operation.rearranged(lambda view: view.split(axis, units)) if units > 1 else operation
@@ -63,7 +81,7 @@ def _aligned(operation: Native, axis: int, units: int) -> tuple[Native, int | No
 
 def _alike(a: Loop, b: Loop) -> bool:
     """Whether they have one shape. A loop that looks up indices would keep another from being vectorised."""
-    looks_up = [any(view.lookups for view, _ in loop.accesses()) for loop in (a, b)]
+    looks_up = [any(view.lookups for view, _ in loop.accesses) for loop in (a, b)]
     return a.out.shape == b.out.shape and looks_up[0] == looks_up[1] and not (a.out.lookups or b.out.lookups)
 
 
@@ -78,7 +96,6 @@ class NestWriter:
     """
 
     def __init__(self, nest: Nest, unstored: Collection[Storage]) -> None:
-        self._unstored = unstored
         self._loops, bounds = _ordered(nest)
         self._inner = len(bounds) - 1
         self._written = {loop.out for loop in self._loops}
@@ -128,14 +145,14 @@ class NestWriter:
 
     def _write(self, loop: Loop) -> None:
         out = loop.out
-        value = expression(loop.formula, self._value)
+        value = _expression(loop.formula, self._value)
         if loop.combine is None and not out.lookups:
             self._values[out] = self._define(out.dtype, value)
         elif loop.combine is None:
             self._body.append(f"{self._element(out)} = {value};")
         elif out.lookups or out.strides[self._inner] or out.shape[self._inner] == 1:
             old = self._element(out) if out.lookups else self._value(out)
-            new = converted(_COMBINED[loop.combine].format(old, value), out.dtype)
+            new = _converted(_COMBINED[loop.combine].format(old, value), out.dtype)
             if out.lookups:
                 self._body.append(f"{old} = {new};")
             else:
@@ -150,7 +167,7 @@ class NestWriter:
             self._before.append(f"{'int64_t' if out.dtype == torch.bool else kind} {total} = 0;")
             self._body.append(f"{total} += {value};")
             self._clauses.append(f"reduction(+:{total})")
-            self._after.append(f"{element} = {converted(f'{element} + {total}', out.dtype)};")
+            self._after.append(f"{element} = {_converted(f'{element} + {total}', out.dtype)};")
         else:
             self._before.append(f"{kind} {total} = {element}; int nan_{total} = {total} != {total};")
             self._body.append(f"{total} = {value} {'>' if combine == 'max' else '<'} {total} ? {value} : {total};")
@@ -199,3 +216,33 @@ def _merged(view: View, axis: int) -> View:
     return view.rearranged(
         lambda axes: [*axes[: axis - 1], (axes[axis - 1][0] * axes[axis][0], axes[axis][1]), *axes[axis + 1 :]]
     )
+
+
+def _converted(text: str, dtype: torch.dtype) -> str:
+    """C++ for a value converted to `dtype`."""
+    return f"uint8_t(({text}) != 0)" if dtype == torch.bool else f"{C_TYPES[dtype]}({text})"
+
+
+def _expression(formula: Formula, element: Callable[[View], str]) -> str:
+    """C++ for the formula, given that for each view's element."""
+    if isinstance(formula, Read):
+        return element(formula.view)
+    if isinstance(formula, Number):
+        return _converted(_digits(formula.value), formula.dtype)
+    assert isinstance(formula, Apply)
+    arguments = [_expression(each, element) for each in formula.arguments]
+    if formula.function in _FORMS:
+        text = _FORMS[formula.function].format(*arguments)
+    else:
+        text = (
+            f"{formula.function}({', '.join([*arguments, 'fault'] if formula.function in _MAY_FAULT else arguments)})"
+        )
+    # A condition stays as wide as its operands: narrowing it to a byte would change how a loop is vectorised.
+    is_condition = formula.dtype == torch.bool and formula.function != "convert"
+    return f"({text})" if is_condition else _converted(text, formula.dtype)
+
+
+def _digits(value: float) -> str:
+    if isinstance(value, float):
+        return _SPECIAL.get(repr(value), repr(value))
+    return f"{value % 2**64}ull" if abs(value) >= 2**31 else str(value)

@@ -1,5 +1,5 @@
 // BLAS would pack the weights again for every block of rows, and on AMD processors MKL leaves AVX-512 unused.
-// LANES and VECTORS come from target.py.
+// LANES and VECTORS come from builder.py.
 
 #include "products.h"
 

@@ -16,8 +16,8 @@
 namespace {
 
 // kernel.py fills these as rows of 64-bit numbers.
-struct Piece {  // units `lo` to `hi` of a group, taken `block` at a time
-  void (*group)(char* const* table, char* scratch, int64_t lo, int64_t hi);
+struct Piece {  // units `lo` to `hi` of a fusion, taken `block` at a time
+  void (*fusion)(char* const* table, char* scratch, int64_t lo, int64_t hi);
   int64_t lo, hi, block;
 };
 struct Range {
@@ -82,7 +82,7 @@ bool run_task(const Job& job, int64_t task) {
   for (int64_t index = job.tasks[task].first; index < job.tasks[task].end; ++index) {
     const Piece& piece = job.pieces[index];
     for (int64_t lo = piece.lo; lo < piece.hi; lo += piece.block) {
-      piece.group(job.table, scratch.memory, lo, lo + piece.block < piece.hi ? lo + piece.block : piece.hi);
+      piece.fusion(job.table, scratch.memory, lo, lo + piece.block < piece.hi ? lo + piece.block : piece.hi);
     }
   }
   return true;

@@ -1,52 +1,48 @@
-"""Writes a scheduled program as C++: one function for each group."""
+"""Writes a scheduled program as C++: one function for each fusion."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from noeira_cli.kernels.cpu.builder import Call
-from noeira_cli.kernels.cpu.expressions import C_TYPES
-from noeira_cli.kernels.cpu.loops import Nest, NestWriter, fuse
-from noeira_cli.kernels.plan.memory import place, temporaries
-from noeira_cli.kernels.plan.operations import HostCall
-from noeira_cli.kernels.plan.schedule import Group, Stage
-from noeira_cli.kernels.plan.views import Storage, View
+from noeira_cli.kernels.cpu.loops import C_TYPES, Nest, NestWriter, fuse
+from noeira_cli.kernels.plan.operations import HostCall, Operation
+from noeira_cli.kernels.plan.schedule import Fusion, Stage
+from noeira_cli.kernels.plan.views import POSITIONS, Storage, View, place
 
 _HEADERS = [Path(__file__).with_name(name) for name in ("maths.h", "products.h")]
 _FUNCTIONS = {"pack": "((Pack*)table[2])", "multiply": "((Multiply*)table[3])"}
 
 
 class Source:
-    """`text` defines `group0`, `group1` and so on, for `groups` in order.
+    """`text` defines `fusion0`, `fusion1` and so on, for `fusions` in order.
 
     Each takes a table of addresses, the thread's own scratch memory, and a range of its units. The table has the fault
     flag, the memory that threads share, the functions `pack` and `multiply`, and then the storages in `bound`.
     """
 
     def __init__(self, steps: Sequence[Stage | HostCall]) -> None:
-        self.groups = [group for step in steps if isinstance(step, list) for group in step]
+        self.fusions = [fusion for step in steps if isinstance(step, list) for fusion in step]
         self.bound: dict[Storage, int] = {}
-        work = {group: fuse(group) for group in self.groups}
-        users: Counter[Storage] = Counter()
-        for step in steps:
-            for user in step if isinstance(step, list) else [step]:
-                users.update(temporaries(user.axes if isinstance(user, Group) else [user]))
-        self._shifts = {group: _private(group, users) for group in self.groups}
-        private = {storage for shifts in self._shifts.values() for storage in shifts}
-        uses = [
-            temporaries([op for group in step for op in group.axes] if isinstance(step, list) else [step])
+        work = {fusion: fuse(fusion) for fusion in self.fusions}
+        touched = [
+            [_temporaries(fusion.axes) for fusion in step] if isinstance(step, list) else [_temporaries([step])]
             for step in steps
         ]
-        self.offsets, self.shared_bytes = place([[each for each in used if each not in private] for used in uses])
+        users = Counter(storage for step in touched for user in step for storage in user)
+        self._shifts = {fusion: _private(fusion, users) for fusion in self.fusions}
+        private = {storage for shifts in self._shifts.values() for storage in shifts}
+        shared = [[storage for user in step for storage in user if storage not in private] for step in touched]
+        self.offsets, self.shared_bytes = place(shared)
         self.scratch_bytes = 0
         self._nests: dict[str, str] = {}
-        functions = [self._group(index, group, work[group]) for index, group in enumerate(self.groups)]
+        functions = [self._fusion(index, fusion, work[fusion]) for index, fusion in enumerate(self.fusions)]
         nests = [f"__attribute__((noinline)) static void {name}{text}" for text, name in self._nests.items()]
         headers = [path.read_text(encoding="utf-8") for path in _HEADERS]
         self.text = "\n".join([*headers, "namespace noeira {", *nests, *functions, "}"])
 
-    def _group(self, index: int, group: Group, work: list[Nest | Call]) -> str:
-        shifts = self._shifts[group]
+    def _fusion(self, index: int, fusion: Fusion, work: list[Nest | Call]) -> str:
+        shifts = self._shifts[fusion]
         views = [step.views() if isinstance(step, Nest) else [step.out, *step.operands] for step in work]
         uses = Counter(view.storage for step in views for view in step)
         unstored = {
@@ -77,20 +73,20 @@ class Source:
                 lines.append(f"{name}({', '.join(['lo, hi, (int*)table[0]', *map(pointer, writer.pointers)])});")
             else:
                 pointers = [pointer(view) for view in (step.out, *step.operands)]
-                lines.append(_call(step, pointers, group.axes[step] if group.units > 1 else None, group.units))
-        head = f'extern "C" void group{index}(char* const* table, char* scratch, int64_t lo, int64_t hi)'
+                lines.append(_call(step, pointers, fusion.axes[step] if fusion.units > 1 else None, fusion.units))
+        head = f'extern "C" void fusion{index}(char* const* table, char* scratch, int64_t lo, int64_t hi)'
         return head + " {\n" + "\n".join(lines) + "\n}\n"
 
 
-def _private(group: Group, users: Counter[Storage]) -> dict[Storage, int]:
-    """The temporaries that no other group uses and no two threads share, each with the bytes of one unit's rows."""
-    periods: dict[Storage, set[int | None]] = {each: set() for each in temporaries(group.axes) if users[each] == 1}
-    for operation, axis in group.axes.items():
-        for view, _ in operation.accesses():
+def _private(fusion: Fusion, users: Counter[Storage]) -> dict[Storage, int]:
+    """The temporaries that no other fusion uses and no two threads share, each with the bytes of one unit's rows."""
+    periods: dict[Storage, set[int | None]] = {each: set() for each in _temporaries(fusion.axes) if users[each] == 1}
+    for operation, axis in fusion.axes.items():
+        for view, _ in operation.accesses:
             if view.storage in periods:
-                periods[view.storage].add(view.period(axis) if group.units > 1 else 0)
+                periods[view.storage].add(view.period(axis) if fusion.units > 1 else 0)
     agreed = {storage: found.pop() for storage, found in periods.items() if len(found) == 1}
-    return {storage: period // group.units for storage, period in agreed.items() if period is not None}
+    return {storage: period // fusion.units for storage, period in agreed.items() if period is not None}
 
 
 def _call(call: Call, pointers: list[str], cut: int | None, units: int) -> str:
@@ -118,3 +114,9 @@ def _call(call: Call, pointers: list[str], cut: int | None, units: int) -> str:
     heads = [f"for (int64_t i{n} = {low}; i{n} < {high}; ++i{n})" for n, (low, high) in enumerate(bounds[:2])]
     arguments = ", ".join([*matrices, f"{end} - {first}", *map(str, sizes)])
     return f"{' '.join(heads)} {_FUNCTIONS[call.function]}({arguments});"
+
+
+def _temporaries(operations: Iterable[Operation]) -> list[Storage]:
+    """The temporary storages that the operations touch, once each."""
+    storages = (view.storage for operation in operations for view, _ in operation.accesses)
+    return list(dict.fromkeys(each for each in storages if each.tensor is None and each is not POSITIONS))

@@ -5,12 +5,12 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from noeira_cli.kernels.gpu.barriers import Statement
 from noeira_cli.kernels.plan.formulas import INFIX, Apply, Formula, Number, Read, apply, where
 from noeira_cli.kernels.plan.views import View
 
@@ -28,6 +28,35 @@ _FLOAT32_FORMS = {"/": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _BOOLEAN_FORMS = {"+": "{} | {}", "-": "{} ^ {}", "*": "{} & {}"}
 _BOOLEAN_FORMS |= {symbol: f"{{}}.to(tl.int32) {symbol} {{}}.to(tl.int32)" for symbol in ("<", "<=", ">", ">=")}
 _INTEGER_FORMS = {"fmod": "{} % {}", "/": "{} // {}"} | dict.fromkeys(("floor", "ceil", "round", "trunc"), "{}")
+
+
+@dataclass(eq=False)
+class Statement:
+    """A line, with the memory that it loads or stores. With a `body`, it heads a loop whose turns are independent."""
+
+    text: str
+    loads: View | None = None
+    stores: View | None = None
+    tile: Hashable | None = None
+    """Equal for two stores of the same elements."""
+    body: list["Statement"] = field(default_factory=list)
+
+    def with_body(self) -> Iterator["Statement"]:
+        """Yield this statement, and all those within it."""
+        yield self
+        for inner in self.body:
+            yield from inner.with_body()
+
+    def must_follow(self, earlier: list["Statement"]) -> bool:
+        """Whether it conflicts with any of those."""
+        return any(
+            own is not None and theirs is not None and own.overlaps(theirs)
+            for one in self.with_body()
+            if one.loads or one.stores
+            for statement in earlier
+            for other in statement.with_body()
+            for own, theirs in ((one.loads, other.stores), (one.stores, other.loads), (one.stores, other.stores))
+        )
 
 
 class Value(NamedTuple):

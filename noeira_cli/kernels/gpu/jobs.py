@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from noeira_cli.kernels.gpu.barriers import Statement
-from noeira_cli.kernels.gpu.expressions import Code, Value, type_name
-from noeira_cli.kernels.gpu.nests import nests
-from noeira_cli.kernels.plan.builder import identity
+from noeira_cli.kernels.gpu.expressions import Code, Statement, Value, type_name
 from noeira_cli.kernels.plan.formulas import Apply, Number, Read
-from noeira_cli.kernels.plan.operations import Loop, Product, Reduction
-from noeira_cli.kernels.plan.tiles import Job, Tiling
+from noeira_cli.kernels.plan.operations import Loop, Product, Reduction, identity
+from noeira_cli.kernels.plan.tiles import Job, Tiling, nests
 from noeira_cli.kernels.plan.views import POSITIONS, Storage, View
 
 Pointer = tuple[Storage, torch.dtype]
@@ -154,11 +151,8 @@ class JobWriter(Code):
         pointer = self._pointers.setdefault((view.storage, view.dtype), f"p{len(self._pointers)}")
         position, conditions = self._position(view)
         mask = self._joined("&", conditions).along(position.axes) if conditions else ""
-        return (
-            " + ".join(each for each in (pointer, str(view.offset), position.name) if each != "0"),
-            mask,
-            position.axes,
-        )
+        address = " + ".join(each for each in (pointer, str(view.offset), position.name) if each != "0")
+        return address, mask, position.axes
 
     def _load(self, view: View) -> Value:
         address, mask, axes = self._address(view)
@@ -204,9 +198,8 @@ class JobWriter(Code):
             value = self.value(loop.formula.to(wide), self._element)
             for real in self._within(reduced):
                 value = self.define("tl.where({}, {}, {})", real, value, self.define(self.number(start)))
-            self.block.append(
-                Statement(f"{total.name} = {_FOLDS[combine].format(total.name, value.along(total.axes))}")
-            )
+            combined = _FOLDS[combine].format(total.name, value.along(total.axes))
+            self.block.append(Statement(f"{total.name} = {combined}"))
         for axis in (axis for axis in reversed(reduced) if axis in total.axes):
             dimension, rest = total.axes.index(axis), [each for each in total.axes if each != axis]
             folded = self.define(f"tl.{combine}({{}}, {dimension})", total, axes=rest)

@@ -1,24 +1,20 @@
 """A program that is generated as Triton, and bound to its tensors."""
 
 import contextvars
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from noeira_cli.kernels import cache
-from noeira_cli.kernels.gpu.builder import GpuBuilder
+from noeira_cli.kernels.compiler import cached_path, write_cached
+from noeira_cli.kernels.gpu.builder import GpuBuilder, inlined
 from noeira_cli.kernels.gpu.source import Function, Source
-from noeira_cli.kernels.plan.crossing import checked_results
-from noeira_cli.kernels.plan.inlining import inlined
 from noeira_cli.kernels.plan.lowering import lower
-from noeira_cli.kernels.plan.memory import place
 from noeira_cli.kernels.plan.operations import HostCall
 from noeira_cli.kernels.plan.tiles import Tiling, launches
-from noeira_cli.kernels.plan.views import Storage, View
+from noeira_cli.kernels.plan.views import Storage, View, place
 from noeira_cli.kernels.trace import Program
 from noeira_cli.system.paths import cache_dir
 from noeira_cli.system.processes import collector_paused
@@ -38,9 +34,9 @@ def load(source: Source) -> dict[str, Any]:
     """Run the module, and return its names. Triton reads a function's text from its file, so it has one."""
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir("triton")))
     text = source.text.encode()
-    path = cache_dir("kernels") / f"{hashlib.sha256(text).hexdigest()[:32]}.py"
+    path = cached_path(source.text, ".py")
     if not (os.access(path, os.R_OK) and path.read_bytes() == text):
-        cache.write(path, text)
+        write_cached(path, text)
     names: dict[str, Any] = {"__name__": "generated"}
     exec(compile(text, path, "exec"), names)
     return names
@@ -74,7 +70,7 @@ class TritonKernel:
     def __init__(self, program: Program, tiling: Tiling | None = None) -> None:
         self.source, device = generate(program, tiling or TILING), program.tensors[0].device
         uses = [
-            [view.storage for view, _ in step.accesses()]
+            [view.storage for view, _ in step.accesses]
             if isinstance(step, HostCall)
             else [storage for storage, _ in step.pointers]
             for step in self.source.steps
@@ -116,15 +112,12 @@ def _pointers(function: Function, memory: dict[Storage, Tensor]) -> list[Tensor]
 def _call(call: HostCall, memory: dict[Storage, Tensor]) -> None:
     """Have torch run an operator. A result that has the traced layout is read where it lies, which saves a launch."""
 
-    def tensor(view: Any) -> Any:
-        if not isinstance(view, View):
-            return view
+    def tensor(view: View) -> Tensor:
         typed = _typed(memory[view.storage], view.dtype)
         return typed.as_strided(view.shape, view.strides, int(typed.storage_offset()) + view.offset)
 
-    arguments, keywords = fx.node.map_aggregate((call.arguments, call.keywords), tensor)
-    taken = {memory[view.storage].untyped_storage()._cdata for view, _ in call.accesses()}
-    for view, result in checked_results(call, call.function(*arguments, **keywords)):
+    taken = {memory[view.storage].untyped_storage()._cdata for view, _ in call.accesses}
+    for view, result in call.checked(call.bound(tensor)()):
         own = result.untyped_storage()
         fresh = own._cdata not in taken and own.nbytes() >= view.storage.bytes and not own.data_ptr() % _ALIGNMENT
         if fresh and View.of(result, view.storage) == view and result.device == memory[view.storage].device:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from noeira_cli.kernels.gpu.barriers import with_barriers, without_dead_stores
+from noeira_cli.kernels.gpu.expressions import Statement
 from noeira_cli.kernels.gpu.jobs import JobWriter, Pointer
 from noeira_cli.kernels.plan.operations import HostCall
 from noeira_cli.kernels.plan.tiles import Launch, Tiling
+from noeira_cli.kernels.plan.views import Storage, View
 
 _HEAD = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _OVERLAP = ["tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()"]
@@ -38,7 +39,7 @@ class Source:
         writers = {job: JobWriter(job, tiling, pointers, precision) for job in jobs}
         statements = (inner for writer in writers.values() for each in writer.block for inner in each.with_body())
         loaded = {each.loads.storage for each in statements if each.loads}
-        loaded |= {view.storage for step in steps if isinstance(step, HostCall) for view, _ in step.accesses()}
+        loaded |= {view.storage for step in steps if isinstance(step, HostCall) for view, _ in step.accesses}
         self.steps: list[Function | HostCall] = []
         texts = [_HEAD]
         for step in steps:
@@ -66,3 +67,53 @@ class Source:
     def launches(self) -> int:
         """How many it makes, random draws aside. A call to torch counts as one."""
         return sum(not (isinstance(step, HostCall) and step.only_draws()) for step in self.steps)
+
+
+def without_dead_stores(block: list[Statement], loaded: Collection[Storage]) -> list[Statement]:
+    """Leave out a store that the next one overwrites unread, or that is to a temporary which is never `loaded`."""
+    kept: list[Statement] = []
+    overwritten: dict[Hashable, View] = {}
+    for statement in reversed(block):
+        statement.body = without_dead_stores(statement.body, loaded)
+        if (view := statement.stores) is not None:
+            if statement.tile in overwritten or (view.storage.tensor is None and view.storage not in loaded):
+                continue
+            overwritten |= {} if statement.tile is None else {statement.tile: view}
+        for read in (inner.loads for inner in statement.with_body() if inner.loads):
+            overwritten = {tile: view for tile, view in overwritten.items() if not view.overlaps(read)}
+        kept.append(statement)
+    return kept[::-1]
+
+
+def with_barriers(block: list[Statement]) -> list[str]:
+    """Return the block's lines, with a barrier between every two statements that conflict.
+
+    A program's threads run ahead of each other, and several may hold one element. So two uses of the same memory, of
+    which one is a store, need a barrier between them. Stores wait for as long as they can, so that many share one.
+    """
+    lines: list[str] = []
+    since_barrier: list[Statement] = []
+    waiting: list[Statement] = []
+
+    def write(statement: Statement) -> None:
+        if statement.must_follow(since_barrier):
+            lines.append("tl.debug_barrier()")
+            since_barrier.clear()
+        lines.append(statement.text)
+        if statement.text.endswith(":"):
+            lines.extend(f"    {line}" for line in with_barriers(statement.body) or ["pass"])
+        since_barrier.append(statement)
+
+    def write_waiting() -> None:
+        while waiting:
+            write(waiting.pop(0))
+
+    for statement in block:
+        if statement.stores and statement.must_follow(since_barrier + waiting):
+            waiting.append(statement)
+            continue
+        if statement.must_follow(waiting):
+            write_waiting()
+        write(statement)
+    write_waiting()
+    return lines

@@ -1,19 +1,18 @@
 """Tries a generated kernel on the card before it is trusted: against the eager program, for results and for speed."""
 
 import contextlib
-import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.kernels import cache
+from noeira_cli.kernels.compiler import cached_path, write_cached
 from noeira_cli.kernels.gpu.kernel import TritonKernel
+from noeira_cli.kernels.places import put_back
 from noeira_cli.kernels.trace import Program
-from noeira_cli.system.paths import cache_dir
 from noeira_cli.system.randomness import stream
 
 _MOST_BYTES = 64 << 20
@@ -46,11 +45,11 @@ def verdict(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Cap
     shapes = [(tensor.shape, tensor.dtype) for tensor in eager.tensors]
     versions = torch.__version__, triton.__version__
     build = card, versions, capture is None, kernel.source.text, options, eager.graph.code, shapes
-    path = cache_dir("kernels") / f"{hashlib.sha256(repr(build).encode()).hexdigest()[:32]}.verdict"
+    path = cached_path(repr(build), ".verdict")
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(path.read_bytes()))
     found = trial(owner, kernel, eager, capture)
-    cache.write(path, json.dumps(found._asdict()).encode())
+    write_cached(path, json.dumps(found._asdict()).encode())
     return found
 
 
@@ -59,7 +58,7 @@ def trial(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Captu
     device = eager.tensors[0].device
     state = [_first_rows(tensor) for tensor in eager.tensors]
     results, times = [], []
-    with contextlib.ExitStack() as stack, torch.no_grad(), _put_back(state):
+    with contextlib.ExitStack() as stack, torch.no_grad(), put_back(state):
         ways: list[Callable[[], Any]] = [kernel, eager]
         if capture is not None:
             for index, way in enumerate(ways):
@@ -76,27 +75,14 @@ def trial(owner: nn.Module, kernel: TritonKernel, eager: Program, capture: Captu
         tolerance = _REDUCED_TOLERANCE if reduced else _TOLERANCE
         for before, ours, theirs in zip(state, *results, strict=True):
             if _differs(before, ours, theirs, tolerance):
-                name = _names(owner).get(before.data_ptr(), "tensor")
+                names = {one.data_ptr(): name for name, one in (*owner.named_parameters(), *owner.named_buffers())}
+                name = names.get(before.data_ptr(), "tensor")
                 return Verdict(f"it gives another {name} than eager code does", *times)
     return Verdict(None, *times)
 
 
-def _names(owner: nn.Module) -> dict[int, str]:
-    return {tensor.data_ptr(): name for name, tensor in (*owner.named_parameters(), *owner.named_buffers())}
-
-
 def _first_rows(tensor: Tensor) -> Tensor:
     return tensor[: max(1, len(tensor) * _MOST_BYTES // tensor.nbytes)] if tensor.nbytes > _MOST_BYTES else tensor
-
-
-@contextlib.contextmanager
-def _put_back(tensors: Sequence[Tensor]) -> Iterator[None]:
-    saved = [tensor.clone() for tensor in tensors]
-    try:
-        yield
-    finally:
-        for tensor, before in zip(tensors, saved, strict=True):
-            tensor.copy_(before)
 
 
 def _fill_in(owner: nn.Module, tensors: Sequence[Tensor]) -> None:
@@ -133,7 +119,7 @@ def _timed(way: Callable[[], Any], state: Sequence[Tensor]) -> tuple[list[Tensor
     times: list[float] = []
     deadline = time.monotonic() + _TIMED_SECONDS
     while True:
-        with _put_back(state), stream(0, "trial", 1, state[0].device):
+        with put_back(state), stream(0, "trial", 1, state[0].device):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             way()

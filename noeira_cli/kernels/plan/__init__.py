@@ -2,5 +2,5 @@
 
 `lowering` applies the `rules` to torch's operators, through the back end's `Builder`. That gives `operations`, whose
 `formulas` read `views`. `schedule` cuts them into blocks of rows for a few threads, and `tiles` along several axes for
-a GPU's many programs. `memory` gives each temporary its place.
+a GPU's many programs.
 """

@@ -13,12 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
-from noeira_cli.kernels.plan.builder import Builder
-from noeira_cli.kernels.plan.elementwise import FORMULAS
-from noeira_cli.kernels.plan.formulas import DTYPES, UnsupportedError
-from noeira_cli.kernels.plan.operations import HostCall, Operation, leaves, without_dead
+from noeira_cli.kernels.plan.formulas import DTYPES, FORMULAS, UnsupportedError
+from noeira_cli.kernels.plan.operations import Builder, HostCall, Operation, leaves, without_dead
 from noeira_cli.kernels.plan.rules import RULES, elementwise, with_bfloat16
 from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.trace import Program
@@ -56,11 +53,6 @@ def _refuse_hidden_aliases(tensors: Sequence[Tensor]) -> None:
             raise NotImplementedError("Two of its buffers share one NumPy array's memory.")
 
 
-def _token() -> View:
-    """Memory that holds nothing. Operations that all claim to write it keep their order."""
-    return View.temporary((1,), torch.uint8)
-
-
 class _Lowering:
     def __init__(self, program: Program, builder: Builder) -> None:
         self.program, self.builder = program, builder
@@ -70,7 +62,8 @@ class _Lowering:
         self._own: dict[int, Storage] = {}
         """Those of the kernel's own tensors."""
         self._tensors = iter(program.tensors)
-        self._draws, self._calls = _token(), _token()
+        self._draws, self._calls = View.temporary((1,), torch.uint8), View.temporary((1,), torch.uint8)
+        """Memory that holds nothing. Operations that all claim to write it keep their order."""
 
     def visit(self, node: fx.Node) -> None:
         if node.op == "placeholder":
@@ -109,7 +102,7 @@ class _Lowering:
         return View.of(fake, self._storages.setdefault(memory._cdata, Storage(memory.nbytes())))
 
     def _apply(self, function: Any, arguments: Any, keywords: Any, fake: Any) -> Any:
-        fakes = [each for each in tree_leaves(fake) if isinstance(each, Tensor)]
+        fakes = [each for each in leaves(fake) if isinstance(each, Tensor)]
         known = all(each.layout == torch.strided and each.untyped_storage()._cdata in self._storages for each in fakes)
         result, schema = self._view(fake), function._schema
         if fakes and known and (not schema.is_mutable or torch.Tag.inplace_view in function.tags):
@@ -138,8 +131,8 @@ class _Lowering:
                 elementwise(self.builder, name.removeprefix("_foreach_"), out, own, in_place)
         elif name in FORMULAS:
             elementwise(self.builder, name, result, arguments, in_place)
-        elif name in RULES:
-            RULES[name](self.builder, result, *arguments)
+        elif rule := RULES.get(name) or self.builder.rules.get(name):
+            rule(self.builder, result, *arguments)
         else:
             raise UnsupportedError
 

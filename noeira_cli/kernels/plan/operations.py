@@ -1,17 +1,23 @@
-"""The kinds of operation that a program is lowered to. Each says which memory it reads and writes."""
+"""The operations that a program is lowered to, and the builder that collects them.
+
+Each says which memory it reads and writes, and so which others must keep their order with it.
+"""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import torch
+from torch import Tensor, fx
 
-from noeira_cli.kernels.plan.formulas import DTYPES, Apply, Formula
+from noeira_cli.kernels.plan.formulas import DTYPES, Apply, Formula, Number, read
 from noeira_cli.kernels.plan.views import Storage, View
 
+Work = TypeVar("Work")
 Combine = Literal["sum", "max", "min"]
 Access = tuple[View, bool]
 """A view, and whether it is written."""
@@ -22,21 +28,22 @@ _WORTH_CUTTING = 16
 _PLAIN_DRAWS = {torch.ops.aten.rand, torch.ops.aten.randn, torch.ops.aten.randint, torch.ops.aten.randperm}
 
 
+class MistracedError(RuntimeError):
+    """An operator's real result is not what tracing predicted."""
+
+
 class Native(ABC):
     """An operation that is written as generated code."""
 
     out: View
+    operands: tuple[View, ...]
+    """The views that it reads."""
 
-    @property
-    @abstractmethod
-    def operands(self) -> tuple[View, ...]:
-        """The views that it reads."""
-
-    def accesses(self) -> Iterator[Access]:
-        """Yield all the memory that it touches."""
-        yield self.out, True
-        for view in (*self.operands, *(lookup.indices for lookup in self.out.lookups)):
-            yield from ((each, False) for each in view.with_indices())
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        """All the memory that it touches."""
+        inputs = (*self.operands, *(lookup.indices for lookup in self.out.lookups))
+        return [(self.out, True), *((each, False) for view in inputs for each in view.with_indices())]
 
     @abstractmethod
     def axes(self) -> list[int]:
@@ -58,9 +65,8 @@ class Loop(Native):
     formula: Formula
     combine: Combine | None = None
 
-    @functools.cached_property
-    def operands(self) -> tuple[View, ...]:
-        return self.formula.views()
+    def __post_init__(self) -> None:
+        self.operands = self.formula.views()
 
     def axes(self) -> list[int]:
         """That of a batch's rows comes first, as far as shapes tell."""
@@ -96,11 +102,28 @@ class HostCall:
     arguments: Any
     keywords: Any
     results: list[View | None]
-    touched: list[Access]
+    accesses: list[Access]
 
-    def accesses(self) -> Iterator[Access]:
-        """Yield all the memory that it touches."""
-        yield from self.touched
+    def bound(self, tensor: Callable[[View], Tensor]) -> Callable[[], Any]:
+        """The call with its real arguments, given a way to get each view's tensor."""
+        given = self.arguments, self.keywords
+        arguments, keywords = fx.node.map_aggregate(given, lambda one: tensor(one) if isinstance(one, View) else one)
+        return functools.partial(self.function, *arguments, **keywords)
+
+    def checked(self, results: Any) -> Iterator[tuple[View, Tensor]]:
+        """Yield each result with the view that it belongs in, which has its shape and dtype but maybe other strides."""
+        for view, result in zip(self.results, leaves(results), strict=False):
+            if view is None:
+                continue
+            traced = view.shape, view.dtype
+            real = (tuple(result.shape), result.dtype) if isinstance(result, Tensor) else None
+            if real != traced and (view.count or (real is not None and result.numel())):
+                raise MistracedError(
+                    f"{self.function} returns {real}, where torch's tracing predicts {traced}, "
+                    "so it cannot be compiled. Use trainer.compile=false."
+                )
+            if view.count:
+                yield view, result
 
     def only_draws(self) -> bool:
         """Whether it makes random numbers from nothing but a shape. Such calls come before all stages."""
@@ -125,25 +148,30 @@ def conflicts(operations: Iterable[Operation]) -> dict[Operation, list[Conflict]
     writes: dict[Storage, list[tuple[Operation, View]]] = defaultdict(list)
     found = {}
     for operation in operations:
-        accesses = list(operation.accesses())
         found[operation] = [
             Conflict(view, other, theirs)
-            for view, writing in accesses
+            for view, writing in operation.accesses
             for other, theirs in writes[view.storage] + (reads[view.storage] if writing else [])
             if view.overlaps(theirs)
         ]
-        for view, writing in accesses:
+        for view, writing in operation.accesses:
             (writes if writing else reads)[view.storage].append((operation, view))
     return found
+
+
+def by_level(calls: Mapping[HostCall, int], stages: Mapping[int, Work]) -> list[Work | HostCall]:
+    """The calls to torch, which have even levels, and the stages, which have odd ones, in the order that they run."""
+    steps: list[tuple[int, Work | HostCall]] = [(level, call) for call, level in calls.items()]
+    return [step for _, step in sorted([*steps, *stages.items()], key=lambda pair: pair[0])]
 
 
 def without_dead(operations: list[Operation]) -> list[Operation]:
     """Leave out the operations whose results are never used."""
     needed, kept = set[Storage](), []
     for operation in reversed(operations):
-        written = (view.storage for view, writes in operation.accesses() if writes)
+        written = (view.storage for view, writes in operation.accesses if writes)
         if isinstance(operation, HostCall) or any(each.tensor is not None or each in needed for each in written):
-            needed.update(view.storage for view, _ in operation.accesses())
+            needed.update(view.storage for view, _ in operation.accesses)
             kept.append(operation)
     return kept[::-1]
 
@@ -151,3 +179,86 @@ def without_dead(operations: list[Operation]) -> list[Operation]:
 def leaves(value: Any) -> list[Any]:
     """An operator's arguments or results, out of their lists."""
     return [leaf for each in value for leaf in leaves(each)] if isinstance(value, list | tuple) else [value]
+
+
+class Builder(ABC):
+    """Collects a program's operations. Each back end has its own way to lay out reductions and matrix products.
+
+    Its methods append to `operations`. One that raises UnsupportedError leaves the operator to torch.
+    """
+
+    rules: ClassVar[dict[str, Callable[..., None]]] = {}
+    """Like those of rules.py, for the operators that only this back end generates."""
+
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self._copies: dict[tuple[View, str], View] = {}
+        """Copies in another layout, by their source and that layout. Each serves until its source changes."""
+
+    def add(self, operation: Operation) -> None:
+        """Append an operation, and forget the copies of what it writes."""
+        self.operations.append(operation)
+        for written in (view for view, writes in operation.accesses if writes):
+            self._copies = {key: copy for key, copy in self._copies.items() if not key[0].overlaps(written)}
+
+    def undo(self, kept: int) -> None:
+        """Take back all but the first `kept` operations."""
+        undone = {operation.out.storage for operation in self.operations[kept:] if isinstance(operation, Native)}
+        self._copies = {key: copy for key, copy in self._copies.items() if copy.storage not in undone}
+        del self.operations[kept:]
+
+    def map(self, out: View, formula: Formula, combine: Combine | None = None) -> View:
+        """Set each element of `out` to the formula, with its views broadcast to it. Returns `out`."""
+        if out.count:
+            whole = out.expanded(out.shape)
+            spread = formula.substituted(lambda operand: self._unaliased(operand, whole).expanded(out.shape))
+            self.add(Loop(whole, spread.to(out.dtype), combine))
+        return out
+
+    def _unaliased(self, operand: View, out: View) -> View:
+        """The operand, or a copy of it if writing `out` could change an element before it is read."""
+        if any(view.overlaps(out) for view in operand.with_indices()) and operand.expanded(out.shape) != out:
+            return self.copy(View.temporary(operand.shape, operand.dtype), operand)
+        return operand
+
+    def copy(self, out: View, source: View) -> View:
+        """Copy, with broadcasting and conversion."""
+        return self.map(out, read(source))
+
+    def contiguous(self, view: View) -> View:
+        """The view itself if it is contiguous, or else a copy that must only be read."""
+        copy = View.temporary(view.shape, view.dtype)
+        if view.strides == copy.strides and not view.lookups:
+            return view
+        if (view, "contiguous") not in self._copies:
+            self.copy(copy, view)
+            self._copies[view, "contiguous"] = copy
+        return self._copies[view, "contiguous"]
+
+    def fill(self, out: View, value: float) -> View:
+        """Set every element to one number."""
+        return self.map(out, Number(value, out.dtype))
+
+    @abstractmethod
+    def reduce(self, combine: Combine, source: View, axes: Collection[int], out: View) -> View:
+        """Reduce `source` over `axes` into `out`, which has the size 1 there. Returns `out`."""
+
+    @abstractmethod
+    def product(self, out: View, left: View, right: View) -> None:
+        """Multiply float32 matrices, or stacks of them."""
+
+    def scatter(self, places: View, values: View, adds: bool) -> None:
+        """Put the values in the places that a view looks up, or add them there. Of two for one place, the last wins."""
+        self.map(places, read(values), "sum" if adds else None)
+
+
+def identity(combine: Combine, dtype: torch.dtype) -> float:
+    """The value that a reduction starts from."""
+    if combine == "sum":
+        return 0
+    limits: Sequence[float]
+    if dtype == torch.bool:
+        limits = False, True
+    else:
+        limits = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return limits[combine == "min"]

@@ -12,11 +12,18 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.plan.builder import Builder
-from noeira_cli.kernels.plan.convolutions import convolution, convolution_backward
-from noeira_cli.kernels.plan.elementwise import FORMULAS, PREDICATES
-from noeira_cli.kernels.plan.formulas import Apply, Formula, Number, UnsupportedError, apply, read, where
-from noeira_cli.kernels.plan.operations import Combine
+from noeira_cli.kernels.plan.formulas import (
+    FORMULAS,
+    PREDICATES,
+    Apply,
+    Formula,
+    Number,
+    UnsupportedError,
+    apply,
+    read,
+    where,
+)
+from noeira_cli.kernels.plan.operations import Builder, Combine
 from noeira_cli.kernels.plan.views import Lookup, View
 
 Rule = Callable[..., Any]
@@ -250,9 +257,6 @@ def _product(builder: Builder, out: View, left: View, right: View, *_: Any) -> N
     builder.product(out, left, right)
 
 
-RULES |= {"convolution": convolution, "convolution_backward": convolution_backward}
-
-
 # Indexing.
 
 
@@ -289,9 +293,8 @@ def _gathered(source: View, dim: int, index: View) -> View:
         raise UnsupportedError
     axis = dim % len(source.shape)
     strides = tuple(0 if each == axis else stride for each, stride in enumerate(source.strides))
-    return replace(
-        source, shape=index.shape, strides=strides, lookups=(Lookup(index, source.shape[axis], source.strides[axis]),)
-    )
+    lookup = Lookup(index, source.shape[axis], source.strides[axis])
+    return replace(source, shape=index.shape, strides=strides, lookups=(lookup,))
 
 
 RULES["index"] = lambda builder, out, source, indices: builder.copy(out, _looked_up(source, indices))

@@ -11,7 +11,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from noeira_cli.kernels.plan.operations import Conflict, HostCall, Loop, Operation, Product, Reduction, conflicts
+from noeira_cli.kernels.plan.operations import (
+    Conflict,
+    HostCall,
+    Loop,
+    Operation,
+    Product,
+    Reduction,
+    by_level,
+    conflicts,
+)
 
 SMALLEST_SIDE = 16
 """Of a tile that tensor cores multiply."""
@@ -20,6 +29,7 @@ _PRODUCT_TERMS = 16
 _JOB_WORK = 6
 """A program's whole job may be this many times `Tiling.work`."""
 _SECTOR, _LARGEST_SIDE = 8, 64
+_WIDEST_OPERAND = 128
 
 Cuts = dict[Loop, tuple[int, ...]]
 """Each operation's axes that are cut. The first of each are one axis of the job, and so on."""
@@ -83,10 +93,7 @@ Launch = list[Job]
 
 
 def launches(operations: Sequence[Operation], tiling: Tiling) -> list[Launch | HostCall]:
-    """Return the launches and the calls to torch, in the order in which they run.
-
-    Calls have even levels, and launches the odd ones between them.
-    """
+    """Return the launches and the calls to torch, in the order in which they run. `by_level` explains levels."""
     rows = [each.out.shape[-3] for each in operations if isinstance(each, Product)]
     if rows and max(rows) <= tiling.few_rows:
         tiling = replace(tiling, work=4 * tiling.work)
@@ -102,17 +109,12 @@ def launches(operations: Sequence[Operation], tiling: Tiling) -> list[Launch | H
         else:
             levels[operation] = level + level % 2
     _delay(earlier, jobs, levels, tiling)
-    ordered: dict[int, list[Launch | HostCall]] = defaultdict(list)
     side_by_side: dict[int, Launch] = defaultdict(list)
     position: dict[Operation, int] = {operation: index for index, operation in enumerate(operations)}
-    for job in dict.fromkeys(jobs.values()):
+    for job in sorted(dict.fromkeys(jobs.values()), key=lambda job: -job.work()):  # the longest programs start first
         job.cuts = dict(sorted(job.cuts.items(), key=lambda item: position[item[0]]))
         side_by_side[job.level].append(job)
-    for call in (each for each in operations if isinstance(each, HostCall)):
-        ordered[levels[call]].append(call)
-    for level, launch in side_by_side.items():
-        ordered[level].append(sorted(launch, key=lambda job: -job.work()))  # the longest programs start first
-    return [step for level in sorted(ordered) for step in ordered[level]]
+    return by_level({call: levels[call] for call in operations if isinstance(call, HostCall)}, side_by_side)
 
 
 def free_axes(loop: Loop) -> list[int]:
@@ -244,3 +246,58 @@ def _loop_blocks(cuts: Cuts, tiling: Tiling) -> tuple[int, ...]:
         while blocks[cut] < shape[axis] and (blocks[cut] < least or 2 * _work(loop, axes, blocks) <= tiling.elements):
             blocks[cut] *= 2
     return tuple(blocks)
+
+
+# Fitting a job into registers: what is too large for them is done a block at a time, in a loop.
+
+
+@dataclass(eq=False)
+class Nest:
+    """Operations inside the same loops, if any. `looped` has each one's axes for those, and `blocks` its whole tile."""
+
+    looped: Cuts
+    blocks: dict[Loop, list[int]]
+
+
+def nests(job: Job, tiling: Tiling) -> list[Nest]:
+    """Return the job's work in an order that can run. An operation joins the loops that make its input, if it can."""
+    found: list[Nest] = []
+    position: dict[object, int] = {}
+    for loop, near in conflicts(job.cuts).items():
+        assert isinstance(loop, Loop)
+        cut = dict(zip(job.cuts[loop], job.blocks, strict=True))
+        if near and not isinstance(loop, Product):
+            position[loop] = max(position[each.other] for each in near)
+            nest = found[position[loop]]
+            first, its_axes = next(iter(nest.looped.items()))
+            shared = {index: axis for axis, index in shared_cuts(loop, near, nest.looped).items()}
+            if its_axes and len(shared) == len(its_axes):
+                steps = {shared[index]: nest.blocks[first][axis] for index, axis in enumerate(its_axes)}
+                blocks, more = _fitted(loop, cut | steps, tiling)
+                if not more:
+                    nest.looped[loop], nest.blocks[loop] = tuple(steps), blocks
+                    continue
+        blocks, looped = _fitted(loop, cut, tiling)
+        position[loop] = len(found)
+        found.append(Nest({loop: looped}, {loop: blocks}))
+    return found
+
+
+def _fitted(loop: Loop, fixed: dict[int, int], tiling: Tiling) -> tuple[list[int], tuple[int, ...]]:
+    """A block for each axis, given those of some. Also returns the other free axes that then need a loop."""
+    shape = loop.out.shape
+    blocks = [fixed.get(axis, power_of_two(size)) for axis, size in enumerate(shape)]
+    if isinstance(loop, Product):
+        *stack, rows, depth, columns = range(len(shape))
+        blocks[: len(stack)] = [1] * len(stack)
+        for axis, other in ((columns, rows), (rows, columns)):
+            if axis not in fixed:
+                room = tiling.registers // (blocks[other] if other in fixed or other == columns else SMALLEST_SIDE)
+                blocks[axis] = max(SMALLEST_SIDE, min(blocks[axis], room, _WIDEST_OPERAND))
+        room = tiling.registers // max(blocks[rows], blocks[columns])
+        blocks[depth] = max(SMALLEST_SIDE, min(blocks[depth], room, tiling.depth))
+    else:
+        for axis in outermost_first(loop, (axis for axis in range(len(shape)) if axis not in fixed)):
+            while blocks[axis] > 1 and math.prod(blocks) > tiling.registers:
+                blocks[axis] //= 2
+    return blocks, tuple(axis for axis in free_axes(loop) if axis not in fixed and blocks[axis] < shape[axis])

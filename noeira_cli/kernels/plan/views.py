@@ -1,6 +1,8 @@
 """Where a tensor's elements lie in memory. Every shape and stride is known when a kernel is compiled."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +12,8 @@ from torch import Tensor
 
 Axes = list[tuple[int, int]]
 """The size and the stride of each axis."""
+_LINE, _GAP = 64, 320
+"""The gap keeps arrays whose size is a power of two from competing for the same sets of a cache."""
 
 
 @dataclass(eq=False)
@@ -168,3 +172,21 @@ class View:
         whole = replace(self, shape=(*self.shape, *sizes), strides=(*self.strides, *strides), lookups=())
         periods = ((size, whole.period(axis), axis) for (size, _), axis in self.walked().items())
         return {(size, period): axis for size, period, axis in periods if period is not None}
+
+
+def place(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], int]:
+    """Return each temporary's offset in one block, and its bytes. One reuses the place of an equal one that is done."""
+    last_use = {storage: time for time, used in enumerate(uses) for storage in used}
+    free: dict[int, list[int]] = defaultdict(list)
+    offsets: dict[Storage, int] = {}
+    end = 0
+    for time, used in enumerate(uses):
+        for storage in itertools.filterfalse(offsets.__contains__, used):
+            if not free[storage.bytes]:
+                free[storage.bytes].append(end)
+                end += -(-storage.bytes // _LINE) * _LINE + _GAP
+            offsets[storage] = free[storage.bytes].pop()
+        for storage in dict.fromkeys(used):
+            if last_use[storage] == time:
+                free[storage.bytes].append(offsets[storage])
+    return offsets, end
