@@ -33,11 +33,10 @@ class Changes:
     def _index(self) -> None:
         """Lay out the snapshot so that a few calls, each with its loop in C, can compare most of it."""
         watched = [place for place in self.state.places if place.named or not place.ignored]
-        quick = [place for place in watched if place.table is not None and not place.ignored]
-        self._tables = [place.get() for place in quick]
+        self._quick = [place for place in watched if place.table is not None and not place.ignored]
+        self._tables = [place.get() for place in self._quick]
         self._lengths = list(map(len, self._tables))
         self._values = [value for table in self._tables for value in table.values()]
-        self._quick = quick
         self._others = [place for place in watched if place.table is None or place.ignored]
         self._small = [place for place in self._others if not place.large]
         self._memory = self._where()
@@ -53,9 +52,7 @@ class Changes:
         among: list[Place] = self._others if thorough else self._small
         changed = self.state.changes(among if same else among + self._quick)
         if (memory := self._where()) != self._memory:
-            changed += [
-                entry for entry, old, new in zip(self._tensors, self._memory, memory, strict=True) if old != new
-            ]
+            changed += [one for one, old, new in zip(self._tensors, self._memory, memory, strict=True) if old != new]
         for entry in changed:
             entry.place.ignored.add(entry.key)
             self._tensors.pop(entry, None)

@@ -27,13 +27,8 @@ _MOST_NAMED = 8
 
 _CLOCKS = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
 _UNREPEATABLE = {*_CLOCKS, os.urandom}
-_LEADS_THERE = {clock.__name__ for clock in _CLOCKS} | {
-    "urandom",
-    "default_rng",
-    "RandomState",
-    "SystemRandom",
-    "secrets",
-}
+_RANDOM_SEEDING = ("urandom", "default_rng", "RandomState", "SystemRandom", "secrets")
+_LEADS_THERE = {*(clock.__name__ for clock in _CLOCKS), *_RANDOM_SEEDING}
 
 
 class FrozenStateError(RuntimeError):
@@ -58,11 +53,8 @@ class Inspection:
 
     def __init__(self, owner: nn.Module, function: Callable[[], Any] | None = None) -> None:
         self.state = PythonState(owner, function)
-        self._generators, self._seed, self._torch_state = (
-            global_generators(),
-            torch.initial_seed(),
-            torch.get_rng_state(),
-        )
+        self._generators = global_generators()
+        self._seed, self._torch_state = torch.initial_seed(), torch.get_rng_state()
         self._faults: dict[str, list[object]] = {}
 
     def report(self, template: str, subject: object) -> None:
@@ -146,11 +138,10 @@ class Inspection:
             if self.state.is_users(frame.f_globals):
                 where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 if callee is os.urandom:
-                    self.report(
-                        f"It draws from a new generator at {{}}, which it would do only once. {DRAW_FROM_TORCH}", where
-                    )
+                    template = f"It draws from a new generator at {{}}, which it would do only once. {DRAW_FROM_TORCH}"
                 else:
-                    self.report("It reads the clock at {}, which would stand still. Count steps instead.", where)
+                    template = "It reads the clock at {}, which would stand still. Count steps instead."
+                self.report(template, where)
 
     def _name_plain_tensor(self, error: Exception) -> None:
         """If tracing met a tensor that had no stand-in, find which in the frames that raised."""
@@ -159,24 +150,21 @@ class Inspection:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         values = (value for frame in reversed(frames) for value in frame.f_locals.values())
         tensor = next((value for value in values if type(value) in (Tensor, nn.Parameter)), None)
-        for place in self.state.places:
+        registered = tensor is not None and self.state.is_registered(tensor)
+        for place in self.state.places if tensor is not None else ():
             for key, value in place.before.items():
-                if (
-                    value is tensor
-                    and tensor is not None
-                    and not (place.registered and self.state.is_registered(tensor))
-                ):
-                    label = place.label(key)
-                    if place.registered:
-                        fix = "Hold modules in attributes, an nn.ModuleList or an nn.ModuleDict."
-                        self.report(f"It uses {{}}, whose module is not registered, and so not saved. {fix}", label)
-                    elif self.state.is_registered(tensor):
-                        fix = "Reach it through its module at each call, as with module.parameters()."
-                        self.report(f"It uses {{}}, a second reference to a parameter or buffer. {fix}", label)
-                    else:
-                        fix = f'Create it with self.register_buffer("{key if place.named else "NAME"}", ...).'
-                        self.report(f"It uses {{}}, a tensor that is neither a parameter nor a buffer. {fix}", label)
-                    return
+                if value is not tensor or (place.registered and registered):
+                    continue
+                if place.registered:
+                    fault = "whose module is not registered, and so not saved"
+                    fix = "Hold modules in attributes, an nn.ModuleList or an nn.ModuleDict."
+                elif registered:
+                    fault = "a second reference to a parameter or buffer"
+                    fix = "Reach it through its module at each call, as with module.parameters()."
+                else:
+                    fault = "a tensor that is neither a parameter nor a buffer"
+                    fix = f'Create it with self.register_buffer("{key if place.named else "NAME"}", ...).'
+                return self.report(f"It uses {{}}, {fault}. {fix}", place.label(key))
         self.report("It uses {} that is neither a parameter nor a buffer. Create it with register_buffer.", "a tensor")
 
 

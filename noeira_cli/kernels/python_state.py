@@ -91,10 +91,8 @@ class PythonState:
 
     def changes(self, among: list[Place] | None = None) -> list[Entry]:
         """The entries that differ from the snapshot, but for caches and ignored ones."""
-        entries = (
-            Entry(place, key) for place in (self.places if among is None else among) for key in place.differences()
-        )
-        changed = [entry for entry in entries if entry.key not in entry.place.ignored]
+        among = self.places if among is None else among
+        changed = [Entry(place, key) for place in among for key in place.differences() if key not in place.ignored]
         return [entry for entry in changed if self.is_reached(entry, lambda one: one not in self._caches, every=True)]
 
     def restore(self) -> None:
@@ -232,8 +230,9 @@ class PythonState:
             place = self._add(places.in_dict(label, table, named=True), value, route)
             place.table, place.module = table, value if isinstance(value, nn.Module) else None
             cached = [name for name in table if name in _DERIVED or (not users and "cache" in str(name))]
-            self._caches.update(Entry(place, name) for name in (*cached, *_cached_properties(kind)))
-        if slots := _slots(kind):
+            self._caches.update(Entry(place, name) for name in (*cached, *_members(kind, functools.cached_property)))
+        members = _members(kind, MemberDescriptorType).items()
+        if slots := {name: member for name, member in members if "__slots__" in vars(member.__objclass__)}:
             read = functools.partial(_read_slots, value, slots)
             self._add(places.in_attributes(label, value, read), value, route)
 
@@ -324,19 +323,9 @@ def _reaching_out(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if "_GLOBAL" in step.opname or step.opname == "IMPORT_NAME"]
 
 
+@functools.lru_cache(maxsize=1024)
 def _members(kind: type, sort: type) -> dict[str, Any]:
     return {name: one for base in kind.__mro__ for name, one in vars(base).items() if isinstance(one, sort)}
-
-
-@functools.lru_cache(maxsize=512)
-def _cached_properties(kind: type) -> list[str]:
-    return list(_members(kind, functools.cached_property))
-
-
-@functools.lru_cache(maxsize=512)
-def _slots(kind: type) -> dict[str, MemberDescriptorType]:
-    members = _members(kind, MemberDescriptorType)
-    return {name: member for name, member in members.items() if "__slots__" in vars(member.__objclass__)}
 
 
 def _read_slots(value: Any, slots: Mapping[str, MemberDescriptorType]) -> dict[str, Any]:
