@@ -1,10 +1,11 @@
-"""The base classes that every algorithm implements."""
+"""The base classes that every algorithm implements, and the functions that several share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from noeira_cli.networks.cnn import CNN
@@ -206,3 +207,15 @@ def mode(module: nn.Module, training: bool) -> Iterator[None]:
         yield
     finally:
         module.train(before)
+
+
+def q_values(critics: nn.Module, obs: Tensor, action: Tensor, members: Tensor | None = None) -> Tensor:
+    """Return each critic's Q-values, [critics, B], or only those of `members`."""
+    return critics(torch.cat([obs, action], dim=-1), members).squeeze(-1)
+
+
+def regression(q: Tensor, target: Tensor, weight: Tensor | float) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the critic loss, half the sum of the critics' mean squared errors, and the metrics to log."""
+    error = q - target
+    loss = 0.5 * (weight * error.square()).mean(1).sum()
+    return loss, {"critic_loss": loss * (2 / len(q)), "mean_q": q.mean(), "td_error": error.abs().mean(0)}

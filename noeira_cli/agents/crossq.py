@@ -6,14 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import Problem, mode
-from noeira_cli.agents.critics import q_values, regression
-from noeira_cli.agents.soft import SoftActorCritic
-from noeira_cli.networks.factory import Network, Networks, Renormalisable
+from noeira_cli.agents.base import Problem, mode, q_values, regression
+from noeira_cli.agents.sac import SoftActorCritic, Temperature
+from noeira_cli.networks.factory import Network, Networks
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, trainable
-from noeira_cli.networks.temperature import Temperature
 from noeira_cli.replay.uniform import Batch
 from noeira_cli.settings import Amount, BelowOne, Count, Fraction, LearningRate, Members, Natural, Positive
 from noeira_cli.settings.schedule import Schedule
@@ -45,8 +43,8 @@ class CrossQ(SoftActorCritic):
 
         def renormalised(network: Network, inputs: int, outputs: int) -> nn.Module:
             module = network(inputs, outputs)
-            if isinstance(module, Renormalisable):  # any other network brings its own normalisation
-                module.add_batch_renorm(renorm_warm_up)
+            if add_batch_renorm := getattr(module, "add_batch_renorm", None):
+                add_batch_renorm(renorm_warm_up)  # any other network brings its own normalisation
             return module
 
         observations, actions, betas = problem.observation_size, problem.action_size, (adam_beta1, 0.999)

@@ -47,11 +47,10 @@ class Argmax(nn.Module):
         self.register_buffer("sizes", torch.tensor(choices), persistent=False)
         self.register_buffer("strides", torch.tensor(strides), persistent=False)
         if masked:
-            columns = itertools.product(
-                *itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(choices)]))
-            )
+            edges = [0, *itertools.accumulate(choices)]
+            columns = itertools.product(*itertools.starmap(range, itertools.pairwise(edges)))
             self.register_buffer("mask_columns", torch.tensor(list(columns)), persistent=False)
-            firsts = torch.tensor([0, *itertools.accumulate(choices)][:-1])
+            firsts = torch.tensor(edges[:-1])
             self.register_buffer("fallback", 0.5 * (self.mask_columns == firsts), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from noeira_cli.agents.base import Problem, mode
-from noeira_cli.agents.soft import SoftActorCritic
+from noeira_cli.agents.sac import SoftActorCritic, Temperature
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 from noeira_cli.networks.factory import Networks
@@ -18,19 +18,8 @@ from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble, product, stack
 from noeira_cli.networks.norms import BatchNorm, Normaliser, RMSNorm
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
-from noeira_cli.networks.temperature import Temperature
 from noeira_cli.replay.uniform import Batch
-from noeira_cli.settings import (
-    COSINE,
-    Amount,
-    Count,
-    Fraction,
-    LearningRate,
-    Members,
-    Positive,
-    Rate,
-    Scheduled,
-)
+from noeira_cli.settings import COSINE, Amount, Count, Fraction, LearningRate, Members, Positive, Rate, Scheduled
 from noeira_cli.settings.schedule import Schedule
 
 MAX_VALUE = 5.0
@@ -166,7 +155,6 @@ class FlashSAC(SoftActorCritic):
     """
 
     network_kinds = ("layers", "flash")
-
     fixed = ("critics", "initial_alpha", "atoms")
     atoms: Tensor
     hold_cdf: Tensor

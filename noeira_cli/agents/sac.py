@@ -1,22 +1,76 @@
-"""Soft Actor-Critic (Haarnoja et al., 2018). With more critics and updates it is REDQ (Chen et al., 2021)."""
+"""Soft Actor-Critic (Haarnoja et al., 2018). With more critics and updates it is REDQ (Chen et al., 2021).
 
-from typing import Literal
+CrossQ and FlashSAC share its stochastic actor, and the step that trains that and its temperature.
+"""
+
+import math
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import Problem
-from noeira_cli.agents.critics import q_values, regression
-from noeira_cli.agents.soft import SoftActorCritic
+from noeira_cli.agents.base import OffPolicyAgent, Problem, q_values, regression
 from noeira_cli.errors import UsageError
+from noeira_cli.networks import replicas
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble, random_members
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
-from noeira_cli.networks.temperature import Temperature
 from noeira_cli.replay.uniform import Batch
-from noeira_cli.settings import Amount, Count, Fraction, LearningRate, Members, Positive, Rate
+from noeira_cli.settings import Amount, Count, Fraction, LearningRate, Members, Positive, Rate, Scheduled
 from noeira_cli.settings.schedule import Schedule
+
+
+class Temperature(nn.Module):
+    """α, the weight of the entropy bonus: tuned towards a target entropy, or on a schedule."""
+
+    def __init__(
+        self, alpha: Scheduled | Literal["auto"], initial: float, lr: Scheduled, target_entropy: float
+    ) -> None:
+        super().__init__()
+        self.schedule = None if alpha == "auto" else Schedule(alpha)
+        self.lr, self.target_entropy = Schedule(lr), target_entropy
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(initial)))
+        self.adam = Adam([self.log_alpha])
+
+    def forward(self, step: Tensor) -> Tensor:
+        return self.log_alpha.detach().exp() if self.schedule is None else self.schedule(step).float()
+
+    def tune(self, entropy: Tensor, step: Tensor) -> None:
+        """Take one step towards the target entropy, unless α follows a schedule."""
+        if self.schedule is None:
+            gradient = self.gradient(replicas.mean(entropy) - self.target_entropy)
+            self.adam.step([self.log_alpha], [gradient], self.lr(step))
+
+    def gradient(self, excess_entropy: Tensor) -> Tensor:
+        """The gradient, in log α, of the loss log α · (entropy − target)."""
+        return excess_entropy
+
+
+class SoftActorCritic(OffPolicyAgent):
+    """An agent whose actor maximises the critics' value plus α times its own entropy."""
+
+    privileged_critic = True
+    fixed: ClassVar[tuple[str, ...]] = ("critics", "initial_alpha")
+    metrics = ("critic_loss", "policy_loss", "alpha", "mean_q", "entropy")
+    actor: SquashedGaussian
+    actor_adam: Adam
+    actor_lr: Schedule
+    alpha: Temperature
+
+    def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        return self.actor.sample(obs)[0]
+
+    def greedy(self) -> nn.Module:
+        return self.actor
+
+    def step_actor(self, q: Tensor, log_prob: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
+        """Train the actor, then α, from the values and log-densities of actions that the actor just sampled."""
+        loss = (alpha * log_prob - q).mean()
+        self.actor_adam.minimise(loss, self.actor, self.actor_lr(step))
+        entropy = -log_prob.detach().mean()
+        self.alpha.tune(entropy, step)
+        return {"policy_loss": loss, "entropy": entropy}
 
 
 class SAC(SoftActorCritic):

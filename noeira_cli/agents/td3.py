@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import OffPolicyAgent, Problem
-from noeira_cli.agents.critics import q_values, regression
+from noeira_cli.agents.base import OffPolicyAgent, Problem, q_values, regression
 from noeira_cli.networks.factory import Networks
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable

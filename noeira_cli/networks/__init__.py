@@ -1,1 +1,1 @@
-"""Layers, policy heads, the optimiser and schedules."""
+"""Layers, policy heads and optimisers."""

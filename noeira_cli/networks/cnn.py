@@ -85,10 +85,8 @@ class CNN(nn.Module):
     ) -> None:
         """`channels` has already been applied to `images`."""
         super().__init__()
-        self.layout, self.shift = (
-            Observations(mask_size=mask_size, images=tuple(images), frame_stack=frame_stack),
-            shift,
-        )
+        self.layout = Observations(mask_size=mask_size, images=tuple(images), frame_stack=frame_stack)
+        self.shift = shift
         self.head = functools.partial(MLP, hidden=hidden, activation=activation, layer_norm=layer_norm)
         self._trunks: list[Trunk] = []
         for before, rows, columns, after in (image.axes for image in images):
@@ -152,9 +150,8 @@ class CNN(nn.Module):
         for image, trunk in zip(self.layout.images, self._trunks, strict=True):
             before, rows, columns, after = image.axes
             order = "" if before == after == 1 else " (last)" if after > 1 else " (first)"
-            layers = [
-                [one.out_channels, max(one.kernel_size), one.stride[0]] for one in trunk if type(one) is nn.Conv2d
-            ]
+            convolutions = [layer for layer in trunk if type(layer) is nn.Conv2d]
+            layers = [[one.out_channels, max(one.kernel_size), one.stride[0]] for one in convolutions]
             lines.append(
                 f"{image.name} is {rows}×{columns} with {before * after} channel(s){order}: "
                 f"convolutions {str(layers).replace(' ', '')}, {trunk.features} features"

@@ -1,15 +1,22 @@
 """What an agent builds its networks with."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from noeira_cli.networks.cnn import CNN
+from noeira_cli.networks.cnn import CNN
 
 Network = Callable[[int, int], nn.Module]
-"""Builds a module from its numbers of inputs and outputs."""
+"""Builds a module from its numbers of inputs and outputs. An agent calls any of these methods that it has, as MLP does:
+
+- `add_batch_renorm(warm_up)`: CrossQ asks its networks for batch renormalisation.
+- `initialise_orthogonally(output_gain)`: PPO starts its networks from orthogonal weights.
+- `drop_head()`: PPO's shared encoder ends at its last hidden layer, whose width this returns.
+- `transposed_weights()`: tells Muon which matrices are [inputs, outputs]. The module's other parameters are vectors.
+"""
+Step = dict[str, Any]
+"""One step of a policy in `format=bin`. export/run_bin.py defines each `op`."""
 
 
 def kind_of(network: object) -> str:
@@ -24,39 +31,20 @@ class Networks(NamedTuple):
     critic: Network
     """Builds every network that is not an actor."""
     normalize_obs: bool = False
-    cnn: "CNN | None" = None
+    cnn: CNN | None = None
     """For images: the encoder whose outputs the other networks take."""
 
 
-# A network may have any of the methods below, as `MLP` does. An agent calls those that it has.
+class BinWriter(Protocol):
+    """A module that has a form in `format=bin` returns its steps from `bin_steps(writer, name)`.
 
+    Tensors are stored in the order of the calls to `writer`, under names that start with `name`.
+    """
 
-@runtime_checkable
-class Renormalisable(Protocol):
-    """CrossQ asks its networks for batch renormalisation."""
-
-    def add_batch_renorm(self, warm_up: int) -> None: ...
-
-
-@runtime_checkable
-class OrthogonallyInitialisable(Protocol):
-    """PPO starts its networks from orthogonal weights."""
-
-    def initialise_orthogonally(self, output_gain: float) -> None: ...
-
-
-@runtime_checkable
-class Encoder(Protocol):
-    """PPO's shared encoder ends at its last hidden layer, whose width `drop_head` returns."""
-
-    def drop_head(self) -> int: ...
-
-
-@runtime_checkable
-class TransposedWeights(Protocol):
-    """Tells Muon which matrices are stored as [inputs, outputs]. The module's other parameters are vectors."""
-
-    def transposed_weights(self) -> list[Tensor]: ...
+    def steps_of(self, module: nn.Module, name: str) -> list[Step]: ...
+    def step(self, op: str, name: str, **tensors: Tensor) -> Step: ...
+    def linear(self, name: str, weight: Tensor, bias: Tensor | None = None) -> Step: ...
+    def store(self, name: str, tensor: Tensor) -> object: ...
 
 
 class FirstColumns(nn.Module):

@@ -1,9 +1,9 @@
-"""Adam and target-network updates, with all state in buffers so that they can run inside a kernel."""
+"""Optimisers and target-network updates, with all state in buffers so that they can run inside a kernel."""
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,13 @@ from noeira_cli.networks import replicas
 # A dead unit's moments decay into denormal floats, which CPUs handle many times more slowly.
 # This keeps them normal, and is far too small to move a weight.
 _FLOOR = 1e-30
+_NEWTON_SCHULZ = (
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -65,6 +72,49 @@ class Adam(Optimiser):
         parameters = trainable(module)
         grads = gradients(loss, parameters)
         self.step(parameters, grads if max_norm is None else clip_norm(grads, max_norm), lr)
+
+
+class Muon(Optimiser):
+    """Muon (Jordan et al., 2024): Nesterov momentum, with each matrix's step made orthogonal.
+
+    It optimises all of a module's trainable parameters. Vectors take the plain momentum step.
+    """
+
+    def __init__(self, module: nn.Module, momentum: float) -> None:
+        super().__init__()
+        self.momentum = momentum
+        parts: list[Any] = [part for part in module.modules() if hasattr(part, "transposed_weights")]
+        transposed = {weight for part in parts for weight in part.transposed_weights()}
+        rows = {parameter for part in parts for parameter in part.parameters()} - transposed  # [1, width] vectors
+        self.gains: list[float | None] = []
+        """√max(1, outputs / inputs) for a matrix, and None for a vector."""
+        for index, parameter in enumerate(trainable(module)):
+            self.register_buffer(f"mean_{index}", torch.zeros_like(parameter))
+            if parameter.dim() < 2 or parameter in rows:
+                self.gains.append(None)
+            else:
+                outputs, inputs = (parameter.T if parameter in transposed else parameter.flatten(1)).shape
+                self.gains.append(max(1, outputs / inputs) ** 0.5)
+
+    @torch.no_grad()
+    def step(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], lr: float | Tensor) -> None:
+        """Move `parameters` one step against `gradients`."""
+        for index, (parameter, gradient, gain) in enumerate(zip(parameters, gradients, self.gains, strict=True)):
+            mean = self.get_buffer(f"mean_{index}").lerp_(gradient, 1 - self.momentum)
+            direction = gradient.lerp(mean, self.momentum)
+            if gain is not None:
+                direction = gain * _orthogonal(direction.flatten(1)).reshape(parameter.shape)
+            parameter -= lr * direction
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+    x = matrix / matrix.square().sum().sqrt().clamp(min=1e-7)
+    for a, b, c in _NEWTON_SCHULZ:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x
 
 
 def clip_norm(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:

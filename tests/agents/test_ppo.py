@@ -12,7 +12,7 @@ from support import LSTM, PUFFER, ROOT, assert_same, custom, last, make_engine, 
 from torch import nn
 
 from noeira_cli import UsageError, compute_advantage, load_policy
-from noeira_cli.agents.batch_sizes import minibatch_sizes, rollout_sizes
+from noeira_cli.agents.ppo import minibatch_sizes, rollout_sizes
 from noeira_cli.system.randomness import stream
 
 RECALL = custom("CueRecall", ROOT / "examples/cue_recall.py")

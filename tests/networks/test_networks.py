@@ -9,12 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from noeira_cli.networks.actor_critic import LSTM
-from noeira_cli.networks.heads import Categorical, Gaussian, SquashedGaussian
+from noeira_cli.networks.heads import LSTM, Categorical, Gaussian, SquashedGaussian
 from noeira_cli.networks.mlp import MLP, ensemble, random_members
-from noeira_cli.networks.muon import Muon
 from noeira_cli.networks.norms import BatchRenorm, Normaliser
-from noeira_cli.networks.optim import Adam
+from noeira_cli.networks.optim import Adam, Muon
 from noeira_cli.settings.schedule import Schedule
 
 
