@@ -9,7 +9,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
 from noeira_cli.errors import UsageError
-from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.factory import BinWriter, Networks, Step
 from noeira_cli.networks.heads import without_illegal
 from noeira_cli.networks.optim import Adam, frozen_copy, trainable
 from noeira_cli.replay.uniform import Batch
@@ -25,6 +25,9 @@ class Dueling(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        return [{"op": "slice", "start": 1, "stop": None}]  # the state's value does not change which action is best
 
 
 class Argmax(nn.Module):
@@ -55,6 +58,9 @@ class Argmax(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.choices(self.best(self.values(obs), obs))
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        return [*writer.steps_of(self.values, name), {"op": "best_combination", "choices": self.sizes.tolist()}]
 
     def best(self, scores: Tensor, obs: Tensor) -> Tensor:
         """Return the legal combination with the highest score, [B, 1]."""

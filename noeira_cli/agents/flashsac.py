@@ -13,7 +13,7 @@ from noeira_cli.agents.base import Problem, mode
 from noeira_cli.agents.sac import SoftActorCritic, Temperature
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
-from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.factory import BinWriter, Networks, Step
 from noeira_cli.networks.heads import SquashedGaussian
 from noeira_cli.networks.mlp import ensemble, product, stack
 from noeira_cli.networks.norms import BatchNorm, Normaliser, RMSNorm
@@ -37,6 +37,9 @@ class NormalisedLayer(nn.Module):
     def forward(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor:
         return self.norm(product(x, self.weight), rows).relu()
 
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        return [writer.linear(name, self.weight.T), *writer.steps_of(self.norm, f"{name}.norm"), {"op": "relu"}]
+
 
 class ResidualBlock(nn.Module):
     """Adds two normalised layers, which widen and then narrow again, to its input."""
@@ -47,6 +50,10 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor:
         return x[..., rows, :] + self.down(self.up(x), rows)
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        layers = [*writer.steps_of(self.up, f"{name}.up"), *writer.steps_of(self.down, f"{name}.down")]
+        return [{"op": "keep"}, *layers, {"op": "add_kept"}]
 
 
 class FlashNetwork(nn.Module):
@@ -84,6 +91,13 @@ class FlashNetwork(nn.Module):
             x = block(x, rows if block is self.blocks[-1] else ALL_ROWS)
         with torch.autocast(x.device.type, enabled=False):
             return product(self.output_norm(x), self.head) + self.bias
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        steps = writer.steps_of(self.input_norm, f"{name}.input_norm")
+        steps += [] if self.embedding is None else [writer.linear(f"{name}.embedding", self.embedding.T)]
+        steps += [step for index, block in enumerate(self.blocks) for step in writer.steps_of(block, f"{name}.{index}")]
+        steps += writer.steps_of(self.output_norm, f"{name}.output_norm")
+        return [*steps, writer.linear(f"{name}.head", self.head.T, self.bias[0])]
 
 
 def _orthogonal(inputs: int, outputs: int) -> nn.Parameter:

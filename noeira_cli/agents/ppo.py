@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from noeira_cli.agents.base import OnPolicyAgent, Problem, Recurrent
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
-from noeira_cli.networks.factory import Networks
+from noeira_cli.networks.factory import BinWriter, Networks, Step
 from noeira_cli.networks.heads import ActorCritic, Categorical, Gaussian, gumbel, without_illegal
 from noeira_cli.networks.norms import Normaliser, Unchanged
 from noeira_cli.networks.optim import Adam, Muon, clip_norm, trainable
@@ -47,6 +47,21 @@ class PPOPolicy(Recurrent):
         """The distribution's parameters. If `obs`, [B, O], starts with a mask, illegal choices get no probability."""
         outputs = self.network.actor(features)
         return without_illegal(outputs, obs[:, : self.mask_size]) if self.mask_size else outputs
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        """The unused log std and value head are stored too, to keep PufferLib's order."""
+        network, distribution = self.network, self.distribution
+        if not isinstance(distribution, Categorical):
+            writer.store("log_std", distribution.log_std)
+        encoder, actor = writer.steps_of(network.encoder, "encoder"), writer.steps_of(network.actor, "actor")
+        writer.steps_of(network.critic, "value")
+        if (lstm := network.lstm) is not None:
+            weights = {"weight_ih": lstm.from_input.weights[0].T, "weight_hh": lstm.from_hidden.weights[0].T}
+            biases = {"bias_ih": lstm.from_input.biases[0][0], "bias_hh": lstm.from_hidden.biases[0][0]}
+            encoder.append(writer.step("lstm", "lstm", **weights, **biases))
+        if isinstance(distribution, Categorical):
+            actor.append({"op": "best_of_each", "choices": (~distribution.padding).sum(1).tolist()})
+        return encoder + actor
 
 
 class PPO(OnPolicyAgent):

@@ -8,6 +8,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
+from noeira_cli.networks.factory import BinWriter, Step
 from noeira_cli.networks.mlp import MLP, Activation, ensemble, random_members
 from noeira_cli.networks.norms import LayerNorm
 from noeira_cli.settings import BelowOne, Count, rule
@@ -34,6 +35,9 @@ class SimNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, SIMPLEX)).softmax(-1).flatten(-2)
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        return [{"op": "softmax", "group": SIMPLEX}]
 
 
 class WorldModel(nn.Module):

@@ -109,8 +109,8 @@ def test_a_file_that_differs_from_the_policy_is_not_kept(cli, monkeypatch):
     Path("policy.bin").write_text("the one before")
 
     class Unnormalised(flat.Flat):
-        def __init__(self, portable):
-            super().__init__(portable)
+        def __init__(self, policy):
+            super().__init__(policy)
             del self.steps[0]
 
     monkeypatch.setattr(formats, "Flat", Unnormalised)

@@ -47,8 +47,7 @@ def main(argv: list[str]) -> int:
 
     with importing_torch():
         from noeira_cli.evaluation.policies import TeamPolicy
-        from noeira_cli.export.formats import export
-        from noeira_cli.export.portable import Portable, describe, keep_within
+        from noeira_cli.export.formats import Portable, describe, export, keep_within
         from noeira_cli.job.trained import LoadedCheckpoint
 
     trained = LoadedCheckpoint(options.checkpoint, named, options.trust)
