@@ -1,4 +1,4 @@
-"""Prints a formula as Triton statements on tiles."""
+"""The statements of one Triton program, and how a formula is printed as such statements on tiles."""
 
 import contextlib
 import functools

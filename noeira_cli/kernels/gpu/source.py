@@ -1,4 +1,4 @@
-"""Writes a planned program as a module of Triton functions, one for each launch."""
+"""Writes a planned program as a module of Triton functions, one for each launch, with the barriers that they need."""
 
 import math
 import re

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,8 +13,11 @@ from noeira_cli.kernels.plan.views import View
 
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 """Those that a formula can compute in."""
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-INFIX = ("+", "-", "*", "/", "&", "|", "^", *COMPARISONS)
+_FUNCTIONS = "abs sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan atan2 asinh cosh floor ceil round trunc"
+_FUNCTIONS += " lerp sigmoid softplus softplus_backward mish mish_backward floor_divide remainder"
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS = {"mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+INFIX = ("+", "-", "*", "/", "&", "|", "^", *_COMPARISONS.values())
 
 
 class UnsupportedError(Exception):
@@ -114,7 +118,7 @@ def read(source: View | Formula) -> Formula:
 def apply(function: str, *arguments: Formula | float) -> Formula:
     """Apply a function in the widest dtype of its arguments. A plain number takes that dtype."""
     alike = _promoted(arguments)
-    return Apply(function, alike, torch.bool if function in COMPARISONS else alike[0].dtype)
+    return Apply(function, alike, torch.bool if function in _COMPARISONS.values() else alike[0].dtype)
 
 
 def where(condition: Formula, chosen: Formula | float, otherwise: Formula | float) -> Formula:
@@ -165,12 +169,7 @@ def _real(x: Formula) -> Formula:
     return x if x.dtype.is_floating_point else x.to(torch.float64)
 
 
-_FUNCTIONS = "abs sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan atan2 asinh cosh floor ceil round trunc"
-_FUNCTIONS += " lerp sigmoid softplus softplus_backward mish mish_backward floor_divide remainder"
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_INFIX = {"mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-
-PREDICATES: dict[str, Callable[..., Formula]] = {
+_PREDICATES: dict[str, Callable[..., Formula]] = {
     **{name: partial(apply, symbol) for name, symbol in _COMPARISONS.items()},
     "logical_and": lambda a, b: a.differs(0) & b.differs(0),
     "logical_or": lambda a, b: a.differs(0) | b.differs(0),
@@ -184,9 +183,9 @@ PREDICATES: dict[str, Callable[..., Formula]] = {
 """These compute in the type of their operands, and not of their result."""
 
 FORMULAS: dict[str, Callable[..., Formula]] = {
-    **PREDICATES,
+    **_PREDICATES,
     **{name: partial(apply, name) for name in _FUNCTIONS.split()},
-    **{name: partial(apply, symbol) for name, symbol in _INFIX.items()},
+    **{name: partial(apply, symbol) for name, symbol in _OPERATORS.items()},
     "add": lambda a, b, alpha=None: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=None: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=None: b - _scaled(a, alpha),
@@ -209,3 +208,27 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
 }
+
+
+def elementwise(name: str, out: View, arguments: Sequence[Any], in_place: bool) -> Formula:
+    """Apply one of the `FORMULAS` to an operator's arguments."""
+    if name not in FORMULAS or (name == "round" and len(arguments) > 1):
+        raise UnsupportedError
+    dtype = _result_type(arguments) if name in _PREDICATES or (in_place and name != "masked_fill") else out.dtype
+
+    def converted(argument: Any) -> Any:
+        if isinstance(argument, View):
+            return read(argument).to(dtype)
+        return Number(argument, dtype) if isinstance(argument, int | float) else argument
+
+    return FORMULAS[name](*map(converted, arguments)).to(dtype)
+
+
+def _result_type(arguments: Sequence[Any]) -> torch.dtype:
+    """The dtype that torch computes in: that of the first argument, promoted by the second."""
+    first, *others = (
+        torch.empty((1,) * len(each.shape), dtype=each.dtype) if isinstance(each, View) else each
+        for each in arguments
+        if isinstance(each, View | int | float)
+    )
+    return torch.result_type(first, others[0] if others else first)

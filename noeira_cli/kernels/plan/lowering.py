@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from noeira_cli.kernels.plan.formulas import DTYPES, FORMULAS, UnsupportedError
+from noeira_cli.kernels.plan.formulas import DTYPES, FORMULAS, UnsupportedError, elementwise
 from noeira_cli.kernels.plan.operations import Builder, HostCall, Operation, leaves, without_dead
-from noeira_cli.kernels.plan.rules import RULES, elementwise, with_bfloat16
+from noeira_cli.kernels.plan.rules import RULES, with_bfloat16
 from noeira_cli.kernels.plan.views import Storage, View
 from noeira_cli.kernels.trace import Program
 
@@ -128,9 +128,9 @@ class _Lowering:
         if name.startswith("_foreach_"):
             for index, out in enumerate(arguments[0] if in_place else result):
                 own = [each[index] if isinstance(each, list | tuple) else each for each in arguments]
-                elementwise(self.builder, name.removeprefix("_foreach_"), out, own, in_place)
+                self.builder.map(out, elementwise(name.removeprefix("_foreach_"), out, own, in_place))
         elif name in FORMULAS:
-            elementwise(self.builder, name, result, arguments, in_place)
+            self.builder.map(result, elementwise(name, result, arguments, in_place))
         elif rule := RULES.get(name) or self.builder.rules.get(name):
             rule(self.builder, result, *arguments)
         else:

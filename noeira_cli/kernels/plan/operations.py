@@ -7,9 +7,9 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +17,6 @@ from torch import Tensor, fx
 from noeira_cli.kernels.plan.formulas import DTYPES, Apply, Formula, Number, read
 from noeira_cli.kernels.plan.views import Storage, View
 
-Work = TypeVar("Work")
 Combine = Literal["sum", "max", "min"]
 Access = tuple[View, bool]
 """A view, and whether it is written."""
@@ -157,12 +156,6 @@ def conflicts(operations: Iterable[Operation]) -> dict[Operation, list[Conflict]
         for view, writing in operation.accesses:
             (writes if writing else reads)[view.storage].append((operation, view))
     return found
-
-
-def by_level(calls: Mapping[HostCall, int], stages: Mapping[int, Work]) -> list[Work | HostCall]:
-    """The calls to torch, which have even levels, and the stages, which have odd ones, in the order that they run."""
-    steps: list[tuple[int, Work | HostCall]] = [(level, call) for call, level in calls.items()]
-    return [step for _, step in sorted([*steps, *stages.items()], key=lambda pair: pair[0])]
 
 
 def without_dead(operations: list[Operation]) -> list[Operation]:

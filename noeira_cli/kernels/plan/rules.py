@@ -12,17 +12,7 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.plan.formulas import (
-    FORMULAS,
-    PREDICATES,
-    Apply,
-    Formula,
-    Number,
-    UnsupportedError,
-    apply,
-    read,
-    where,
-)
+from noeira_cli.kernels.plan.formulas import Apply, Formula, Number, UnsupportedError, apply, read, where
 from noeira_cli.kernels.plan.operations import Builder, Combine
 from noeira_cli.kernels.plan.views import Lookup, View
 
@@ -39,31 +29,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-# Elementwise operators, copies and constants.
-
-
-def elementwise(builder: Builder, name: str, out: View, arguments: Sequence[Any], in_place: bool = False) -> None:
-    """Apply one of the `FORMULAS`."""
-    if name not in FORMULAS or (name == "round" and len(arguments) > 1):
-        raise UnsupportedError
-    dtype = _promoted(arguments) if name in PREDICATES or (in_place and name != "masked_fill") else out.dtype
-
-    def converted(argument: Any) -> Any:
-        if isinstance(argument, View):
-            return read(argument).to(dtype)
-        return Number(argument, dtype) if isinstance(argument, int | float) else argument
-
-    builder.map(out, FORMULAS[name](*map(converted, arguments)).to(dtype))
-
-
-def _promoted(arguments: Sequence[Any]) -> torch.dtype:
-    """The dtype that torch computes in: that of the first argument, promoted by the second."""
-    first, *others = (
-        torch.empty((1,) * len(each.shape), dtype=each.dtype) if isinstance(each, View) else each
-        for each in arguments
-        if isinstance(each, View | int | float)
-    )
-    return torch.result_type(first, others[0] if others else first)
+# Conversions, copies and constants.
 
 
 def with_bfloat16(builder: Builder, name: str, out: View, arguments: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from noeira_cli.kernels.plan.operations import Conflict, HostCall, Native, Operation, by_level, conflicts
+from noeira_cli.kernels.plan.operations import Conflict, HostCall, Native, Operation, conflicts
 
 MIN_UNITS = 8
 """Joining a fusion must leave it in at least this many parts, so that as many threads can share it."""
@@ -46,7 +46,9 @@ def schedule(operations: Sequence[Operation]) -> list[Stage | HostCall]:
     for fusion in dict.fromkeys(scheduler.fusions.values()):
         fusion.axes = dict(sorted(fusion.axes.items(), key=lambda item: position[item[0]]))
         stages[fusion.level].append(fusion)
-    return by_level(scheduler.host_levels, stages)
+    steps: list[tuple[int, Stage | HostCall]] = [(level, call) for call, level in scheduler.host_levels.items()]
+    steps += stages.items()
+    return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
 
 class _Scheduler:

@@ -11,16 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from noeira_cli.kernels.plan.operations import (
-    Conflict,
-    HostCall,
-    Loop,
-    Operation,
-    Product,
-    Reduction,
-    by_level,
-    conflicts,
-)
+from noeira_cli.kernels.plan.operations import Conflict, HostCall, Loop, Operation, Product, Reduction, conflicts
 
 SMALLEST_SIDE = 16
 """Of a tile that tensor cores multiply."""
@@ -93,7 +84,10 @@ Launch = list[Job]
 
 
 def launches(operations: Sequence[Operation], tiling: Tiling) -> list[Launch | HostCall]:
-    """Return the launches and the calls to torch, in the order in which they run. `by_level` explains levels."""
+    """Return the launches and the calls to torch, in the order in which they run.
+
+    Calls have even levels, and launches the odd ones between them.
+    """
     rows = [each.out.shape[-3] for each in operations if isinstance(each, Product)]
     if rows and max(rows) <= tiling.few_rows:
         tiling = replace(tiling, work=4 * tiling.work)
@@ -114,7 +108,9 @@ def launches(operations: Sequence[Operation], tiling: Tiling) -> list[Launch | H
     for job in sorted(dict.fromkeys(jobs.values()), key=lambda job: -job.work()):  # the longest programs start first
         job.cuts = dict(sorted(job.cuts.items(), key=lambda item: position[item[0]]))
         side_by_side[job.level].append(job)
-    return by_level({call: levels[call] for call in operations if isinstance(call, HostCall)}, side_by_side)
+    steps: list[tuple[int, Launch | HostCall]] = [(levels[one], one) for one in operations if isinstance(one, HostCall)]
+    steps += side_by_side.items()
+    return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
 
 def free_axes(loop: Loop) -> list[int]:
