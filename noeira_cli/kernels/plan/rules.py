@@ -12,11 +12,8 @@ from typing import Any
 
 import torch
 
-from noeira_cli.kernels.plan.builder import Builder
-from noeira_cli.kernels.plan.convolutions import convolution, convolution_backward
-from noeira_cli.kernels.plan.elementwise import FORMULAS, PREDICATES
 from noeira_cli.kernels.plan.formulas import Apply, Formula, Number, UnsupportedError, apply, read, where
-from noeira_cli.kernels.plan.operations import Combine
+from noeira_cli.kernels.plan.operations import Builder, Combine
 from noeira_cli.kernels.plan.views import Lookup, View
 
 Rule = Callable[..., Any]
@@ -32,31 +29,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-# Elementwise operators, copies and constants.
-
-
-def elementwise(builder: Builder, name: str, out: View, arguments: Sequence[Any], in_place: bool = False) -> None:
-    """Apply one of the `FORMULAS`."""
-    if name not in FORMULAS or (name == "round" and len(arguments) > 1):
-        raise UnsupportedError
-    dtype = _promoted(arguments) if name in PREDICATES or (in_place and name != "masked_fill") else out.dtype
-
-    def converted(argument: Any) -> Any:
-        if isinstance(argument, View):
-            return read(argument).to(dtype)
-        return Number(argument, dtype) if isinstance(argument, int | float) else argument
-
-    builder.map(out, FORMULAS[name](*map(converted, arguments)).to(dtype))
-
-
-def _promoted(arguments: Sequence[Any]) -> torch.dtype:
-    """The dtype that torch computes in: that of the first argument, promoted by the second."""
-    first, *others = (
-        torch.empty((1,) * len(each.shape), dtype=each.dtype) if isinstance(each, View) else each
-        for each in arguments
-        if isinstance(each, View | int | float)
-    )
-    return torch.result_type(first, others[0] if others else first)
+# Conversions, copies and constants.
 
 
 def with_bfloat16(builder: Builder, name: str, out: View, arguments: Sequence[Any]) -> None:
@@ -250,9 +223,6 @@ def _product(builder: Builder, out: View, left: View, right: View, *_: Any) -> N
     builder.product(out, left, right)
 
 
-RULES |= {"convolution": convolution, "convolution_backward": convolution_backward}
-
-
 # Indexing.
 
 
@@ -289,9 +259,8 @@ def _gathered(source: View, dim: int, index: View) -> View:
         raise UnsupportedError
     axis = dim % len(source.shape)
     strides = tuple(0 if each == axis else stride for each, stride in enumerate(source.strides))
-    return replace(
-        source, shape=index.shape, strides=strides, lookups=(Lookup(index, source.shape[axis], source.strides[axis]),)
-    )
+    lookup = Lookup(index, source.shape[axis], source.strides[axis])
+    return replace(source, shape=index.shape, strides=strides, lookups=(lookup,))
 
 
 RULES["index"] = lambda builder, out, source, indices: builder.copy(out, _looked_up(source, indices))
