@@ -22,7 +22,7 @@ from noeira_cli.evaluation.policies import Policy
 from noeira_cli.export.flat import Flat
 from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.networks.norms import Normaliser
-from noeira_cli.spaces.parts import Part
+from noeira_cli.spaces.parts import Part, to_plain
 from noeira_cli.system.files import atomic
 
 Runner = Callable[..., Any]
