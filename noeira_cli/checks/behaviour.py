@@ -6,7 +6,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from noeira_cli.checks.finding import Finding, line_with
+from noeira_cli.checks.audit import Finding, line_with
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import RunError, UsageError, first_line
 from noeira_cli.spaces.batches import as_vector

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from noeira_cli.config.arguments import check_arguments
-from noeira_cli.envs.lineup import Lineup, Side
-from noeira_cli.envs.multi_agent import Group
+from noeira_cli.envs.multi_agent import Group, Lineup, Side
 from noeira_cli.errors import UsageError, suggest
 
 Config = dict[str, Any]

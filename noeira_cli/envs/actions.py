@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from noeira_cli.envs.task import constant
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.heads import Categorical, without_illegal
 
@@ -27,11 +28,6 @@ def is_discrete(space: Space) -> bool:
 class BoxActions(nn.Module):
     """Rescales [-1, 1] to a Box. A missing bound is taken to be 2 from the other, or ±1 if both are missing."""
 
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         self.shape = space.shape
@@ -40,10 +36,10 @@ class BoxActions(nn.Module):
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
         low = np.where(np.abs(low) < HUGE_BOUND, low, np.where(np.abs(high) < HUGE_BOUND, high - 2, -1))
         high = np.where(np.abs(high) < HUGE_BOUND, high, low + 2)
-        bounds = {"centre": (high + low) / 2, "radius": (high - low) / 2}
-        bounds |= {"low": _rounded_towards(low, high), "high": _rounded_towards(high, low)}
-        for name, value in bounds.items():
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
+        self.centre = constant((high + low) / 2, torch.float32)
+        self.radius = constant((high - low) / 2, torch.float32)
+        self.low = constant(_rounded_towards(low, high))
+        self.high = constant(_rounded_towards(high, low))
 
     def forward(self, action: Tensor) -> Tensor:
         scaled = (self.centre + self.radius * action).clamp(self.low, self.high).reshape(-1, *self.shape)
@@ -74,15 +70,12 @@ def has_huge_bound(space: Space) -> bool:
 class ChoiceActions(nn.Module):
     """Turns an index for each dimension, [B, dimensions], into a Discrete or MultiDiscrete action."""
 
-    sizes: Tensor
-    start: Tensor
-
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         super().__init__()
         self.choices = tuple(np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist())
         self.shape, self.width = space.shape or (), len(self.choices)
-        self.register_buffer("sizes", torch.tensor(self.choices), persistent=False)
-        self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
+        self.sizes = constant(self.choices)
+        self.start = constant(np.ravel(space.start), torch.int64)
         self.distribution = Categorical(self.choices)
 
     def forward(self, action: Tensor) -> Tensor:

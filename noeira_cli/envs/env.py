@@ -11,8 +11,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.envs.actions import ChoiceActions, actions_for, is_discrete
-from noeira_cli.envs.metrics import TaskMetrics
-from noeira_cli.envs.task import Simulator, Task, changing_only, checked_masks, fixed_buffers, is_built_in, simulator_of
+from noeira_cli.envs.task import Simulator, Task, TaskMetrics, changing_only, fixed_buffers, is_built_in, simulator_of
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces import batches
 from noeira_cli.spaces.batches import assign, each
@@ -70,11 +69,6 @@ class Env(nn.Module):
     """`num_envs` environments. Observations are flat unless they are in groups. Actions are in the task's units."""
 
     obs: Any
-    episode_return: Tensor
-    episode_length: Tensor
-    totals: Tensor
-    final_mask: Tensor
-    """The action masks that go with the last step's `final_obs`."""
 
     def __init__(
         self,
@@ -120,14 +114,15 @@ class Env(nn.Module):
         if self.discrete:
             self._mask_part = mask_part(self.observation_space, self.action_space)
             self._find_masks(self._mask_part is not None, (num_envs, sum(self.sampler.choices)))
-        self.register_buffer("episode_return", torch.zeros(num_envs, dtype=torch.float64))
-        self.register_buffer("episode_length", torch.zeros(num_envs, dtype=torch.int64))
-        self.register_buffer("totals", torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
+        self.episode_return = nn.Buffer(torch.zeros(num_envs, dtype=torch.float64))
+        self.episode_length = nn.Buffer(torch.zeros(num_envs, dtype=torch.int64))
+        self.totals = nn.Buffer(torch.zeros(len(Totals._fields) - 1, dtype=torch.float64))
 
     def _find_masks(self, observed: bool, shape: tuple[int, ...]) -> None:
         self.masked = observed or callable(getattr(self.task, "action_masks", None))
         if self.masked:
-            self.register_buffer("final_mask", torch.ones(shape, dtype=torch.bool), persistent=False)
+            self.final_mask = nn.Buffer(torch.ones(shape, dtype=torch.bool), persistent=False)
+            """The action masks that go with the last step's `final_obs`."""
 
     @property
     def device(self) -> torch.device:
@@ -209,7 +204,17 @@ class Env(nn.Module):
         """The masks of the task's present state, whose observations are `obs`."""
         if (part := self._mask_part) is not None:
             return obs[part.name].flatten(1) != 0 if self.observation_groups else obs[:, part.columns] != 0
-        return checked_masks(self.task, self.task.action_masks(), self.final_mask.shape)
+        return self._checked_masks(self.task.action_masks(), self.final_mask.shape)
+
+    def _checked_masks(self, masks: Any, shape: tuple[int, ...]) -> Tensor:
+        """Return what the task's `action_masks()` gave as booleans, if it has the right shape."""
+        if not isinstance(masks, Tensor) or masks.shape != shape:
+            found = f"shape {list(masks.shape)}" if isinstance(masks, Tensor) else f"a {type(masks).__name__}"
+            raise UsageError(
+                f"{type(self.task).__name__}.action_masks() must give a tensor of shape {list(shape)}, not {found}. "
+                "If it has another purpose, add trainer.action_masks=false."
+            )
+        return masks != 0
 
     def random_action(self) -> Tensor:
         """Sample uniform legal actions, in the form that `step` takes."""

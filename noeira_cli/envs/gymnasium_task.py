@@ -9,12 +9,11 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from noeira_cli.envs.hosted.factory import Factory
-from noeira_cli.envs.hosted.goals import GoalFunction
-from noeira_cli.envs.hosted.gymnasium_instance import GymnasiumInstance
-from noeira_cli.envs.hosted.task import HostedTask, inside
+from noeira_cli.envs.hosted.adapters import GymnasiumInstance
+from noeira_cli.envs.hosted.block import Factory
+from noeira_cli.envs.hosted.task import GoalFunction, HostedTask, inside
 from noeira_cli.envs.task import Observation
-from noeira_cli.envs.tasks.dmc import task as dmc
+from noeira_cli.envs.tasks.dmc import suite
 from noeira_cli.errors import MissingError, UsageError
 from noeira_cli.settings import Natural
 from noeira_cli.spaces.observations import is_picture
@@ -46,11 +45,12 @@ class GymnasiumTask(HostedTask):
     ) -> None:
         if id is None and entry_point is None:
             raise MissingError("env.id has no value. Add env.id=CartPole-v1, or env.entry_point=my_file.py:MyEnv.")
-        if id in dmc.IDS:
+        if id in suite.IDS:
             raise UsageError(f"Gymnasium has no env.id={id}. For DeepMind Control's task, add env=dmc.")
         factory = Factory(id, entry_point, kwargs or {}, wrappers, max_episode_steps, version)
         super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
-        self.id, self.kwargs, self.images = id, kwargs or {}, images
+        given = id, kwargs, entry_point, wrappers, workers, info_keys, images, score_wrapped, max_episode_steps, version
+        self.sibling = lambda count: GymnasiumTask(count, *given)
         source, self.action_space = self.description.spaces[""]
         self._parts = parts_of(source)
         space: Space = Box(-np.inf, np.inf, (sum(part.size for part in self._parts),))
@@ -62,20 +62,10 @@ class GymnasiumTask(HostedTask):
         for method in self.description.goal_methods:
             setattr(self, method, GoalFunction(self.pool, method, source))
 
-    def sibling(self, num_envs: int) -> "GymnasiumTask":
-        factory: Any = self.factory
-        settings = factory.wrappers, self.workers, self.info_keys, self.images, self.score_wrapped
-        return GymnasiumTask(
-            num_envs, self.id, self.kwargs, factory.entry_point, *settings, factory.max_episode_steps, factory.version
-        )
-
-    def flat_observations(self) -> Tensor:
-        columns = [part.encode(self.arrays[number]) for number, part in enumerate(self._parts)]
-        return torch.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
-
     def observe(self) -> Observation:
         if not isinstance(self.observation_space, ObservationGroups):
-            return self.flat_observations()
+            columns = [part.encode(self.arrays[number]) for number, part in enumerate(self._parts)]
+            return torch.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
         arrays = ((part, self.arrays[number]) for number, part in enumerate(self._parts))
         return {part.name: torch.from_numpy(part.encode(batch) if part.one_hot else batch) for part, batch in arrays}
 

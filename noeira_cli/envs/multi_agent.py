@@ -1,7 +1,8 @@
-"""Tasks with many agents in each environment."""
+"""Tasks with many agents in each environment, and which policy acts for which of them."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.functional import pad
 
 from noeira_cli.envs.actions import Actions, ChoiceActions, actions_for, is_discrete
 from noeira_cli.envs.env import Env, Step, Totals
-from noeira_cli.envs.task import Task, checked_masks
+from noeira_cli.envs.task import Task, constant
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces.observations import mask_part
 from noeira_cli.spaces.parts import mask_size, observation_size
@@ -48,7 +49,7 @@ class MultiAgentTask(Task):
         return None
 
 
-def groups_of(task: MultiAgentTask) -> dict[str, Group]:
+def _groups_of(task: MultiAgentTask) -> dict[str, Group]:
     """Return the task's groups of agents, after checking how it declares them."""
     name = type(task).__name__
     if task.groups is not None:
@@ -66,7 +67,7 @@ def groups_of(task: MultiAgentTask) -> dict[str, Group]:
     return groups
 
 
-def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
+def _joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
     """Return the [agents, width] observation and action spaces, with each agent's flattened and padded with zeros."""
     count = sum(group.size for group in groups.values())
     observations = max(observation_size(group.observation_space) for group in groups.values())
@@ -74,7 +75,7 @@ def joint_spaces(groups: Mapping[str, Group]) -> tuple[Box, Box]:
     return Box(-np.inf, np.inf, (count, observations)), Box(-np.inf, np.inf, (count, actions))
 
 
-def join(parts: list[Tensor], width: int) -> Tensor:
+def _join(parts: list[Tensor], width: int) -> Tensor:
     """Flatten, pad and concatenate several [N, some agents, ...] tensors into one [N, agents, width]."""
     flat = [part.reshape(*part.shape[:2], -1).float() for part in parts]
     return torch.cat([pad(part, (0, width - part.shape[2])) for part in flat], dim=1)
@@ -84,20 +85,18 @@ class MultiAgentEnv(Env):
     """Observations and actions are in the joint spaces. Episodes start and end for all agents together."""
 
     task: MultiAgentTask
-    agent_return: Tensor
-    agent_totals: Tensor
 
     def __init__(self, task: MultiAgentTask, num_envs: int, max_episode_steps: int | None = None) -> None:
-        groups = groups_of(task)
-        super().__init__(task, num_envs, max_episode_steps, joint_spaces(groups))
+        groups = _groups_of(task)
+        super().__init__(task, num_envs, max_episode_steps, _joint_spaces(groups))
         self.groups, self.num_agents = groups, sum(group.size for group in groups.values())
         self.reward_shape = (num_envs, self.num_agents)
         declared = {name: self._with_agents(group.observation_space, group.size) for name, group in groups.items()}
         self.declared_space = declared[SHARED] if task.groups is None else Dict(list(declared.items()))
         self.samplers = nn.ModuleList(actions_for(group.action_space) for group in groups.values())
         self.obs = self.obs.view(num_envs, self.num_agents, -1)
-        self.register_buffer("agent_return", torch.zeros(self.reward_shape, dtype=torch.float64))
-        self.register_buffer("agent_totals", torch.zeros(2, self.num_agents, dtype=torch.float64))
+        self.agent_return = nn.Buffer(torch.zeros(self.reward_shape, dtype=torch.float64))
+        self.agent_totals = nn.Buffer(torch.zeros(2, self.num_agents, dtype=torch.float64))
         self._mask_parts = {name: mask_part(*group[1:]) for name, group in groups.items()}
         if width := max(mask_size(group.action_space) for group in groups.values()):
             self._find_masks(any(self._mask_parts.values()), (*self.reward_shape, width))
@@ -127,7 +126,7 @@ class MultiAgentEnv(Env):
             if (observed := self._mask_parts[name]) is not None:
                 parts.append(own[..., observed.columns])
             elif given.get(name) is not None:
-                parts.append(checked_masks(self.task, given[name], shape))
+                parts.append(self._checked_masks(given[name], shape))
             else:
                 parts.append(own.new_ones(shape))
         width = self.final_mask.shape[2]
@@ -145,7 +144,7 @@ class MultiAgentEnv(Env):
             else:
                 drawn = sampler.random(self.num_envs * group.size)
             parts.append(sampler(drawn).unflatten(0, (self.num_envs, -1)))
-        return join(parts, math.prod((self.action_space.shape or ())[1:]))
+        return _join(parts, math.prod((self.action_space.shape or ())[1:]))
 
     def for_task(self, action: Tensor) -> Any:
         parts, own = self._by_group(action), {}
@@ -160,7 +159,7 @@ class MultiAgentEnv(Env):
         seen = {SHARED: seen} if self.task.groups is None else seen
         parts = [self._flatten(group.observation_space, seen[name]) for name, group in self.groups.items()]
         # A task may return any observation for an inactive agent, so it is zeroed.
-        return join(parts, self.obs.shape[2]).masked_fill(~self._active()[..., None], 0)
+        return _join(parts, self.obs.shape[2]).masked_fill(~self._active()[..., None], 0)
 
     def _flatten(self, space: Space, obs: Any) -> Tensor:
         if isinstance(space, Dict):
@@ -178,7 +177,7 @@ class MultiAgentEnv(Env):
         return reward.masked_fill(~acted, 0), terminated, {"acted": acted, "left": acted & ~self._active()}
 
     def _count_reward(self, reward: Tensor) -> None:
-        self.agent_return += reward
+        self.agent_return.add_(reward)
         self.agent_totals[0] += reward.sum(0)
         super()._count_reward(reward.mean(1))
 
@@ -195,3 +194,51 @@ class MultiAgentEnv(Env):
         by_agent = self.agent_totals.tolist()
         self.agent_totals.zero_()
         return super().take_totals()._replace(by_agent=by_agent)
+
+
+class Side(NamedTuple):
+    """The agents of one policy."""
+
+    ids: list[int]
+    spaces: tuple[Space, Space]
+    """The observation and action spaces of one agent."""
+    frozen: bool
+
+
+class Lineup(nn.Module):
+    """Moves tensors between an env's [N, agents, ...] and each policy's [N × its agents, ...]."""
+
+    def __init__(self, groups: Mapping[str, Group], sides: dict[str, Side]) -> None:
+        super().__init__()
+        self.sides, self.tags, self.joint_spaces = sides, list(sides), _joint_spaces(groups)
+        self.groups = dict(groups)
+        self._counts = [len(side.ids) for side in sides.values()]
+        self._widths = [observation_size(side.spaces[0]) for side in sides.values()]
+        order = [agent for side in sides.values() for agent in side.ids]
+        self.order = constant(order)
+        self.places = constant(np.argsort(order))
+
+    def take(self, joint: Tensor, index: int) -> Tensor:
+        """Select the agents of the policy at `index`: [N, agents, ...] -> [N × its agents, ...]."""
+        return joint.index_select(1, self.order.split(self._counts)[index]).flatten(0, 1)
+
+    def observations(self, joint: Tensor, index: int) -> Tensor:
+        """Select the observations of the policy at `index`, without their padding."""
+        return self.take(joint[..., : self._widths[index]], index)
+
+    def masks(self, joint: Tensor | None, index: int) -> Tensor | None:
+        """Select the action masks of the policy at `index`, without their padding. None if it has none."""
+        width = mask_size(self.sides[self.tags[index]].spaces[1])
+        return self.take(joint[..., :width], index) if joint is not None and width else None
+
+    def join(self, actions: Sequence[Tensor]) -> Tensor:
+        """Merge every policy's actions into the [N, agents, width] tensor that the env takes."""
+        parts = [part.unflatten(0, (-1, count)) for part, count in zip(actions, self._counts, strict=True)]
+        return _join(parts, self.joint_spaces[1].shape[1]).index_select(1, self.places)
+
+    def mean(self, by_agent: Sequence[float], tag: str | None = None) -> float:
+        """Average `by_agent` over the policy `tag`'s agents. With no tag, average the learning policies' means."""
+        if tag is not None:
+            return statistics.fmean(by_agent[agent] for agent in self.sides[tag].ids)
+        learning = [tag for tag, side in self.sides.items() if not side.frozen] or self.tags
+        return statistics.fmean(self.mean(by_agent, tag) for tag in learning)

@@ -10,8 +10,8 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor
 
-from noeira_cli.envs.hosted.factory import Factory
-from noeira_cli.envs.hosted.pettingzoo_instance import PettingZooInstance
+from noeira_cli.envs.hosted.adapters import PettingZooInstance
+from noeira_cli.envs.hosted.block import Factory
 from noeira_cli.envs.hosted.task import HostedTask, inside
 from noeira_cli.envs.multi_agent import Group, MultiAgentTask
 from noeira_cli.envs.task import Observation
@@ -38,6 +38,8 @@ class PettingZooTask(HostedTask, MultiAgentTask):
     ) -> None:
         factory = Factory(None, entry_point, kwargs or {}, wrappers, version=version)
         super().__init__(num_envs, factory, workers, info_keys, score_wrapped)
+        given = entry_point, kwargs, wrappers, workers, info_keys, score_wrapped, version
+        self.sibling = lambda count: PettingZooTask(count, *given)
         spaces = self.description.spaces
         self._members = _group_agents(spaces)
         self._parts = {name: parts_of(spaces[agents[0]][0]) for name, agents in self._members.items()}
@@ -51,11 +53,6 @@ class PettingZooTask(HostedTask, MultiAgentTask):
         if self.description.masked:
             self.action_masks = lambda: {name: self._stacked(name, "mask") for name in self._members}
 
-    def sibling(self, num_envs: int) -> "PettingZooTask":
-        factory: Any = self.factory
-        settings = factory.wrappers, self.workers, self.info_keys, self.score_wrapped, factory.version
-        return PettingZooTask(num_envs, factory.entry_point, factory.kwargs, *settings)
-
     def _stacked(self, group: str, key: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
         return torch.from_numpy(np.stack([convert(self.arrays[agent, key]) for agent in self._members[group]], axis=1))
 
@@ -66,10 +63,6 @@ class PettingZooTask(HostedTask, MultiAgentTask):
     def observe(self) -> Observation:
         seen = {name: self._tensors(name) for name in self._members}
         return {name: own if self._parts[name][0].path else own["obs"] for name, own in seen.items()}  # type: ignore[misc]
-
-    def flat_observations(self) -> Tensor:
-        parts = [part.flatten(1).float() for name in self._members for part in self._tensors(name).values()]
-        return torch.cat(parts, dim=1)
 
     def active(self) -> Tensor:
         return torch.from_numpy(self.arrays["active"][:, self._order])

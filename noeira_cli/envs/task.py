@@ -1,24 +1,41 @@
-"""`Task`, the base class that defines an environment, and the rules that its code is held to."""
+"""`Task`, the base class that defines an environment, the forms of what it gives, and the rules that it is held to."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from noeira_cli.envs.physics.backends import Backend
-from noeira_cli.errors import UsageError
+from noeira_cli.errors import UsageError, describe_error
 from noeira_cli.spaces.batches import leading
 from noeira_cli.system import imports
 from noeira_cli.system.fingerprints import Fingerprint
+from noeira_cli.system.sums import NamedSums
 
 if TYPE_CHECKING:
-    from noeira_cli.envs.scene import Scene
+    import mujoco
 
 Observation = Tensor | dict[str, "Observation"]
+SUCCESS = "is_success"
+SUCCESSES = "successes of episodes"
+"""The name of the sum of `is_success` over episodes' last steps."""
+
+
+class Scene(NamedTuple):
+    """One moment of a task, to draw: a model, its joint positions, and the simulated seconds between two steps."""
+
+    model: "mujoco.MjModel"
+    qpos: np.ndarray
+    seconds_per_step: float
+    follow: int | None = None
+    """The body that the camera follows. With None, the renderer chooses."""
+    arrows: np.ndarray | None = None
+    """A row for each arrow to draw: its start, its end and its RGBA colour. Every step must give as many."""
 
 
 class Simulator:
@@ -144,7 +161,7 @@ class Task(nn.Module):
         """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
         return {}
 
-    def scene(self) -> "Scene | None":
+    def scene(self) -> Scene | None:
         """Optional: a MuJoCo model that shows the task, and the first copy's pose in it."""
         return None
 
@@ -164,15 +181,78 @@ def is_built_in(task: Task) -> bool:
     return imports.is_noeiras(type(task).__module__)
 
 
-def checked_masks(task: Task, masks: Any, shape: tuple[int, ...]) -> Tensor:
-    """Return what the task's `action_masks()` gave as booleans, if it has the right shape."""
-    if not isinstance(masks, Tensor) or masks.shape != shape:
-        found = f"shape {list(masks.shape)}" if isinstance(masks, Tensor) else f"a {type(masks).__name__}"
-        raise UsageError(
-            f"{type(task).__name__}.action_masks() must give a tensor of shape {list(shape)}, not {found}. "
-            "If it has another purpose, add trainer.action_masks=false."
-        )
-    return masks != 0
+def constant(values: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
+    """A buffer that follows from the settings, so no checkpoint holds it. Its dtype is NumPy's unless one is given."""
+    return nn.Buffer(torch.tensor(np.array(values), dtype=dtype), persistent=False)
+
+
+class StepValues(nn.Module):
+    """Named [num_envs] values that `step` writes and `metrics` returns. Each step replaces them, so none is saved."""
+
+    def __init__(self, names: Sequence[str], num_envs: int) -> None:
+        super().__init__()
+        self.names = names
+        self.values = nn.Buffer(torch.full((len(names), num_envs), torch.nan), persistent=False)
+
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        """Store the entries of `values` that are in `names`."""
+        for row, name in enumerate(self.names):
+            self.values[row] = values[name]
+
+    def read(self) -> dict[str, Tensor]:
+        """The values of the last step, or NaN before the first."""
+        return dict(zip(self.names, self.values.unbind(), strict=True))
+
+
+class TaskMetrics(NamedSums):
+    """The sums of the finite values that a task's `metrics` gives."""
+
+    def __init__(self, task: Task, num_envs: int) -> None:
+        self.num_envs = num_envs
+        self.only: Tensor | None = None
+        """If set, the mask of the environments whose steps count. An evaluation leaves out its spare episodes so."""
+        self.ignored_because: str | None = None
+        """Why nothing is logged. It is no error, since a task may have a `metrics` of its own for another purpose."""
+        try:
+            self.given = list(self._checked(task))
+        except Exception as error:
+            self.given = []
+            self.ignored_because = f"{type(task).__name__}.metrics() is not logged. {describe_error(error)}"
+        # A Gymnasium environment's `is_success` is always among the names, whether or not it ever gives one.
+        each_step = [name for name in self.given if name != SUCCESS or not is_built_in(task)]
+        super().__init__(each_step + [SUCCESSES] * (SUCCESS in self.given))
+        self.success = nn.Buffer(torch.full((num_envs,), torch.nan), persistent=False)
+        """For each environment whose episode the last step ended: 1, 0, or NaN if the task did not say."""
+
+    def _checked(self, task: Task) -> dict[str, Tensor]:
+        metrics = task.metrics() if callable(task.metrics) else {}
+        if not isinstance(metrics, dict) or not all(isinstance(name, str) for name in metrics):
+            raise UsageError("A task's metrics must be a dict from names to tensors.")
+        for name, value in metrics.items():
+            if not isinstance(value, Tensor) or value.shape != (self.num_envs,):
+                found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not a tensor"
+                raise UsageError(f"The task's metric {name!r} {found}. It must be [num_envs].")
+        return metrics
+
+    def read(self, task: Task) -> list[Tensor]:
+        """The task's metrics for the step just taken, in the order of `given`."""
+        metrics = {} if self.ignored_because else self._checked(task)
+        if metrics.keys() != set(self.given):
+            raise UsageError(
+                f"{type(task).__name__}.metrics() gave {self.given} before the first step, and now {list(metrics)}. "
+                "Return the same names every time, from buffers that __init__ registers."
+            )
+        return [metrics[name] for name in self.given]
+
+    def count_step(self, task: Task, diverged: Tensor, done: Tensor) -> None:
+        """Count the step just taken, except where it diverged."""
+        if metrics := dict(zip(self.given, self.read(task), strict=True)):
+            if SUCCESS in metrics:
+                self.success.copy_(torch.where(done, metrics[SUCCESS].float(), torch.nan))
+                metrics[SUCCESS] = metrics[SUCCESSES] = self.success  # an episode's, so only its last step counts
+            values = torch.stack([metrics[name] for name in self.names]).double()
+            counted = (values.abs() < torch.inf) & ~diverged  # as `isfinite`, in half the operators
+            self.add(0, values, counted if self.only is None else counted & self.only)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.metrics import SUCCESSES
+from noeira_cli.envs.task import SUCCESSES
 from noeira_cli.evaluation.gpu import GpuPlanner
 from noeira_cli.evaluation.policies import Acting, TeamPolicy
 from noeira_cli.evaluation.recording import Recorder

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from noeira_cli.agents.base import Agent, OffPolicyAgent, Recurrent
 from noeira_cli.envs.actions import actions_for
-from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import Lineup
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces.observations import Observations
 from noeira_cli.spaces.parts import flatten, observation_size, seen_by_actor, source_of

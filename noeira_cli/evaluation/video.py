@@ -15,8 +15,7 @@ import mujoco
 import numpy as np
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.task import Task, simulator_of
+from noeira_cli.envs.task import Scene, Task, simulator_of
 from noeira_cli.errors import UsageError, describe_error, first_line, log
 from noeira_cli.system.encoder import Encoder
 from noeira_cli.system.paths import writable

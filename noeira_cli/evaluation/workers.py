@@ -24,7 +24,7 @@ import cloudpickle
 import torch
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.hosted.waiting import Abandoned, giving_up_when
+from noeira_cli.envs.hosted.pool import Abandoned, giving_up_when
 from noeira_cli.errors import RunError, UsageError
 from noeira_cli.evaluation.episodes import run_episodes
 from noeira_cli.system import imports, processes

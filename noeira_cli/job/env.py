@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from noeira_cli.checks.audit import audit, untraceable
-from noeira_cli.checks.finding import Finding
+from noeira_cli.checks.audit import Finding, audit, untraceable
 from noeira_cli.config import presets
 from noeira_cli.config.validate import Config, class_arguments, class_of, randomised_ranges
 from noeira_cli.envs.env import Env

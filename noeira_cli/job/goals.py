@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.hosted.goals import GoalFunction
-from noeira_cli.envs.hosted.task import HostedTask
+from noeira_cli.envs.hosted.task import GoalFunction, HostedTask
 from noeira_cli.errors import UsageError
 from noeira_cli.replay.base import GoalReplay, Goals
 from noeira_cli.spaces.observations import Observations

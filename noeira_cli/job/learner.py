@@ -22,8 +22,7 @@ from noeira_cli.config.validate import (
 )
 from noeira_cli.envs.actions import actions_for
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.lineup import Lineup
-from noeira_cli.envs.multi_agent import MultiAgentEnv
+from noeira_cli.envs.multi_agent import Lineup, MultiAgentEnv
 from noeira_cli.errors import SILENT, Printer, UsageError
 from noeira_cli.evaluation.policies import Policy
 from noeira_cli.job.env import reference_env

@@ -10,9 +10,8 @@ from noeira_cli.config import load, overrides
 from noeira_cli.config.policies import line_up
 from noeira_cli.config.validate import refuse_unread, validate_section
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.lineup import Lineup
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.multi_agent import Group, MultiAgentEnv
+from noeira_cli.envs.multi_agent import Group, Lineup, MultiAgentEnv
 from noeira_cli.envs.physics.models import load_model
 from noeira_cli.errors import UsageError, log
 from noeira_cli.evaluation.policies import Acting, Policy, SampledPolicy, TeamPolicy

@@ -20,6 +20,9 @@ VERSIONED = {"env": "task", "replay": "_target_"}
 """The sections that may have a `version`, each with the key that names its class."""
 HOSTED = ("noeira_cli.envs.gymnasium_task.GymnasiumTask", "noeira_cli.envs.pettingzoo_task.PettingZooTask")
 _LATER_BUFFERS = re.compile(r"(^|\.)(pixel_scales|steps_explored|_following\.margins)$")
+_PHYSICS = "env.task._extra_state"
+_LATER_PHYSICS, _THEN_UNWRITTEN = ("history", "plugin_state", "plastic"), ("eq_active", "userdata")
+"""The fields of MuJoCo's state that were not saved. No task could write the last two, so nothing of theirs is lost."""
 
 
 def config(saved: Saved) -> Saved:
@@ -72,13 +75,24 @@ def state(saved: Mapping[str, Any], module: Any) -> Saved:
 
     Buffers that were added later keep their first values. An agent's listed metrics were saved by their position.
     """
-    fresh = {name: value for name, value in module.state_dict().items() if _LATER_BUFFERS.search(name)}
+    built = module.state_dict()
+    fresh = {name: value for name, value in built.items() if _LATER_BUFFERS.search(name)}
     upgraded = fresh | {name.replace(".meter.unlisted.", ".metric_sums."): value for name, value in saved.items()}
     for owner in [name.removesuffix(".meter.sums") for name in saved if name.endswith(".meter.sums")]:
         sums, counts = upgraded.pop(f"{owner}.meter.sums"), upgraded.pop(f"{owner}.meter.counts")
         for name, total, count in zip(module.get_submodule(owner).agent.metrics, sums, counts, strict=False):
             upgraded[f"{owner}.metric_sums.{name}"] = sums.new_tensor([total, count])
+    if all(isinstance(one.get(_PHYSICS), dict) and "qpos" in one[_PHYSICS] for one in (saved, built)):
+        upgraded[_PHYSICS] = _physics(saved[_PHYSICS], built[_PHYSICS])
     return upgraded
+
+
+def _physics(saved: Saved, built: Saved) -> Saved:
+    """A MuJoCo task's fields. Those that were added later keep their first values."""
+    added = {name: built[name] for name in (*_LATER_PHYSICS, *_THEN_UNWRITTEN) if name in built and name not in saved}
+    if lost := [name for name in _LATER_PHYSICS if name in added and added[name].numel()]:
+        log.warning(f"The checkpoint lacks the simulator's {' and '.join(lost)}, so this is not an exact continuation.")
+    return saved | added
 
 
 def kernels(saved: Saved, summary: Saved, device: str, worth_compiling: Callable[[Any, int], set[str]]) -> Saved:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from noeira_cli.checks.calls import Watcher
+from noeira_cli.checks.audit import Watcher
 from noeira_cli.config import overrides
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import SearchPath

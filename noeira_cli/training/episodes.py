@@ -3,8 +3,8 @@
 import numpy as np
 
 from noeira_cli.envs.env import Totals
-from noeira_cli.envs.lineup import Lineup
-from noeira_cli.envs.metrics import SUCCESSES
+from noeira_cli.envs.multi_agent import Lineup
+from noeira_cli.envs.task import SUCCESSES
 from noeira_cli.errors import RunError
 from noeira_cli.runs.rows import Row
 

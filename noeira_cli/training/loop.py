@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.envs.env import Env, Totals
-from noeira_cli.envs.hosted.waiting import Abandoned, giving_up_when
+from noeira_cli.envs.hosted.pool import Abandoned, giving_up_when
 from noeira_cli.errors import RunError, log
 from noeira_cli.evaluation.policies import TeamPolicy
 from noeira_cli.evaluation.video import Filming

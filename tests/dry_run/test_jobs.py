@@ -161,9 +161,9 @@ def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physi
     with Display() as display, built(config, display) as (_, engine, _):
         notes = capsys.readouterr().out.splitlines()
         made = make_env("custom", count, device="cuda", task=f"{TASKS}:Slider")
-    assert made.task.physics.name == physics
+    assert made.simulator.backend.name == physics
     assert ("tensors are on the CPU" in capsys.readouterr().err) == (physics == "mujoco")
-    assert engine.collector.env.task.physics.name == physics
+    assert engine.collector.env.simulator.backend.name == physics
     assert notes[-1].startswith(f"physics: {physics} (chosen by env.physics=auto: ")
     assert f"with {cores} cores" in notes[-1]
 

@@ -100,7 +100,7 @@ def test_a_back_end_that_agrees_is_left_in_its_first_state(forgetful):
 
 @pytest.mark.slow
 def test_mjx_is_caught_without_the_list(monkeypatch):
-    monkeypatch.setattr(mjx.mjx_gaps, "refuse_what_it_would_ignore", lambda model, fields: None)
+    monkeypatch.setattr(mjx, "_refuse_what_it_would_ignore", lambda model, fields: None)
     with pytest.raises(UsageError, match="MJX does not simulate this model as native MuJoCo does"):
         build(IGNORED["actearly"], "mjx")
 

@@ -17,7 +17,7 @@ from noeira_cli import UsageError, make_env
 from noeira_cli.envs.physics.base import STATE
 from noeira_cli.envs.physics.models import quiet
 from noeira_cli.envs.tasks.dmc import task as dmc
-from noeira_cli.envs.tasks.dmc.task import IDS
+from noeira_cli.envs.tasks.dmc.suite import IDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(settotalmass|deprecated)")
 
@@ -44,7 +44,7 @@ def seen(timestep):
 def copy_state(reference, task, index=0):
     for name in STATE:
         getattr(task.physics, name)[index] = torch.tensor(getattr(reference.physics.data, name))
-    if marker := task.domain.target_marker():
+    if marker := task.domain.target_marker:
         task.domain.target[index] = torch.tensor(getattr(reference.physics.model.ptr, marker)("target").pos)
 
 
@@ -95,7 +95,7 @@ def test_rewards_agree_in_states_that_random_actions_never_reach(id):
         physics.data.qvel[:] = random.choice([1, 15]) * random.normal(size=model.nv)
         with quiet(), physics.suppress_physics_errors():
             physics.after_reset()
-        if marker := env.task.domain.target_marker():
+        if marker := env.task.domain.target_marker:
             end = physics.data.ptr.site("tip") if marker == "site" else physics.data.ptr.geom(END[id.split("-")[0]])
             getattr(model, marker)("target").pos[:] = end.xpos + 0.04 * random.normal(size=3)
             with quiet(), physics.suppress_physics_errors():

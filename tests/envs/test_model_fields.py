@@ -84,7 +84,7 @@ def test_a_field_that_cannot_be_set_is_named(name, words):
 
 
 class Third(NativePhysics):
-    name = "third"
+    """A back end that only the table knows of."""
 
 
 def test_a_back_end_needs_only_an_entry_in_the_table(monkeypatch):

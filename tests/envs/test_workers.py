@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import ROOT, assert_same_run, hosted, interrupt_at, last, run, spawn, tiny, wait_for
 
-from noeira_cli.envs.hosted import waiting
+from noeira_cli.envs.hosted import pool
 
 
 def assert_all_closed(at_least=1):
@@ -87,7 +87,7 @@ def test_a_script_with_no_main_guard_can_use_workers_and_need_not_close_them():
 @pytest.fixture
 def impatient(monkeypatch):
     for name, seconds in {"TICK_SECONDS": 0.02, "WARNING_SECONDS": 0.2, "GRACE_SECONDS": 0.5, "_SLOWER": 0}.items():
-        monkeypatch.setattr(waiting, name, seconds)
+        monkeypatch.setattr(pool, name, seconds)
 
 
 @pytest.mark.usefixtures("impatient")

@@ -12,7 +12,8 @@ from gymnasium.spaces import Box
 from support import ROOT, hosted, last, make_engine, play, rows, run, tiny
 
 from noeira_cli import evaluate, make_env
-from noeira_cli.envs.hosted.wrappers import RewardTap, effective_action_space
+from noeira_cli.envs.hosted.adapters import effective_action_space
+from noeira_cli.envs.hosted.instance import RewardTap
 
 FILE = ROOT / "tests" / "hosted_envs.py"
 CLIPPED = "{ClipReward:{min_reward:-1,max_reward:1}}"

@@ -15,7 +15,7 @@ from support import ROOT, last, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_config, load_policy, make_env
 from noeira_cli.envs.tasks.joystick import QUADRUPED
-from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands
+from noeira_cli.envs.tasks.joystick_terms import ActionDelay, Commands
 from noeira_cli.evaluation import player
 
 CALM = {"noise": {}, "push_speed": 0, "action_delay": [0, 0], "randomize": None, "reset_noise_scale": 0}

@@ -10,8 +10,7 @@ from support import ROOT, last, run, tiny
 
 from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env, train
 from noeira_cli.envs.tasks.joystick import QUADRUPED
-from noeira_cli.envs.tasks.joystick_rewards import Motion
-from noeira_cli.envs.tasks.joystick_success import Following
+from noeira_cli.envs.tasks.joystick_terms import Following, Motion
 from noeira_cli.runs import upgrade
 
 CALM = {"noise": {}, "push_speed": 0, "randomize": None, "reset_noise_scale": 0}

@@ -1,4 +1,4 @@
 """Environments that step in Python, one at a time: Gymnasium's and PettingZoo's.
 
-Only `task` imports torch, so that a worker process starts quickly.
+Only `task` and `pool` may import torch. A worker process imports neither, so that it starts quickly.
 """

@@ -1,20 +1,162 @@
-"""The environments that one process steps in turn."""
+"""The environments that one process builds from the `env` settings, and steps in turn."""
 
 import contextlib
+import inspect
 import pickle
+import random
 import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from noeira_cli.envs.hosted.factory import Factory
-from noeira_cli.envs.hosted.generators import OwnGenerators, keeping_global_generators
 from noeira_cli.envs.hosted.instance import Description, Instance, Record
 from noeira_cli.errors import RunError, UsageError, log
+from noeira_cli.system import imports
 from noeira_cli.system.imports import user_error
+
+_WRAPPER_FORMS = "a name, or a name with its arguments, as in [ClipAction,{FrameStackObservation:{stack_size:4}}]"
+
+
+@dataclass
+class Factory:
+    """Calling it builds an environment. It is sent to worker processes, which import the user's code themselves."""
+
+    id: str | None
+    entry_point: str | Callable[..., Any] | None
+    kwargs: Mapping[str, Any]
+    wrappers: Sequence[Any]
+    max_episode_steps: int | None = None
+    """Replaces a Gymnasium environment's registered time limit. Like that, it applies beneath `wrappers`."""
+    version: int = 2
+
+    def __post_init__(self) -> None:
+        self.spec = gymnasium.registry.get(self.id or "")
+        """Its registration, which a worker lacks if this program made it."""
+
+    @property
+    def name(self) -> str:
+        """What messages call the environment."""
+        if isinstance(self.entry_point, str):
+            return imports.split(self.entry_point)[1]
+        return self.id or getattr(self.entry_point, "__name__", "environment").strip("<>")
+
+    def __call__(self, render: bool = False) -> tuple[Any, int | None]:
+        """Return the wrapped environment, and its registered time limit, which version 1 does not apply to it."""
+        extra, limit = {"render_mode": "rgb_array"} if render else {}, None
+        if self.entry_point is None:
+            env, limit = self._make({**self.kwargs, **extra})
+        else:
+            build = self.entry_point
+            build = imports.locate_callable("env.entry_point", build) if isinstance(build, str) else build
+            env = build(**{**self.kwargs, **(extra if render and _takes(build, "render_mode") else {})})
+            if self.version > 1 and self.max_episode_steps and self.wrappers and isinstance(env, gymnasium.Env):
+                env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+        try:
+            for name, arguments in map(_read_wrapper, self.wrappers):
+                spec = name if "." in name or ":" in name else f"gymnasium.wrappers:{name}"
+                env = imports.locate_callable("env.wrappers", spec)(env, **arguments)
+        except Exception:
+            env.close()
+            raise
+        return env, limit
+
+    def _make(self, arguments: dict[str, Any]) -> tuple[gymnasium.Env, int | None]:
+        assert self.id is not None
+        if ":" in self.id:
+            imports.look_in_current_folder(self.id.partition(":")[0])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(settotalmass|out of date)")
+            limit = self.max_episode_steps if self.version > 1 else -1
+            arguments = {"disable_env_checker": True, "max_episode_steps": limit} | arguments  # the checks are noeira's
+            env = gymnasium.make(self.spec or self.id, **arguments)
+        assert env.unwrapped.spec is not None
+        return env, (self.spec or gymnasium.spec(env.unwrapped.spec.id)).max_episode_steps
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.name == name or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _read_wrapper(entry: Any) -> tuple[str, dict[Any, Any]]:
+    """Return the name and arguments of `NAME`, `{NAME: {arguments}}` or `{_target_: NAME, arguments}`."""
+    match entry:
+        case str():
+            return entry, {}
+        case {"_target_": str(name), **arguments}:
+            return name, arguments
+        case dict() if len(entry) == 1:
+            ((name, given),) = entry.items()
+            if isinstance(name, str) and isinstance(given, dict | None):
+                return name, given or {}
+    raise UsageError(f"env.wrappers holds {entry!r}. Each entry must be {_WRAPPER_FORMS}.")
+
+
+def absolute_wrapper(entry: Any) -> Any:
+    """Check an entry of `env.wrappers`, and make the path of its file absolute."""
+    name, arguments = _read_wrapper(entry)
+    absolute = imports.absolute(name)
+    return entry if absolute == name else {"_target_": absolute, **arguments}
+
+
+def _torch_generator() -> Any:
+    """Torch's global generator, or None in a worker that has not imported torch."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+@contextmanager
+def _keeping_global_generators() -> Iterator[None]:
+    """Put the process's own generators back after the block."""
+    of_numpy, of_python, torch_generator = get_bit_generator(), random.getstate(), _torch_generator()
+    of_torch = torch_generator.get_state() if torch_generator else None
+    try:
+        yield
+    finally:
+        set_bit_generator(of_numpy)
+        random.setstate(of_python)
+        if torch_generator:
+            torch_generator.set_state(of_torch)
+
+
+class OwnGenerators:
+    """Inside its `with` block, the global generators of NumPy, Python and torch are this environment's.
+
+    One that draws from them then repeats itself from its seed, whichever other environments share its process.
+    """
+
+    def __init__(self) -> None:
+        self._of_numpy = np.random.MT19937(0)
+
+    def seed(self, seed: int) -> None:
+        """Start all three afresh."""
+        set_bit_generator(self._of_numpy)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        self._next_torch_seed = seed
+        self._keep_pythons()
+
+    def _keep_pythons(self) -> None:
+        """Save Python's generator, and the number that it would give next. A spare normal variate is dropped."""
+        self._of_python = (*random.getstate()[:2], None)
+        self._next_if_unused = random.random()
+
+    def __enter__(self) -> None:
+        set_bit_generator(self._of_numpy)
+        random.setstate(self._of_python)
+        self._next_torch_seed += 1
+        if torch_generator := _torch_generator():
+            torch_generator.manual_seed(self._next_torch_seed)
+
+    def __exit__(self, *_: object) -> None:
+        if random.random() != self._next_if_unused:  # saving takes as long as a small environment's step
+            self._keep_pythons()
 
 
 class _Anything(gymnasium.Space):
@@ -39,7 +181,7 @@ class Block(gymnasium.Env):
         """Call the method that the request names. An error is returned as the reply, for the main process to raise."""
         method, arguments = action
         try:
-            with keeping_global_generators(), _quiet_mujoco():
+            with _keeping_global_generators(), _quiet_mujoco():
                 reply = getattr(self, method)(*arguments)
         except UsageError as error:
             reply = UsageError(f"{self.name}: {error}")
@@ -56,13 +198,13 @@ class Block(gymnasium.Env):
 
     def open(self, recipe: tuple[Factory, type[Instance], Sequence[str], bool], seeds: Sequence[int]) -> Description:
         """Build an environment for each seed, and describe them."""
-        factory, adapter, info_keys, render = recipe
+        factory, adapter, metric_names, render = recipe
         self.name, descriptions = factory.name, []
         for seed in seeds:
             generators = OwnGenerators()
             generators.seed(seed)
             with generators:
-                instance = adapter(*self._build(factory, render), info_keys, factory.version)
+                instance = adapter(*self._build(factory, render), metric_names, factory.version)
                 self.members.append((instance, generators))
                 Block._open_in_process += 1
                 descriptions.append(instance.start(seed))

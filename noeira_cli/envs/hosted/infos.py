@@ -48,7 +48,9 @@ def encode(info: Mapping[Any, Any]) -> bytes:
 class _Partial(dict):
     """An `info` that lacks some entries. Asking for one of those is an error, even with a default."""
 
-    left_out: list[str]
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self.left_out: list[str] = self.pop(_LEFT_OUT)
 
     def _refuse_if_left_out(self, key: Any) -> None:
         if key in self.left_out:
@@ -72,12 +74,7 @@ class _Partial(dict):
 def decode(encoded: bytes) -> dict[str, Any]:
     """The inverse of `encode`."""
     info = _from_json(f"{{{encoded.decode()}}}")
-    if _LEFT_OUT not in info:
-        return info
-    left_out = info.pop(_LEFT_OUT)
-    partial = _Partial(info)
-    partial.left_out = left_out
-    return partial
+    return _Partial(info) if _LEFT_OUT in info else info
 
 
 class InfoNeededError(BaseException):

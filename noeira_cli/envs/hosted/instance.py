@@ -2,20 +2,20 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from noeira_cli.envs.hosted.wrappers import RewardTap
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces.parts import ACTION_MASK, Part, as_arrays, describe_path, find_part, mask_size, parts_of
 
 Record = dict[Any, Any]
 """What a reset or a step gave, as numbers and arrays whose shapes never change. A task stacks each entry."""
-SUCCESS = "is_success"
 _ALSO_SUCCESS = "success"
 _NUMBERS, _ARRAYS = (int, float), (np.ndarray, np.generic)
 
@@ -49,8 +49,9 @@ class Instance(ABC):
     """That of the reset in `start`."""
     keeps_info = False
 
-    def __init__(self, env: Any, time_limit: int | None, info_keys: Sequence[str], version: int) -> None:
-        self.env, self.time_limit, self.metric_names = env, time_limit, list(dict.fromkeys([SUCCESS, *info_keys]))
+    def __init__(self, env: Any, time_limit: int | None, metric_names: Sequence[str], version: int) -> None:
+        """`metric_names` are the entries of `info` that are logged. The first is the one that tells of success."""
+        self.env, self.time_limit, self.metric_names = env, time_limit, metric_names
         self.version, base = version, getattr(env, "unwrapped", env)
         self.tap = RewardTap(base) if version > 1 and base is not env else None
         """For an environment with wrappers, whose records then hold its own reward as `score`."""
@@ -90,7 +91,7 @@ class Instance(ABC):
 
     def _metrics(self, info: Mapping[str, Any]) -> list[float]:
         """The entries of `info` that are logged. One that is missing, or is not a number, is NaN."""
-        names = [SUCCESS if SUCCESS in info else _ALSO_SUCCESS, *self.metric_names[1:]]
+        names = self.metric_names if self.metric_names[0] in info else [_ALSO_SUCCESS, *self.metric_names[1:]]
         return [_number_or_nan(info[name]) if name in info else np.nan for name in names]
 
 
@@ -106,6 +107,53 @@ def one_number(value: Any, name: str) -> float:
         return float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
     except (TypeError, ValueError):
         raise UsageError(f"Its step gives {name} as {value!r}. Return one number.") from None
+
+
+class RewardTap:
+    """Takes the place of the innermost environment's `step`, and adds up what that pays until `take` is called.
+
+    It is no wrapper, because wrappers reach for their `env`'s attributes, and no closure, so that a copy of the
+    environment steps itself.
+    """
+
+    def __init__(self, base: Any) -> None:
+        self._base, self._step, self._depth = base, base.step, 0
+        self._paid: dict[Any, float] = defaultdict(float)
+        base.step = self
+
+    def __call__(self, action: Any, *arguments: Any, **named: Any) -> Any:
+        self._depth += 1
+        try:
+            result = self._step(action, *arguments, **named)
+        finally:
+            self._depth -= 1
+        if not self._depth:  # a step that calls itself, as for an opponent's move, returns the whole reward
+            for agent, reward in self._rewards(action, result).items():
+                self._paid[agent] += _number(reward)
+        return result
+
+    def _rewards(self, action: Any, result: Any) -> dict[Any, Any]:
+        if hasattr(self._base, "agent_iter"):  # PettingZoo's turns, where an action of None only removes an agent
+            return {} if action is None else self._base.rewards
+        reward = result[1] if isinstance(result, tuple | list) and len(result) > 1 else None
+        return {None: reward} if isinstance(self._base, gymnasium.Env) else reward or {}
+
+    def take(self) -> dict[Any, float]:
+        """Return each agent's sum, and start again. A Gymnasium environment's one agent is None."""
+        paid, self._paid = self._paid, defaultdict(float)
+        return paid
+
+
+def own_or_wrapped(own: float, wrapped: float) -> float:
+    """The environment's own reward, unless it took a wrapper to make a number of it."""
+    return wrapped if np.isnan(own) else own
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
+    except (TypeError, ValueError, RuntimeError):  # such as a vector of objectives
+        return np.nan
 
 
 class AgentAdapter:
@@ -132,7 +180,7 @@ class AgentAdapter:
         self._find_mask: Callable[[Any, Any], Any] | None = None
 
     def observation(self, obs: Any) -> list[np.ndarray]:
-        """Copy out an observation's leaves, each in the shape and dtype of its space."""
+        """Copy out an observation's parts, each in the shape and dtype of its space."""
         arrays = []
         for index, part in enumerate(self._parts):
             value = part.pick(obs)

@@ -1,13 +1,19 @@
-"""A batch of environments, in this process or shared among the workers of Gymnasium's `AsyncVectorEnv`."""
+"""A batch of environments, in this process or shared among the workers of Gymnasium's `AsyncVectorEnv`.
+
+One that does not answer is named and, once the run has been asked to stop, given up.
+"""
 
 import atexit
 import contextlib
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -17,16 +23,108 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from noeira_cli.envs.hosted import reaper
-from noeira_cli.envs.hosted.block import Block
-from noeira_cli.envs.hosted.factory import Factory
+from noeira_cli.envs.hosted.block import Block, Factory
 from noeira_cli.envs.hosted.instance import Description, Instance
-from noeira_cli.envs.hosted.waiting import TICK_SECONDS, Wait
 from noeira_cli.envs.task import Simulator
-from noeira_cli.errors import RunError, UsageError, first_line
+from noeira_cli.errors import RunError, UsageError, first_line, log
 from noeira_cli.system import processes
 
 CLOSING_SECONDS = 10
 """How long the workers get to close their environments, before they are killed."""
+TICK_SECONDS = 0.25
+GRACE_SECONDS, WARNING_SECONDS, OPENING_SECONDS = 4, 10, 60
+"""How long a silence lasts before it may be given up, before it is reported, and before a slow start is reported."""
+_SLOWER, _LONGEST_GRACE_SECONDS = 3, 25
+"""A slow simulator is not a hung one, so it gets this many times its slowest answer, up to a limit."""
+
+
+class Abandoned(BaseException):
+    """The run had to stop while an environment was not answering. It passes through the environment's own `except`."""
+
+    def __init__(self, reason: str, what: str) -> None:
+        super().__init__(f"{what}, and was given up ({reason}).")
+        self.reason = reason
+
+
+@dataclass
+class _Run:
+    """A thread's training run: why it must stop, if it must, and the call into an environment that it is making."""
+
+    reason_to_stop: Callable[[], str | None] = lambda: None
+    inside: "Wait | None" = None
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+_CURRENT_RUN: ContextVar[_Run | None] = ContextVar("run", default=None)
+
+
+class Wait:
+    """Times the calls to one batch of environments. Enter it for each call."""
+
+    def __init__(self, name: str, in_process: bool) -> None:
+        self.name, self._in_process = name, in_process
+        self.abandoned: Abandoned | None = None
+        self._began, self._warned, self._run = 0.0, False, _Run()
+        self._slowest: float | None = None
+        """The longest call so far, apart from the first, which opens the environments. None until that has ended."""
+
+    def __enter__(self) -> None:
+        if self.abandoned is not None:
+            raise self.abandoned
+        self._began, self._warned, self._run = time.monotonic(), False, _CURRENT_RUN.get() or self._run
+        self._run.inside = self if self._in_process else None
+
+    def __exit__(self, *_: object) -> None:
+        self._run.inside = None
+        self._slowest = 0 if self._slowest is None else max(self._slowest, time.monotonic() - self._began)
+
+    def overdue(self, who: str) -> Abandoned | None:
+        """Report `who` if it is late. Returns what to raise if it is time to give it up."""
+        silence, usual = time.monotonic() - self._began, _SLOWER * (self._slowest or 0)
+        reason = None if self._run.ended.is_set() else self._run.reason_to_stop()
+        if reason and silence > max(GRACE_SECONDS, min(usual, _LONGEST_GRACE_SECONDS)):
+            return Abandoned(reason, f"{self.name}: {who} did not answer for {silence:.0f} s")
+        limit = OPENING_SECONDS if self._slowest is None else max(WARNING_SECONDS, usual)
+        if silence > limit and not self._warned:
+            self._warned = True
+            log.warning(f"{self.name}: {who} has not answered for {limit:.0f} s. It may be hung. Ctrl-C stops the run.")
+        return None
+
+
+@contextlib.contextmanager
+def giving_up_when(reason_to_stop: Callable[[], str | None]) -> Iterator[None]:
+    """In this block, a call to a silent environment raises `Abandoned` once `reason_to_stop` gives a reason.
+
+    A pool watches its own workers. An environment in this process is watched by a thread, and interrupted by a signal.
+    """
+    run = _Run(reason_to_stop)
+    handles_signals = threading.current_thread() is threading.main_thread()
+
+    def overdue() -> Abandoned | None:
+        return wait.overdue("an environment in the main process") if (wait := run.inside) else None
+
+    def interrupt(*_: object) -> None:
+        if run.inside and (abandoned := overdue()):  # unless it has answered meanwhile
+            run.inside.abandoned = abandoned
+            raise abandoned
+
+    def watch(main: int) -> None:
+        while not run.ended.wait(TICK_SECONDS):
+            if overdue() and handles_signals:
+                signal.pthread_kill(main, signal.SIGURG)
+
+    previous = signal.signal(signal.SIGURG, interrupt) if handles_signals else None
+    watcher = threading.Thread(target=watch, args=[threading.get_ident()], daemon=True)
+    outer = _CURRENT_RUN.set(run)
+    watcher.start()
+    try:
+        yield
+    finally:
+        _CURRENT_RUN.reset(outer)
+        run.ended.set()
+        watcher.join()
+        if handles_signals:
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
 
 class EnvWorkers(Simulator):
@@ -36,16 +134,16 @@ class EnvWorkers(Simulator):
         self,
         factory: Factory,
         adapter: type[Instance],
-        seeds: Sequence[int],
         workers: int,
-        info_keys: Sequence[str] = (),
+        metric_names: Sequence[str],
+        seeds: Sequence[int],
         render: bool = False,
     ) -> None:
         self.name, blocks = factory.name, min(max(workers, 1), len(seeds))
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * index // blocks for index in range(blocks + 1))]
         self.renderer: EnvWorkers | None = None
         """A second copy of the first environment, which repeats its actions so that the others need not render."""
-        recipe: Any = factory, adapter, info_keys, render
+        recipe: Any = factory, adapter, metric_names, render
         if workers:
             recipe = _pickled(recipe, self.name)
         self._blocks = _start_workers(blocks) if workers else Block()
@@ -74,13 +172,9 @@ class EnvWorkers(Simulator):
         first, *others = filter(None, self._ask("each", [(method, items[share]) for share in self._shares]))
         return {key: np.concatenate([one[key] for one in (first, *others)]) for key in first} if others else first
 
-    def first(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the first block. The others are called with no arguments."""
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of every block. Only the first is given the arguments, and its reply is returned."""
         return self._ask(method, [arguments, *[()] * (len(self._shares) - 1)])[0]
-
-    def tell(self, method: str) -> None:
-        """Call a method of every block."""
-        self._ask(method, [()] * len(self._shares))
 
     def _ask(self, method: str, arguments: Sequence[Sequence[Any]]) -> Sequence[Any]:
         requests: Any = tuple((method, own) for own in arguments)

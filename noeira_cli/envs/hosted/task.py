@@ -1,6 +1,7 @@
-"""What `GymnasiumTask` and `PettingZooTask` share: seeds, endings, metrics, video and checkpoints."""
+"""What `GymnasiumTask` and `PettingZooTask` share: seeds, endings, metrics, goals, video and checkpoints."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -9,12 +10,13 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from noeira_cli.envs.hosted.factory import Factory, absolute_wrapper
-from noeira_cli.envs.hosted.instance import SUCCESS, Instance
+from noeira_cli.envs.hosted.block import Factory, absolute_wrapper
+from noeira_cli.envs.hosted.instance import Instance
 from noeira_cli.envs.hosted.pool import EnvWorkers
-from noeira_cli.envs.task import Task
-from noeira_cli.errors import UsageError, log
+from noeira_cli.envs.task import SUCCESS, Task
+from noeira_cli.errors import RunError, UsageError, log
 from noeira_cli.system import imports
 
 _SEEDS = 2**31
@@ -35,17 +37,19 @@ class HostedTask(Task):
 
     external = True
     adapter: ClassVar[type[Instance]]
+    sibling: Callable[[int], "HostedTask"]
+    """Builds another batch of the same environment, with so many copies."""
 
     def __init__(
-        self, num_envs: int, factory: Factory, workers: int, info_keys: Sequence[str], score_wrapped: bool = False
+        self, num_envs: int, factory: Factory, workers: int, info_keys: Sequence[str], score_wrapped: bool
     ) -> None:
         super().__init__()
         self.score_wrapped, self.version = score_wrapped, factory.version
         self.num_envs, self.factory, self.workers, self.info_keys = num_envs, factory, workers, list(info_keys)
         self._first_seed = int(torch.randint(_SEEDS - num_envs, ()))
-        self.simulator = self.pool = EnvWorkers(
-            factory, self.adapter, range(self._first_seed, self._first_seed + num_envs), workers, info_keys
-        )
+        self._metric_names, self._unseen = list(dict.fromkeys([SUCCESS, *info_keys])), set(info_keys)
+        self._open = functools.partial(EnvWorkers, factory, self.adapter, workers, self._metric_names)
+        self.simulator = self.pool = self._open(range(self._first_seed, self._first_seed + num_envs))
         self.description = about = self.pool.description
         safeguard = max(Task.max_episode_steps, about.default_time_limit or 0)
         self.max_episode_steps = int(about.max_episode_steps or safeguard)
@@ -55,7 +59,6 @@ class HostedTask(Task):
         for text in about.warnings:
             log.warning(f"{factory.name}: {text}")
 
-        self._metric_names, self._unseen = list(dict.fromkeys([SUCCESS, *info_keys])), set(info_keys)
         self.arrays = self.pool.each("first_records", [None] * num_envs)
         self.arrays["metrics"] = np.full((num_envs, len(self._metric_names)), np.nan)
         self._seeds = [0] * num_envs
@@ -80,10 +83,6 @@ class HostedTask(Task):
             settings = settings | {"wrappers": [absolute_wrapper(entry) for entry in settings["wrappers"]]}
         return settings
 
-    def sibling(self, num_envs: int) -> "HostedTask":
-        """Build another batch of the same environment."""
-        raise NotImplementedError
-
     def _announce(self) -> None:
         if self.version == 1:
             log.info("env: wrappers and time limits apply as in older runs (env.version=1)")
@@ -96,7 +95,7 @@ class HostedTask(Task):
     def send_infos_to(self, sink: Callable[[np.ndarray], None]) -> None:
         """From now on, call `sink` at each step with every environment's encoded `info`."""
         self._info_sink = sink
-        self.pool.tell("keep_infos")
+        self.pool.call("keep_infos")
 
     def reset(self, mask: Tensor) -> None:
         chosen, drawn = mask.numpy(), torch.randint(_SEEDS, (self.num_envs,)).tolist()
@@ -147,7 +146,7 @@ class HostedTask(Task):
 
     def render(self) -> np.ndarray | None:
         if self.pool.renderer is None:
-            self.pool.renderer = EnvWorkers(self.factory, self.adapter, [self._first_seed], self.workers, render=True)
+            self.pool.renderer = self._open([self._first_seed], render=True)
         seed, played = self._rendered_up_to
         if seed != self._seeds[0]:
             self.pool.renderer.each("reset_some", self._seeds[:1])
@@ -155,31 +154,28 @@ class HostedTask(Task):
         for action in self._actions[0][played:]:
             self.pool.renderer.each("step_all", [action])
         self._rendered_up_to = self._seeds[0], len(self._actions[0])
-        if (frame := self.pool.renderer.first("draw")) is None:
+        if (frame := self.pool.renderer.call("draw")) is None:
             raise UsageError(f'{self.factory.name} gives no image. It needs a render() for render_mode="rgb_array".')
         frame = np.asarray(frame)
         return frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame
 
-    def flat_observations(self) -> Tensor:
+    def _flat_observations(self) -> Tensor:
         """Every environment's observation as one row of float32, to tell whether a checkpoint was restored."""
-        raise NotImplementedError
+        return torch.cat([part.reshape(self.num_envs, -1).float() for part in tree_leaves(self.observe())], dim=1)
 
     def get_extra_state(self) -> dict[str, Any]:
         if self.pool.wait.abandoned is not None:  # in mid-step, and the same actions might hang it again
             return {"abandoned": True}
-        obs = self.flat_observations().clone()
-        return {"seeds": list(self._seeds), "actions": copy.deepcopy(self._actions), "obs": obs}
+        return {"seeds": list(self._seeds), "actions": copy.deepcopy(self._actions), "obs": self._flat_observations()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if "abandoned" in state:
-            self.pool.restored, self.pool.inexact_because = (
-                False,
-                "An environment had hung, and its episodes start afresh",
-            )
+            self.pool.restored = False
+            self.pool.inexact_because = "An environment had hung, and its episodes start afresh"
             return
         self._seeds, self._actions = list(state["seeds"]), copy.deepcopy(state["actions"])
         self.arrays |= self.pool.each("play_again", list(zip(self._seeds, self._actions, strict=True)))
-        self.pool.restored = torch.equal(self.flat_observations(), state["obs"])
+        self.pool.restored = torch.equal(self._flat_observations(), state["obs"])
 
 
 def inside(space: Space, actions: Tensor) -> list[Any]:
@@ -189,3 +185,51 @@ def inside(space: Space, actions: Tensor) -> list[Any]:
         return values.tolist()
     values = np.clip(values.astype(np.float64), space.low, space.high)
     return (values if space.dtype.kind == "f" else values.round()).astype(space.dtype).tolist()
+
+
+class GoalFunction:
+    """An environment's `compute_reward` or `compute_terminated`, as a function of batches of tensors.
+
+    Its calls show whether the environment's method can take a batch at once, and whether it reads `info`.
+    """
+
+    def __init__(self, pool: EnvWorkers, method: str, observation_space: Any) -> None:
+        self.pool, self.method, self._space = pool, method, observation_space
+        self._takes_batches: bool | None = None
+        self._reads_info = False
+
+    def is_implemented(self) -> bool:
+        """Whether the method gives anything. An environment may define it only to satisfy its base class."""
+        return self.pool.call("ask", "implements", self.method)
+
+    def __call__(self, achieved: Tensor, desired: Tensor, infos: Callable[[], Sequence[bytes]] | None = None) -> Tensor:
+        """`infos` fetches each pair's encoded `info`. Without it they are empty."""
+        goals = (
+            achieved.numpy().astype(self._space["achieved_goal"].dtype),
+            desired.numpy().astype(self._space["desired_goal"].dtype),
+        )
+        values = None if self._reads_info else self._without_info(goals)
+        if values is None:
+            self._reads_info = True
+            values = self._ask(goals, False, infos() if infos else [b""] * len(achieved))
+        return torch.from_numpy(values).float()
+
+    def _without_info(self, goals: tuple[np.ndarray, np.ndarray]) -> np.ndarray | None:
+        """The values, or None if the method looks at `info`."""
+        if self._takes_batches is not None or len(goals[0]) < 2:
+            return self._ask(goals, bool(self._takes_batches))
+        if (singly := self._ask(goals, False)) is None:
+            return None
+        try:
+            together = self._ask(goals, True)
+        except RunError:
+            together = None
+        self._takes_batches = (
+            together is not None and together.shape == singly.shape and np.allclose(together, singly, atol=1e-5)
+        )
+        if not self._takes_batches and self.method == "compute_reward":  # few environments batch their endings
+            log.warning(f"{self.pool.name}'s compute_reward takes no batch of goals, so it is called for each.")
+        return together if self._takes_batches else singly
+
+    def _ask(self, goals: tuple[np.ndarray, np.ndarray], batched: bool, infos: Sequence[bytes] | None = None) -> Any:
+        return self.pool.call("ask", "judge_goals", self.method, *goals, batched, infos)

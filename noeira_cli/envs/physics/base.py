@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -21,7 +21,6 @@ STATE: tuple[str, ...] = tuple(batch._STATE_FIELDS)
 AFTER_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 """Fields that stepping skips. As in Gymnasium they follow the last substep, and are zero after a reset."""
 
-
 _SAVED_MODEL = "model."
 """In a state dict, this precedes the name of a per-environment model field."""
 
@@ -38,7 +37,6 @@ class Physics(ABC):
     `fields` names the derived ones to keep. As in MuJoCo, they lag the state by one substep.
     """
 
-    name: ClassVar[str]
     fields_are_current = False
     """Set this before the first step, and only the fields that depend on accelerations lag, as in dm_control."""
 
@@ -105,12 +103,6 @@ class Physics(ABC):
     def _refresh_constants(self, mask: Tensor) -> None:
         """Do what `mj_setConst` does, for the simulations where `mask` is true."""
 
-    def warm_up(self, substeps: int) -> None:
-        """Take a step and undo it, so that whatever the first step compiles is ready."""
-        state = self.state_dict()
-        self.step(state["ctrl"], substeps)
-        self.load_state_dict(state)
-
     @classmethod  # noqa: B027
     def use_only(cls, device: torch.device) -> None:
         """Keep this process's simulations off every GPU but `device`. Call it before building any."""
@@ -140,12 +132,8 @@ class Physics(ABC):
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Continue from `state_dict`."""
         self.set_model_fields({k.removeprefix(_SAVED_MODEL): v for k, v in state.items() if k.startswith(_SAVED_MODEL)})
-        missing = [name for name in STATE if name not in state and self.initial[name].size]
         for name, tensor in self.tensors.items():
-            tensor.copy_(state[name] if name in state or name not in STATE else torch.tensor(self.initial[name]))
-        # Checkpoints that lack these two are from before a task could write them, so they had their initial values.
-        lost = [name for name in missing if name not in ("eq_active", "userdata")]
-        self.inexact_because = f"The checkpoint lacks the simulator's {' and '.join(lost)}" if lost else None
+            tensor.copy_(state[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Physics":
         copy = type(self)(self.model, self.num_envs, self.derived, self.device)

@@ -1,12 +1,16 @@
-"""MuJoCo in JAX. Importing this module starts JAX, so nothing else imports it until it is needed."""
+"""The MJX back end: MuJoCo in JAX, with its known differences from the C engine mended or refused.
+
+Importing this module starts JAX, so nothing else imports it until it is needed.
+"""
 
 import contextlib
 import functools
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
+from unittest.mock import patch
 
 import mujoco
 import numpy as np
@@ -31,10 +35,12 @@ import jax.numpy as jnp
 
 with contextlib.redirect_stdout(io.StringIO()):  # it prints a notice about its optional Warp back end
     from mujoco import mjx
-
-    from noeira_cli.envs.physics import mjx_gaps
+    from mujoco.mjx._src import collision_driver, derivative
 
 _TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
+_PLANE_AND_CAPSULE = mjx.GeomType.PLANE, mjx.GeomType.CAPSULE
+_MJX_COLLIDE, _MJX_DERIVE = collision_driver._COLLISION_FUNC[_PLANE_AND_CAPSULE], derivative.deriv_smooth_vel
+"""MJX's own functions, which `_as_native` replaces."""
 
 
 class MjxPhysics(Physics):
@@ -42,10 +48,9 @@ class MjxPhysics(Physics):
 
     Torch owns all state, packed as one row per simulation. Each call lends JAX the rows, and copies the
     result over them once it is ready, so neither library writes memory that the other may still be reading.
-    The calls are graph breaks: all other work in a step can be captured.
+    The calls are graph breaks: all other work in a step can be captured. A task that reads derived fields calls JAX
+    again after resets, which adds a graph and a copy.
     """
-
-    name = "mjx"
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, fields: Sequence[str], device: torch.device) -> None:
         super().__init__(model, num_envs, fields, device)
@@ -53,7 +58,7 @@ class MjxPhysics(Physics):
             jax.config.update("jax_compilation_cache_dir", str(cache_dir("jax")))
         self._jax_device = _jax_device(device)
         try:
-            mjx_gaps.refuse_what_it_would_ignore(model, self.derived)
+            _refuse_what_it_would_ignore(model, self.derived)
             self._model = mjx.put_model(model, device=self._jax_device, impl="jax")
             self._blank = mjx.make_data(model, device=self._jax_device, impl="jax")
             for name in self.derived:
@@ -69,8 +74,8 @@ class MjxPhysics(Physics):
         self.tensors = {
             name: self._rows[:, span].view(num_envs, *self.initial[name].shape) for name, span in self._spans.items()
         }
-        leaves = jax.tree.leaves_with_path(self._model)
-        paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+        arrays = jax.tree.leaves_with_path(self._model)
+        paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in arrays]
         self._paths = {path.replace("_impl.", ""): path for path in paths}
         """Maps the name of each MjModel array that MJX does not compile in as a constant to its path in MJX's model."""
         self._constants: dict[str, jax.Array] = {}
@@ -156,7 +161,7 @@ class MjxPhysics(Physics):
                     data = stage(model, data)
             return self._pack(data)
 
-        with mjx_gaps.as_native():
+        with _as_native():
             return jax.vmap(one)(rows, own)
 
     def _refresh_all(self, rows: jax.Array, mask: jax.Array, own: dict[str, jax.Array]) -> jax.Array:
@@ -169,7 +174,7 @@ class MjxPhysics(Physics):
         def refreshed() -> jax.Array:
             return jnp.where(mask[:, None], jax.vmap(one)(rows, own), rows)
 
-        with mjx_gaps.as_native():
+        with _as_native():
             return jax.lax.cond(mask.any(), refreshed, lambda: rows)
 
 
@@ -190,3 +195,69 @@ def _jax_device(device: torch.device) -> Any:
             f"Torch sees {device} but JAX does not ({first_line(error)}). "
             f'Run pip install "jax[cuda{major}]", or use env.physics=mujoco.'
         ) from None
+
+
+@contextlib.contextmanager
+def _as_native() -> Iterator[None]:
+    """MJX's functions that are traced within the block follow the C engine."""
+    with (
+        patch.dict(collision_driver._COLLISION_FUNC, {_PLANE_AND_CAPSULE: _collide_with_native_axes}),
+        patch.object(derivative, "deriv_smooth_vel", _derive_within_force_limits),
+    ):
+        yield
+
+
+@functools.wraps(_MJX_COLLIDE)
+def _collide_with_native_axes(model: Any, data: Any, group: Any, geoms: jax.Array) -> tuple[jax.Array, ...]:
+    """Orient the friction pyramid of a capsule on a plane as the C engine does.
+
+    C aligns it with the capsule. MJX uses the world's axes once the capsule is within 30° of upright,
+    as Ant's shins often are, and a pyramid's grip depends on how it is turned.
+    """
+    distance, position, frame = _MJX_COLLIDE(model, data, group, geoms)
+    normal, axis = frame[:, 0], jnp.repeat(data.geom_xmat[geoms[:, 1], :, 2], _MJX_COLLIDE.ncon, axis=0)
+    along = axis - normal * (normal * axis).sum(1, keepdims=True)
+    length = jnp.linalg.norm(along, axis=1, keepdims=True)
+    along = jnp.where(length > 1e-4, along / jnp.maximum(length, 1e-4), frame[:, 1])
+    return distance, position, jnp.stack([normal, along, jnp.cross(normal, along)], axis=1)
+
+
+def _derive_within_force_limits(model: Any, data: Any) -> Any:
+    """A force at its actuator's or joint's limit ignores speed. MJX's implicit integrator damps it all the same."""
+
+    def within(forces: jax.Array, ranges: jax.Array, limited: Any) -> jax.Array:
+        return ~limited.astype(bool) | ((forces > ranges[:, 0]) & (forces < ranges[:, 1]))
+
+    joints = model.dof_jntid
+    actuators = within(data.actuator_force, model.actuator_forcerange, model.actuator_forcelimited)
+    dofs = within(data.qfrc_actuator, model.jnt_actfrcrange[joints], model.jnt_actfrclimited[joints])
+    moment = data._impl.actuator_moment * actuators[:, None] * dofs
+    return _MJX_DERIVE(model, data.tree_replace({"_impl.actuator_moment": moment}))
+
+
+def _refuse_what_it_would_ignore(model: mujoco.MjModel, fields: Sequence[str]) -> None:
+    """Raise NotImplementedError for a feature that MJX is known to accept in a model, and then not to simulate.
+
+    `mujoco_task.compare` finds others, but only where they matter in the states that it tries.
+    """
+    polynomials = ("jnt_stiffness", "dof_damping", "tendon_stiffness", "tendon_damping", "actuator_damping")
+    used = {
+        "the PGS solver": model.opt.solver == mujoco.mjtSolver.mjSOL_PGS,
+        "the noslip solver": model.opt.noslip_iterations,
+        "actuator armature": model.actuator_armature.any(),
+        "actuator damping": model.actuator_damping.any(),
+        "polynomial damping or stiffness": any(getattr(model, f"{name}poly").any() for name in polynomials),
+        "actuatorgroupdisable": any(
+            model.opt.disableactuator >> g & 1 for g in model.actuator_group.tolist() if g >= 0
+        ),
+        "actearly": model.actuator_actearly.any(),
+        "surfacevel": model.geom_surfacevel.any(),
+        "adhesion of geoms": model.geom_adhesion.any() or model.pair_adhesion.any(),
+        "the ellipsoid fluid model": model.geom_fluid[:, 0].any() and (model.opt.density or model.opt.viscosity),
+        "actuator delays": model.actuator_delay.any(),
+        "sensor delays": "sensordata" in fields and (model.sensor_delay.any() or model.sensor_interval.any()),
+        "plugins": (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any(),
+        "actuators that do not have exactly one control": (model.actuator_ctrlnum != 1).any(),
+    }
+    for feature in filter(used.get, used):
+        raise NotImplementedError(feature)

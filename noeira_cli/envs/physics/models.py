@@ -1,6 +1,5 @@
 """Loads MJCF models, with MuJoCo's warnings silenced."""
 
-import importlib.util
 import re
 import shlex
 import warnings
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
+import gymnasium
 import mujoco
 import numpy as np
 
@@ -34,9 +34,7 @@ def quiet() -> Iterator[None]:
 
 def gymnasium_model(name: str) -> mujoco.MjModel:
     """Load one of the models that the installed Gymnasium ships."""
-    spec = importlib.util.find_spec("gymnasium")
-    assert spec is not None and spec.origin is not None
-    root = ElementTree.parse(Path(spec.origin).parent / "envs" / "mujoco" / "assets" / name).getroot()
+    root = ElementTree.parse(Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets" / name).getroot()
     # MuJoCo deprecates this attribute in favour of the two calls below.
     compiler = root.find("compiler")
     total_mass = None if compiler is None else compiler.attrib.pop("settotalmass", None)
@@ -51,7 +49,7 @@ def gymnasium_model(name: str) -> mujoco.MjModel:
 def load_model(path: str | Path) -> mujoco.MjModel:
     """Load a user's model, or `menagerie:NAME`. Its includes and meshes are found relative to the file."""
     file = _model_file(path)
-    with _loading(file):
+    with loading(file):
         model = mujoco.MjModel.from_xml_path(str(file.absolute()))
     if not model.nactuator:
         _refuse_urdf(file)
@@ -61,7 +59,7 @@ def load_model(path: str | Path) -> mujoco.MjModel:
 def load_spec(path: str | Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
     """Load a model that has actuators in the form that can be edited, and compile it."""
     file = _model_file(path)
-    with _loading(file):
+    with loading(file):
         spec = mujoco.MjSpec.from_file(str(file.absolute()))
         model = spec.compile()
     if not spec.actuators:
@@ -72,7 +70,7 @@ def load_spec(path: str | Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
 
 def compile_spec(spec: mujoco.MjSpec) -> mujoco.MjModel:
     """Compile an edited model."""
-    with _loading("the model as this task edits it"):
+    with loading("the model as this task edits it"):
         return spec.compile()
 
 
@@ -102,7 +100,8 @@ def _from_menagerie(name: str) -> Path:
 
 
 @contextmanager
-def _loading(what: str | Path) -> Iterator[None]:
+def loading(what: str | Path) -> Iterator[None]:
+    """Silence MuJoCo within the block, and turn its refusal of a model into a UsageError that names `what`."""
     try:
         with quiet(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*deprecated")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.robot import Robot
 from noeira_cli.envs.robots.tree import names_of
+from noeira_cli.envs.task import constant
 from noeira_cli.errors import UsageError, suggest
 
 _NEAR_GROUND = 0.04
@@ -126,16 +127,11 @@ def _named_geoms(model: mujoco.MjModel, name: str, own: list[int]) -> list[int]:
 class Soles(nn.Module):
     """Follows the feet in a batch of simulations."""
 
-    bodies: Tensor
-    spheres: Tensor
-
     def __init__(self, feet: Sequence[Foot]) -> None:
         super().__init__()
         most = max(len(foot.bodies) for foot in feet)  # a foot with fewer spheres repeats its own
-        bodies = np.array([np.resize(foot.bodies, most) for foot in feet], dtype=np.int64)
-        spheres = np.array([np.resize(foot.spheres, (most, 4)) for foot in feet], dtype=np.float32)
-        self.register_buffer("bodies", torch.tensor(bodies).flatten(), persistent=False)
-        self.register_buffer("spheres", torch.tensor(spheres), persistent=False)
+        self.bodies = constant(np.concatenate([np.resize(foot.bodies, most) for foot in feet]), torch.int64)
+        self.spheres = constant([np.resize(foot.spheres, (most, 4)) for foot in feet], torch.float32)
 
     def forward(self, xpos: Tensor, xmat: Tensor, ground: Ground) -> tuple[Tensor, Tensor]:
         """Each sole's position, [num_envs, feet, 3], and the height of its lowest point above the ground."""

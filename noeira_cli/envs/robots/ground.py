@@ -8,6 +8,8 @@ import torch
 from mujoco import batch
 from torch import Tensor, nn
 
+from noeira_cli.envs.task import constant
+
 _MOST_CELLS = 512
 _FINEST_CELL = 0.02
 _MOST_CROSSINGS = 8
@@ -33,11 +35,6 @@ def ground_geoms(model: mujoco.MjModel, bodies: np.ndarray) -> np.ndarray:
 class Ground(nn.Module):
     """Planes are exact. All other fixed geoms are mapped once, on a grid, with a layer for each storey."""
 
-    planes: Tensor
-    """Each plane's height at the origin, and its slopes along x and y."""
-    layers: Tensor
-    corner: Tensor
-
     def __init__(self, model: mujoco.MjModel, bodies: np.ndarray) -> None:
         super().__init__()
         data, geoms = mujoco.MjData(model), ground_geoms(model, bodies)
@@ -52,13 +49,10 @@ class Ground(nn.Module):
         if not planes:  # beyond the map's edge, the robot is then falling below the lowest ground
             planes = [np.array([min(layers[np.isfinite(layers)], default=0.0), 0, 0])]
         self.rows, self.columns = layers.shape[:2]
-        constants = {
-            "planes": np.array(planes),
-            "layers": layers.reshape(self.rows * self.columns, -1),
-            "corner": corner,
-        }
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
+        self.planes = constant(planes, torch.float32)
+        """Each plane's height at the origin, and its slopes along x and y."""
+        self.layers = constant(layers.reshape(self.rows * self.columns, -1), torch.float32)
+        self.corner = constant(corner, torch.float32)
 
     def forward(self, points: Tensor) -> Tensor:
         """The z of the highest surface under each of `points`, [..., 3]."""

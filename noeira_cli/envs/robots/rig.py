@@ -1,6 +1,6 @@
-"""Edits a robot's model for `joystick`: a servo on each driven joint, and rough ground."""
+"""Edits a robot's model for `joystick`: a servo on each driven joint, rough ground, and cheaper physics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -8,18 +8,23 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from noeira_cli.envs.physics.models import part_names, quiet
-from noeira_cli.envs.robots.ground import ground_geoms
+from noeira_cli.envs.physics.models import compile_spec, part_names, quiet
+from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.servos import measure_controls
 from noeira_cli.envs.robots.tree import HINGE, SLIDE
 from noeira_cli.errors import UsageError, suggest
 
 ByJoint = float | Mapping[str, float] | None
+Edits = dict[str, Callable[[mujoco.MjSpec], None]]
+"""Changes to a model, by their descriptions."""
 ROUGH_WIDTH = 24.0
 _BUMP_WIDTH, _ROUGH_CELL = 0.4, 0.1
 _STIFFNESS_PER_TORQUE = 1.5
 """A motor's servo reaches its limit 0.67 rad from its target, as Go1's does with the usual gain of 35."""
 _DAMPING_SECONDS = 0.02
+_FEET_BIT = 1 << 30
+"""The bit of the collision masks by which feet meet the ground. Models count theirs from the lowest."""
+_IMPLICIT = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
 
 
 class Servos(NamedTuple):
@@ -151,3 +156,69 @@ def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, heig
             like_pair = ("friction", "condim", "solref", "solreffriction", "solimp", "margin", "gap")
             settings = {name: getattr(pair, name) for name in like_pair}
             spec.add_pair(geomname1=rough.name, geomname2=min(names - {floor.name}), **settings)
+
+
+def edits_for(model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int], converge: bool) -> Edits:
+    """The edits of `env.simplify` that would change `model`, whose robot is `bodies`, and stands on the geoms `feet`.
+
+    An implicit integrator reads the constraint forces, so it blows up unless the solver has converged. With `converge`,
+    that edit therefore gives the solver at least MuJoCo's default iterations.
+    """
+    option, default = model.opt, mujoco.MjOption()
+    limits = {name: getattr(default, name) for name in ("iterations", "ls_iterations") if converge}
+    raised = {name: limit for name, limit in limits.items() if getattr(option, name) < limit}
+    joints = np.flatnonzero(np.isin(model.jnt_bodyid, bodies))
+
+    def integrate_implicitly(spec: mujoco.MjSpec) -> None:
+        spec.option.integrator = _IMPLICIT
+        for name, limit in raised.items():
+            setattr(spec.option, name, limit)
+
+    def drop_noslip(spec: mujoco.MjSpec) -> None:
+        spec.option.noslip_iterations = 0
+
+    def drop_dry_friction(spec: mujoco.MjSpec) -> None:
+        for joint in joints:
+            spec.joints[joint].frictionloss = 0
+
+    edits: Edits = {"only the feet collide, with the ground": lambda spec: _keep_feet(spec, model, bodies, feet)}
+    if model.dof_frictionloss[np.isin(model.dof_jntid, joints)].any():
+        edits["joints have no dry friction"] = drop_dry_friction
+    if option.noslip_iterations:
+        edits["there is no noslip solver"] = drop_noslip
+    if option.integrator != _IMPLICIT:
+        own = mujoco.mjtIntegrator(option.integrator).name.removeprefix("mjINT_").lower()
+        more = " and ".join(f"{name} {limit} (from {getattr(option, name)})" for name, limit in raised.items())
+        more = more and f", with {more}"
+        edits[f"the integrator is implicitfast, not {own}{more}"] = integrate_implicitly
+    return edits
+
+
+def harmless(spec: mujoco.MjSpec, edits: Edits, stands: Callable[[mujoco.MjModel], bool]) -> list[str]:
+    """Name the `edits` after which the robot still stands. All of them, if it does not stand without them either."""
+
+    def stands_after(some: Iterable[str]) -> bool:
+        edited = spec.copy()
+        for edit in some:
+            edits[edit](edited)
+        return stands(compile_spec(edited))
+
+    if stands_after(edits) or not stands_after([]):
+        return list(edits)
+    kept: list[str] = []
+    for edit in edits:
+        if stands_after([*kept, edit]):
+            kept.append(edit)
+    return kept
+
+
+def _keep_feet(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int]) -> None:
+    """The feet's own contact settings stay: a policy that is trained without torsional friction turns too little."""
+    geoms, floors = spec.geoms, ground_geoms(model, bodies).tolist()
+    for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies) & colliding_geoms(model)):
+        geoms[geom].contype, geoms[geom].conaffinity = (geoms[geom].contype | _FEET_BIT) * (geom in feet), 0
+    for geom in floors:
+        geoms[geom].conaffinity |= _FEET_BIT
+    for pair in list(spec.pairs):
+        if {model.geom(pair.geomname1).id, model.geom(pair.geomname2).id} - {*feet, *floors}:
+            spec.delete(pair)

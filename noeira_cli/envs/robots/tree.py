@@ -52,15 +52,13 @@ def _choose(model: mujoco.MjModel, body_name: str | None) -> Tree:
         body = find_named(model, "body", body_name, "env.body")
         if model.body_treeid[body] < 0:
             raise UsageError(f"env.body={body_name} is fixed to the world. Name the robot's main body.")
-        tree = _describe(model, data, int(model.body_treeid[body]))._replace(body=body)
-    elif model.ntree:
-        driven = np.bincount(model.dof_treeid[data.moment_colind[: data.moment_rownnz.sum()]], minlength=model.ntree)
-        trees = [_describe(model, data, index) for index in range(model.ntree)]
-        ranks = [(n > 0, bool(one.floor_qpos), n, len(one.joints)) for n, one in zip(driven, trees, strict=True)]
-        tree = trees[ranks.index(max(ranks))]
-    else:
+        return _describe(model, data, int(model.body_treeid[body]))._replace(body=body)
+    if not model.ntree:
         raise UsageError("The robot cannot travel: the model has no joints. Give its main body a <freejoint/>.")
-    return tree
+    driven = np.bincount(model.dof_treeid[data.moment_colind[: data.moment_rownnz.sum()]], minlength=model.ntree)
+    trees = [_describe(model, data, index) for index in range(model.ntree)]
+    ranks = [(n > 0, bool(one.floor_qpos), n, len(one.joints)) for n, one in zip(driven, trees, strict=True)]
+    return trees[ranks.index(max(ranks))]
 
 
 def _describe(model: mujoco.MjModel, data: mujoco.MjData, tree: int) -> Tree:

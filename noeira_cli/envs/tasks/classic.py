@@ -9,8 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.task import Task
+from noeira_cli.envs.task import Scene, Task
 
 
 class CartPole(Task):

@@ -8,22 +8,17 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor
+from torch import Tensor, nn
 
 from noeira_cli.envs.actions import box_within
-from noeira_cli.envs.hosted.instance import SUCCESS
-from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import compile_spec, load_spec, part_names
 from noeira_cli.envs.robots import rig
-from noeira_cli.envs.robots.feet import Soles, find_feet, gait_phases
-from noeira_cli.envs.robots.ground import ground_geoms
+from noeira_cli.envs.robots.feet import Foot, Soles, find_feet, gait_phases
+from noeira_cli.envs.robots.ground import Ground, ground_geoms
 from noeira_cli.envs.robots.robot import FALLEN_HEIGHT, Direction, Robot
-from noeira_cli.envs.robots.simplify import edits_for, harmless
-from noeira_cli.envs.scene import Scene, command_arrows
-from noeira_cli.envs.tasks.joystick_inputs import ActionDelay, Commands, SensorNoise
-from noeira_cli.envs.tasks.joystick_rewards import JoystickRewards, Motion
-from noeira_cli.envs.tasks.joystick_success import Following
+from noeira_cli.envs.task import SUCCESS, Scene, StepValues, constant
+from noeira_cli.envs.tasks.joystick_terms import ActionDelay, Commands, Following, JoystickRewards, Motion, SensorNoise
 from noeira_cli.errors import UsageError, log, suggest
 from noeira_cli.settings import NonNegative, NonNegativeSpan, Positive, Span
 from noeira_cli.spaces.batches import leading
@@ -46,16 +41,6 @@ class Joystick(JoystickRewards, MujocoTask):
 
     versioned = scales_its_space = True
     reserved_keys = ("randomize", "preset")
-    axes: Tensor
-    joint_qpos: Tensor
-    joint_dofs: Tensor
-    home_pose: Tensor
-    soft_limits: Tensor
-    foot_phases: Tensor
-    phase: Tensor
-    soles_before: Tensor
-    foot_speeds: Tensor
-    contacts: Tensor
 
     def __init__(
         self,
@@ -103,17 +88,18 @@ class Joystick(JoystickRewards, MujocoTask):
             if frame_skip == counts[-1] or robot.stands(level, self.min_uprightness):
                 break
         found = find_feet(level, robot, feet)
-        soles, self._foot_names = [geom for foot in found for geom in foot.geoms], [foot.name for foot in found]
-        edits = made = edits_for(level, robot.tree.bodies, soles, converge=version > 1) if simplify else []
+        soles = [geom for foot in found for geom in foot.geoms]
+        edits = rig.edits_for(level, robot.tree.bodies, soles, converge=version > 1) if simplify else {}
+        made = list(edits)
         if edits and version > 1:
-            made = harmless(spec, edits, lambda edited: robot.stands(edited, self.min_uprightness))
-        self._edits = {edit.description: edit in made for edit in edits}
+            made = rig.harmless(spec, edits, lambda edited: robot.stands(edited, self.min_uprightness))
         for edit in made:
-            edit.make(spec)
+            edits[edit](spec)
         if rough_height:
             rig.roughen(spec, level, robot.tree.bodies, rough_height)
         super().__init__(num_envs, compile_spec(spec), frame_skip, _FIELDS, reset_noise_scale)
-        self.robot, self.root = robot.on(self.model), robot.body
+        robot.ground = Ground(self.model, robot.tree.bodies)  # the edits may have changed it
+        self.robot, self.root = robot, robot.body
         self.rough_height, self.step_height = rough_height, step_height
         self.push_speed, self.push_chance = push_speed, min(1.0, self.dt / push_seconds)
         self.gait_frequency, self.reward_floor = gait_frequency, reward_floor
@@ -126,33 +112,28 @@ class Joystick(JoystickRewards, MujocoTask):
         low, high = self._servos.limits.T
         self.action_space = box_within(np.maximum(home - action_scale, low), np.minimum(home + action_scale, high))
         margin = np.where(np.isfinite(high - low), 0.025 * (high - low), 0)
-        constants = {
-            "axes": robot.axes(),
-            "home_pose": home,
-            "soft_limits": [low + margin, high - margin],
-            "foot_phases": gait_phases(robot, found),
-        }
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(np.array(value), dtype=torch.float32), persistent=False)
-        indices = {"joint_qpos": self.model.jnt_qposadr[joints], "joint_dofs": self.model.jnt_dofadr[joints]}
-        for name, entries in indices.items():
-            self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
+        self.soft_limits = constant([low + margin, high - margin], torch.float32)
+        self.axes = constant(robot.axes(), torch.float32)
+        self.home_pose = constant(home, torch.float32)
+        self.foot_phases = constant(gait_phases(robot, found), torch.float32)
+        self.joint_qpos = constant(self.model.jnt_qposadr[joints], torch.int64)
+        self.joint_dofs = constant(self.model.jnt_dofadr[joints], torch.int64)
 
         ranges = [(value, value) for value in command] if command else [forward_speed, sideways_speed, turning_rate]
         self.commands = Commands(num_envs, ranges, self.dt / command_seconds)
         self.delay = ActionDelay(num_envs, len(joints), [seconds / self.dt for seconds in action_delay])
         self.noise = SensorNoise(num_envs, len(joints), noise or {})
-        self.register_buffer("phase", torch.zeros(num_envs))
-        self.register_buffer("soles_before", torch.zeros(num_envs, len(found), 3))
-        self.register_buffer("foot_speeds", torch.zeros(num_envs, len(found)))
-        self.register_buffer("contacts", torch.zeros(num_envs, len(found), dtype=torch.bool))
+        self.phase: Tensor = nn.Buffer(torch.zeros(num_envs))
+        self.soles_before: Tensor = nn.Buffer(torch.zeros(num_envs, len(found), 3))
+        self.foot_speeds: Tensor = nn.Buffer(torch.zeros(num_envs, len(found)))
+        self.contacts: Tensor = nn.Buffer(torch.zeros(num_envs, len(found), dtype=torch.bool))
         self._following = Following(num_envs)
         terms = [*self.weights, *["floor"] * (reward_floor is not None)]
         names = ["speed_error", "yaw_error", "foot_lift", "fell", SUCCESS, *(_LEADING + name for name in terms)]
         self._metrics = StepValues(names, num_envs)
         boxes = {name: Box(-np.inf, np.inf, tuple(part.shape[1:])) for name, part in self.observe().items()}
         self.observation_space = ObservationGroups(boxes, critic_only=["truth"])
-        self._announce()
+        self._announce(found, made, [edit for edit in edits if edit not in made])
 
     def _terms(self) -> list[str]:
         methods = (name for name in dir(type(self)) if callable(getattr(type(self), name)))
@@ -282,25 +263,23 @@ class Joystick(JoystickRewards, MujocoTask):
     def shared_state_names(self) -> Collection[str]:
         return ()
 
-    def _announce(self) -> None:
+    def _announce(self, feet: Sequence[Foot], made: Sequence[str], skipped: Sequence[str]) -> None:
         servos, period = self._servos, self.model.opt.timestep
 
         def span(values: np.ndarray) -> str:
             return " to ".join(dict.fromkeys(f"{value:.3g}" for value in (values.min(), values.max())))
 
         swings = self.foot_phases.tolist()
-        pairs = [" + ".join(n for n, own in zip(self._foot_names, swings, strict=True) if own == p) for p in (0, 0.5)]
+        pairs = [" + ".join(foot.name for foot, own in zip(feet, swings, strict=True) if own == p) for p in (0, 0.5)]
         replaced = f"; {len(servos.replaced)} replace actuators of another kind" if servos.replaced else ""
         gains = f"kp {span(servos.kp)} and kd {span(servos.kd)}"
-        made = "; ".join(edit for edit, is_made in self._edits.items() if is_made) or "nothing"
-        skipped = "; ".join(edit for edit, is_made in self._edits.items() if not is_made)
         choices = [
             *self.robot.choices(),
             f"feet: {', then '.join(pairs)} (env.feet)",
             f"servos: {len(servos.joints)}, with {gains} (env.kp, env.kd){replaced}",
             f"physics: {self.frame_skip} steps of {1e3 * period:.3g} ms (env.timestep)",
-            f"simplified: {made} (env.simplify)",
-            *[f"not simplified, since the robot would fall: {skipped}"] * bool(skipped),
+            f"simplified: {'; '.join(made) or 'nothing'} (env.simplify)",
+            *[f"not simplified, since the robot would fall: {'; '.join(skipped)}"] * bool(skipped),
         ]
         for line in choices:
             log.info(line)
@@ -330,7 +309,7 @@ class Joystick(JoystickRewards, MujocoTask):
         above = physics.xpos[0, self.root].cpu().numpy() + np.array([0, 0, max(0.15, 0.9 * self.robot.height)])
         ahead = physics.xmat[0, self.root].cpu().numpy().reshape(3, 3) @ self.robot.axes()[:, 0]
         actual = [*velocity[0, :2].tolist(), float(spin[0, 2])]
-        arrows = command_arrows(above, math.atan2(ahead[1], ahead[0]), self.commands.current[0].tolist(), actual)
+        arrows = self.commands.arrows(above, math.atan2(ahead[1], ahead[0]), actual)
         return super().scene()._replace(follow=self.root, arrows=arrows)
 
 

@@ -1,5 +1,6 @@
 """Any robot, learning to move forward."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,14 +12,11 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from noeira_cli.envs.actions import box_within
-from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.physics.models import quiet
-from noeira_cli.envs.robots.home import SETTLE_SECONDS, height_of
-from noeira_cli.envs.robots.robot import Direction, Robot
-from noeira_cli.envs.robots.tree import BALL, FREE, HINGE
-from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.tasks import locomotion_v1
+from noeira_cli.envs.physics.models import control_inputs, control_owners, quiet
+from noeira_cli.envs.robots.robot import SETTLE_SECONDS, Direction, Robot, height_of
+from noeira_cli.envs.robots.tree import BALL, FREE, HINGE, Tree, name_of
+from noeira_cli.envs.task import Scene, StepValues, constant
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError, log
 from noeira_cli.settings import Count, Limits, NonNegative, Positive
@@ -26,6 +24,7 @@ from noeira_cli.settings import Count, Limits, NonNegative, Positive
 CONTROL_PERIOD = 0.02
 SERVO_SCALE = 0.5
 _QPOS_WIDTHS = {FREE: 7, BALL: 4}
+_Scale = Positive | Sequence[Positive] | None
 
 
 class Locomotion(MujocoTask):
@@ -35,23 +34,13 @@ class Locomotion(MujocoTask):
     """
 
     versioned = scales_its_space = True
-    centre: Tensor
-    """The home action, which costs nothing."""
-    radius: Tensor
-    up: Tensor
-    heading: Tensor
-    footprint: Tensor
-    observed: Tensor
-    observed_dofs: Tensor
-    wheels: Tensor
-    lifted: Tensor
 
     def __init__(
         self,
         num_envs: int,
         model: str,
         frame_skip: Count | None,
-        action_scale: Positive | Sequence[Positive] | None,
+        action_scale: _Scale,
         forward_reward_weight: float,
         ctrl_cost_weight: float,
         healthy_reward: float,
@@ -79,22 +68,25 @@ class Locomotion(MujocoTask):
 
         self.robot = Robot(self.model, body, keyframe, forward) if version == 2 else None
         if self.robot is None:
-            self.root, start, constants = locomotion_v1.choose(self.model, action_scale, SERVO_SCALE)
+            self.root, observed = _v1_root(self.model)
+            self.observed = constant(observed, torch.int64)
+            start = _v1_home(self.model)
             height = start_height = float(start.xpos[self.root, 2])
-            centre, radius = constants["centre"], constants["radius"]
+            centre, radius = _v1_action_range(self.model, start, action_scale)
             self.action_space = Box((centre - radius).astype(np.float32), (centre + radius).astype(np.float32))
         else:
             self.root, start, height = self.robot.body, self.robot.home.start, self.robot.height
             start_height = height_of(start, self.robot.tree, self.robot.ground)
             low, high = _action_bounds(self.model, self.robot, action_scale)
             self.action_space, centre = box_within(low, high), self.robot.home.controls.home
-            constants = {"centre": centre, "radius": np.maximum(high - centre, centre - low)}
-            constants |= {"heading": self.robot.heading} | _observed(self.model, self.robot)
-            constants["footprint"] = _footprint(self.model, self.robot)
+            radius = np.maximum(high - centre, centre - low)
+            self.heading = constant(self.robot.heading)
+            self.footprint = constant(_footprint(self.model, self.robot))
+            self._choose_observed(self.robot.tree)
         self.init_qpos.copy_(torch.tensor(start.qpos))
-        constants["up"] = start.xmat[self.root, 6:]  # the world's z axis, as the robot at home sees it
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.centre = constant(centre)  # the home action, which costs nothing
+        self.radius = constant(radius)
+        self.up = constant(start.xmat[self.root, 6:])  # the world's z axis, as the robot at home sees it
 
         automatic = (0.3 * height, 2.0 * height) if height > 0.01 else (-math.inf, math.inf)
         self.healthy_z_range = healthy_z_range or automatic
@@ -104,6 +96,21 @@ class Locomotion(MujocoTask):
                 f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen it."
             )
         self._announce()
+
+    def _choose_observed(self, tree: Tree) -> None:
+        """The robot's own entries of qpos and qvel. Hinges that can turn for ever are listed apart, as `wheels`."""
+        model, plain, wheels = self.model, [], []
+        for joint in tree.joints:
+            kind, address = int(model.jnt_type[joint]), int(model.jnt_qposadr[joint])
+            if kind == HINGE and not model.jnt_limited[joint]:
+                wheels.append(address)
+            else:
+                entries = range(address, address + _QPOS_WIDTHS.get(kind, 1))
+                plain += [entry for entry in entries if entry not in tree.floor_qpos]
+        self.observed = constant(plain, torch.int64)
+        self.wheels = constant(wheels, torch.int64)
+        self.observed_dofs = constant(np.flatnonzero(np.isin(model.dof_jntid, tree.joints)))
+        self.lifted = constant([(address == tree.height_qpos) / tree.height_sign for address in plain])
 
     def reset(self, mask: Tensor) -> None:
         super().reset(mask)
@@ -163,8 +170,7 @@ class Locomotion(MujocoTask):
             self._try_home_action(self.robot)
 
     def _try_home_action(self, robot: Robot) -> None:
-        data = mujoco.MjData(self.model)
-        mujoco.mj_copyData(data, self.model, robot.home.start)
+        data = copy.copy(robot.home.start)
         for count in range(1, round(SETTLE_SECONDS / (self.dt * self.frame_skip)) + 1):
             with quiet():
                 mujoco.mj_step(self.model, data, self.frame_skip)
@@ -176,31 +182,12 @@ class Locomotion(MujocoTask):
                 return
 
 
-def _action_bounds(
-    model: mujoco.MjModel, robot: Robot, scale: float | Sequence[float] | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _action_bounds(model: mujoco.MjModel, robot: Robot, scale: _Scale) -> tuple[np.ndarray, np.ndarray]:
     """A servo reaches equally far each way from home, and any other control keeps its range's shape about 0."""
     (low, high), (is_servo, home, *_) = model.actuator_ctrlrange.T, robot.home.controls
     scales = np.where(is_servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
     down, up = (scales * np.where(is_servo, (high - low) / 2, reach) for reach in (home - low, high - home))
     return np.maximum(home - down, low), np.minimum(home + up, high)
-
-
-def _observed(model: mujoco.MjModel, robot: Robot) -> dict[str, np.ndarray]:
-    """The robot's own entries of qpos and qvel. Hinges that can turn for ever are listed apart, as `wheels`."""
-    tree, plain, wheels = robot.tree, [], []
-    for joint in tree.joints:
-        kind, address = int(model.jnt_type[joint]), int(model.jnt_qposadr[joint])
-        if kind == HINGE and not model.jnt_limited[joint]:
-            wheels.append(address)
-        else:
-            plain += [at for at in range(address, address + _QPOS_WIDTHS.get(kind, 1)) if at not in tree.floor_qpos]
-    return {
-        "observed": np.array(plain, dtype=np.int64),
-        "wheels": np.array(wheels, dtype=np.int64),
-        "observed_dofs": np.flatnonzero(np.isin(model.dof_jntid, tree.joints)),
-        "lifted": np.array([(address == tree.height_qpos) / tree.height_sign for address in plain]),
-    }
 
 
 def _footprint(model: mujoco.MjModel, robot: Robot) -> np.ndarray:
@@ -211,3 +198,47 @@ def _footprint(model: mujoco.MjModel, robot: Robot) -> np.ndarray:
     distances = np.linalg.norm((start.geom_xpos[own] - start.xpos[robot.body])[:, :2], axis=1) + model.geom_rbound[own]
     reach = distances.max(initial=0) + robot.ground.cell
     return reach * np.array([[0.0, 0, 0], [1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])
+
+
+# The choices of `env.version=1` follow. Stored runs were trained with them, so they must not change.
+
+
+def _v1_root(model: mujoco.MjModel) -> tuple[int, list[int]]:
+    """Find the robot's main body, and the entries of qpos to observe: all but its horizontal position."""
+    trees = model.body_rootid[model.jnt_bodyid]
+    body = int(model.jnt_bodyid[trees == np.bincount(trees).argmax()][0]) if model.njnt else 0
+    coordinates: list[int] = []
+    for joint in np.flatnonzero(model.jnt_bodyid == body):
+        address = int(model.jnt_qposadr[joint])
+        if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
+            coordinates += [address, address + 1]
+            if model.opt.gravity.any() and not (model.body_weldid[model.geom_bodyid] == 0).any():
+                raise UsageError("The model has no floor. Add a plane to its worldbody, or give its scene.xml.")
+        elif model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE and abs(model.jnt_axis[joint, 2]) < 0.5:
+            coordinates.append(address)
+    if not coordinates:
+        name = name_of(model, "body", body)
+        raise UsageError(f"The robot cannot travel: give its main body ({name}) a <freejoint/> or a slide joint.")
+    return body, [index for index in range(model.nq) if index not in coordinates]
+
+
+def _v1_home(model: mujoco.MjModel) -> mujoco.MjData:
+    data = mujoco.MjData(model)
+    if model.nkey:
+        mujoco.mj_resetDataKeyframe(model, data, max(mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, "home"), 0))
+    mujoco.mj_fwdPosition(model, data)
+    return data
+
+
+def _v1_action_range(model: mujoco.MjModel, home: mujoco.MjData, scale: _Scale) -> tuple[np.ndarray, np.ndarray]:
+    """Return the actions' centres and radii. Motors centre on mid-range, and position servos on the home pose."""
+    low, high = model.actuator_ctrlrange.T
+    gain, stiffness = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 1]
+    servo = (model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (stiffness > 0) & np.isclose(gain, stiffness)
+    servo &= model.actuator_dyntype != mujoco.mjtDyn.mjDYN_INTEGRATOR
+    owners, is_pid = control_owners(model), model.actuator_gaintype == mujoco.mjtGain.mjGAIN_PID
+    inputs = np.array(control_inputs(model))
+    servo = np.where(inputs == "", servo[owners], is_pid[owners] & (inputs == "pos"))
+    holding = home.ctrl if home.ctrl.any() else home.actuator_length[model.actuator_outadr[owners]]
+    scales = np.where(servo, SERVO_SCALE, 1.0) if scale is None else np.asarray(scale)
+    return np.where(servo, holding.clip(low, high), (low + high) / 2), scales * (high - low) / 2

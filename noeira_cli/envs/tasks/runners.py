@@ -8,10 +8,10 @@ import mujoco
 import torch
 from torch import Tensor
 
-from noeira_cli.envs.metrics import StepValues
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.envs.physics.models import gymnasium_model
+from noeira_cli.envs.task import StepValues
 from noeira_cli.errors import log
 from noeira_cli.settings import Count, Limits, NonNegative
 

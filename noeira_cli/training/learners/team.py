@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import Lineup
 from noeira_cli.errors import RunError
 from noeira_cli.evaluation.policies import TeamPolicy
 from noeira_cli.spaces.batches import with_mask, without_mask

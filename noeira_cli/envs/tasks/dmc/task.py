@@ -9,19 +9,16 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.mujoco_task import MujocoSimulator, MujocoTask
 from noeira_cli.envs.physics.backends import Backend
-from noeira_cli.envs.scene import Scene
-from noeira_cli.envs.tasks.dmc.domain import Domain
-from noeira_cli.envs.tasks.dmc.fixed_base import Acrobot, BallInCup, Cartpole, Finger, Pendulum, Reacher
-from noeira_cli.envs.tasks.dmc.free_base import Cheetah, Dog, Fish, Hopper, Humanoid, Quadruped, Walker
-from noeira_cli.envs.tasks.dmc.starts import Starts
+from noeira_cli.envs.task import Scene
+from noeira_cli.envs.tasks.dmc.domain import Starts
+from noeira_cli.envs.tasks.dmc.suite import (
+    IDS,
+)
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.settings import Count
 from noeira_cli.spaces.batches import leading
 from noeira_cli.system.randomness import stream
 
-_DOMAINS: list[type[Domain]] = [Acrobot, BallInCup, Cartpole, Finger, Pendulum, Reacher]
-_DOMAINS += [Cheetah, Dog, Fish, Hopper, Humanoid, Quadruped, Walker]
-IDS = {f"{domain.name}-{task}": domain for domain in _DOMAINS for task in domain.tasks}
 CONTROL_STEPS = 1_000
 POOL_SIZE = 1_024
 """A back end on the device cannot search for a start state, so it picks one of this many, drawn before the run."""
@@ -29,8 +26,6 @@ POOL_SIZE = 1_024
 
 class DeepMindControl(MujocoTask):
     """The task DOMAIN-TASK. A step holds its action for `action_repeat` control steps, and sums their rewards."""
-
-    has_diverged: Tensor
 
     def __init__(self, num_envs: int, id: str, action_repeat: Count = 1) -> None:
         if id not in IDS:
@@ -40,7 +35,6 @@ class DeepMindControl(MujocoTask):
         self.domain, self.action_repeat = domain, action_repeat
         self.max_episode_steps = math.ceil(CONTROL_STEPS / action_repeat)
         self.physics.fields_are_current = True
-        self.register_buffer("has_diverged", torch.zeros(num_envs, dtype=torch.bool), persistent=False)
         self.pool, self._pool_seed = nn.Module(), int(torch.randint(2**31, ()))
         self._shown: tuple[list[float], mujoco.MjModel] = [], self.model
         """The first environment's target, and a model that shows it."""
@@ -58,7 +52,7 @@ class DeepMindControl(MujocoTask):
         elif mask.any():
             for name, values in self._draw_starts(int(mask.sum())).items():
                 self.physics.tensors[name][mask] = values
-        if self.domain.target_marker():
+        if self.domain.target_marker:
             self.domain.target.copy_(torch.where(mask[:, None], self.domain.draw_target(), self.domain.target))
 
     def _draw_starts(self, count: int) -> dict[str, Tensor]:
@@ -70,21 +64,18 @@ class DeepMindControl(MujocoTask):
         return torch.cat([part.reshape(self.num_envs, -1) for part in self.domain.observe(self.physics)], dim=1)
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        reward, diverged = torch.zeros_like(action[:, 0]), torch.zeros_like(self.has_diverged)
+        reward, diverged = torch.zeros_like(action[:, 0]), torch.zeros_like(self.physics.diverged)
         for _ in range(self.action_repeat):
             self.physics.step(action, self.domain.substeps)
             reward, diverged = reward + self.domain.reward(self.physics), diverged | self.physics.diverged
-        self.has_diverged.copy_(diverged)
+        self.physics.diverged.copy_(diverged)  # each control step has replaced it
         return reward, torch.zeros_like(diverged)
-
-    def diverged(self) -> Tensor:
-        return self.has_diverged
 
     def shared_state_names(self) -> tuple[str, ...]:
         return ()
 
     def scene(self) -> Scene:
-        if (marker := self.domain.target_marker()) and (target := self.domain.target[0].tolist()) != self._shown[0]:
+        if (marker := self.domain.target_marker) and (target := self.domain.target[0].tolist()) != self._shown[0]:
             self._shown = target, copy.copy(self.model)
             getattr(self._shown[1], marker)("target").pos[:] = target
         return super().scene()._replace(model=self._shown[1])
