@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from noeira_cli.agents.base import Agent, OffPolicyAgent, Recurrent
 from noeira_cli.envs.actions import actions_for
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.lineup import Lineup
+from noeira_cli.envs.multi_agent import Lineup
 from noeira_cli.errors import UsageError
 from noeira_cli.kernels.runner import Kernel
 from noeira_cli.kernels.trace import standing_in
