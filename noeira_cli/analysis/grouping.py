@@ -10,7 +10,7 @@ from noeira_cli.runs.folder import env_label
 from noeira_cli.runs.provenance import distinguishing
 from noeira_cli.runs.rows import Row
 from noeira_cli.system import imports
-from noeira_cli.system.paths import MENAGERIE
+from noeira_cli.system.files import MENAGERIE
 from noeira_cli.system.yaml_files import typed
 
 

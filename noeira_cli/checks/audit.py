@@ -173,7 +173,7 @@ def _wrong_return(env: Env, outcome: Any, obs: Any) -> Finding | None:
     count = env.num_envs
     problem, method = _wrong_observation(env.declared_space, obs, count, "the observation"), "observe"
     for group in () if problem else env.observation_groups:
-        if obs[group.name].is_floating_point() and not group.dtype.is_floating_point:
+        if obs[group.name].is_floating_point() and group.dtype != "float32":
             problem = f"the observation[{group.name!r}] has dtype {obs[group.name].dtype}, not {group.dtype}"
     if not problem:
         method = "step"

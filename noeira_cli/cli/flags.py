@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from annotated_types import Interval
 
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.system.paths import user_path, writable
+from noeira_cli.system.files import user_path, writable
 
 if TYPE_CHECKING:
     from noeira_cli.config.sources import SearchPath

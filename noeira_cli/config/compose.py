@@ -40,8 +40,7 @@ from noeira_cli.config.tuned import Layer, tune
 from noeira_cli.config.validate import TOP_LEVEL_KEYS, agent_name
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.runs import trust
-from noeira_cli.system.files import read_text
-from noeira_cli.system.paths import CONF, user_path
+from noeira_cli.system.files import CONF, read_text, user_path
 from noeira_cli.system.yaml_files import leaves, literal, parse, unescaped
 
 _IMPLIED_ENVS = {"env.task": "custom", "env.id": "gymnasium", "env.entry_point": "gymnasium", "env.model": "locomotion"}

@@ -16,7 +16,7 @@ from noeira_cli.errors import UsageError, log
 from noeira_cli.runs import checkpoints, trust, upgrade
 from noeira_cli.runs.folder import read_config, run_of, without_location
 from noeira_cli.system import yaml_files
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten, leaves
 
 MAY_CHANGE = re.compile(

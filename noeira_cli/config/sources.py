@@ -11,8 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from noeira_cli.errors import UsageError
 from noeira_cli.runs.folder import CONFIG, is_run, read_config, without_location
-from noeira_cli.system.files import read_text
-from noeira_cli.system.paths import CONF
+from noeira_cli.system.files import CONF, read_text
 from noeira_cli.system.yaml_files import literal, parse, read_literal
 
 GROUPS = ("env", "agent", "network", "replay", "trainer", "logger", "experiment")

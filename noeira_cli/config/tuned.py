@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from noeira_cli.config import overrides
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.system.paths import CONF, MENAGERIE
+from noeira_cli.system.files import CONF, MENAGERIE
 from noeira_cli.system.yaml_files import command_line, flatten, leaves, read_literal, typed
 
 DEFAULT = "default"

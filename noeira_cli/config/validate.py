@@ -30,7 +30,7 @@ from noeira_cli.runs import upgrade
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.settings import Count, Device, Seed, Settings
 from noeira_cli.system import imports
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten, read_literal, refuse_runaway_interpolations
 
 Config = dict[str, Any]

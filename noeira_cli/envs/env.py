@@ -11,12 +11,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from noeira_cli.envs.actions import ChoiceActions, actions_for, is_discrete
-from noeira_cli.envs.task import Simulator, Task, TaskMetrics, changing_only, fixed_buffers, is_built_in, simulator_of
+from noeira_cli.envs.task import Simulator, Task, TaskMetrics, changing_only, fixed_buffers, is_built_in
 from noeira_cli.errors import UsageError
 from noeira_cli.spaces import batches
-from noeira_cli.spaces.batches import assign, each
+from noeira_cli.spaces.batches import assign, each, flatten
 from noeira_cli.spaces.observations import mask_part
-from noeira_cli.spaces.parts import flatten, groups_in, observation_size, pair_to_plain
+from noeira_cli.spaces.parts import groups_in, observation_size, pair_to_plain
 from noeira_cli.system.graph_breaks import on_host
 from noeira_cli.system.randomness import stream
 
@@ -131,7 +131,7 @@ class Env(nn.Module):
     @property
     def simulator(self) -> Simulator:
         """What steps the task outside torch, or a stand-in that does nothing."""
-        return simulator_of(self.task)
+        return self.task.find_simulator()
 
     def outside_tensors(self) -> list[dict[str, Any]]:
         """The simulator's tensors, which a trace must replace as it does buffers."""
@@ -232,7 +232,7 @@ class Env(nn.Module):
     def observe(self) -> Any:
         """The task's present observations: flattened, or each group in its dtype."""
         seen: Any = self.task.observe()
-        groups = {group.name: seen[group.name].to(group.dtype) for group in self.observation_groups}
+        groups = {group.name: seen[group.name].to(getattr(torch, group.dtype)) for group in self.observation_groups}
         return groups or flatten(self.observation_space, seen)
 
     def observe_only(self, mask: Tensor) -> Any:

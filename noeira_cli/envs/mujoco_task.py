@@ -57,9 +57,7 @@ class MujocoTask(Task):
         self.init_qpos = constant(self.model.qpos0)
         self.init_qvel = constant(np.zeros(self.model.nv))
 
-    @property
-    def simulator(self) -> "MujocoSimulator":
-        """Its physics, as the rest of noeira handles it."""
+    def find_simulator(self) -> "MujocoSimulator":
         return MujocoSimulator(self)
 
     def simulate(self, ctrl: Tensor) -> None:

@@ -79,8 +79,7 @@ class Task(nn.Module):
     """Many copies of one problem, stepped together. All state is buffers, with copies on axis 0.
 
     A subclass takes `num_envs` as its first argument, sets both spaces (for one copy), and defines
-    `reset`, `observe` and `step`. Time limits and automatic resets are added around it. The rest is optional, such as
-    `simulator`, a `Simulator` for a task that steps outside torch.
+    `reset`, `observe` and `step`. Time limits and automatic resets are added around it. The rest is optional.
     """
 
     observation_space: Space
@@ -169,11 +168,10 @@ class Task(nn.Module):
         """Optional, for a task with no scene: the first copy as [height, width, 3] bytes."""
         return None
 
-
-def simulator_of(task: Task) -> Simulator:
-    """The task's simulator, or one that does nothing. A user's task may have something else of that name."""
-    own = getattr(task, "simulator", None)
-    return own if isinstance(own, Simulator) else Simulator()
+    def find_simulator(self) -> Simulator:
+        """Optional, for a task that steps outside torch: its `simulator`. Anything else of that name is passed over."""
+        own = getattr(self, "simulator", None)
+        return own if isinstance(own, Simulator) else Simulator()
 
 
 def is_built_in(task: Task) -> bool:

@@ -17,8 +17,9 @@ from noeira_cli.envs.multi_agent import Lineup
 from noeira_cli.errors import UsageError
 from noeira_cli.kernels.runner import Kernel
 from noeira_cli.kernels.trace import standing_in
+from noeira_cli.spaces.batches import flatten
 from noeira_cli.spaces.observations import Observations
-from noeira_cli.spaces.parts import flatten, observation_size, seen_by_actor, source_of
+from noeira_cli.spaces.parts import observation_size, seen_by_actor, source_of
 from noeira_cli.system.transfers import Download, Upload
 
 

@@ -15,10 +15,10 @@ import mujoco
 import numpy as np
 
 from noeira_cli.envs.env import Env
-from noeira_cli.envs.task import Scene, Task, simulator_of
+from noeira_cli.envs.task import Scene, Task
 from noeira_cli.errors import UsageError, describe_error, first_line, log
 from noeira_cli.system.encoder import Encoder
-from noeira_cli.system.paths import writable
+from noeira_cli.system.files import writable
 from noeira_cli.system.processes import python_path
 
 NO_OPENGL = "No OpenGL was found. Install it with: sudo apt-get install libosmesa6 (or libegl1, for a GPU)."
@@ -97,7 +97,7 @@ class Film:
             self.scenes.append(scene)
         elif self.failure is None:
             try:
-                if not self._steps and simulator_of(self.task).needs_opengl:
+                if not self._steps and self.task.find_simulator().needs_opengl:
                     os.environ["MUJOCO_GL"] = _require_opengl()
                 frame = np.array(self.task.render(), dtype=np.uint8)
                 if self._suffix is None:

@@ -16,7 +16,7 @@ from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.physics import backends
-from noeira_cli.envs.task import Task, is_built_in, simulator_of
+from noeira_cli.envs.task import Task, is_built_in
 from noeira_cli.errors import RunError, UsageError, log
 from noeira_cli.evaluation.episodes import MAX_EVAL_ENVS
 from noeira_cli.kernels.trace import trace
@@ -57,7 +57,7 @@ def in_equal_rounds(episodes: int, in_training: int) -> int:
 def wrap(task: Task, num_envs: int, max_episode_steps: int | None) -> Env:
     """Wrap a task in an `Env`, on the CPU."""
     with users_code(type(task)):
-        simulator_of(task.to(CPU)).place_on(CPU, backends.NATIVE)
+        task.to(CPU).find_simulator().place_on(CPU, backends.NATIVE)
         if isinstance(task, HostedTask) and max_episode_steps:
             task.default_time_limit = False
         if isinstance(task, MultiAgentTask):

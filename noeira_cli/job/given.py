@@ -23,7 +23,7 @@ from noeira_cli.runs.folder import is_run, read_config
 from noeira_cli.runs.rows import Row
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.system import imports
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.randomness import stream
 from noeira_cli.system.yaml_files import read_literal
 from noeira_cli.training.loop import Callback

@@ -18,7 +18,7 @@ from noeira_cli.runs import checkpoints, upgrade
 from noeira_cli.runs.folder import is_run
 from noeira_cli.runs.run import Run
 from noeira_cli.spaces.parts import from_plain, groups_in
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten, typed
 from noeira_cli.training.collector import Collector
 

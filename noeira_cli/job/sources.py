@@ -18,8 +18,8 @@ from noeira_cli.job.given import Given
 from noeira_cli.runs.provenance import UserCode
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.system import imports
+from noeira_cli.system.files import is_users
 from noeira_cli.system.fingerprints import Fingerprint
-from noeira_cli.system.paths import is_users
 from noeira_cli.system.yaml_files import leaves
 
 _SECTIONS = {"env": ("env",), "agent": ("agent", "network", "replay", "policies")}

@@ -22,7 +22,7 @@ from noeira_cli.runs import checkpoints, upgrade
 from noeira_cli.runs.trust import admit
 from noeira_cli.spaces.parts import observation_size, pair_from_plain, seen_by_actor
 from noeira_cli.system.devices import CPU
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import unescaped
 
 _SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.files import cache_dir
 
 PYTHON_HEADER_FIX = f"Run: sudo apt-get install python{sysconfig.get_python_version()}-dev"
 

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 
 from noeira_cli.kernels import places
 from noeira_cli.kernels.places import Place
-from noeira_cli.system.paths import is_users
+from noeira_cli.system.files import is_users
 
 _NO_STATE = (*places.SCALARS, range, PurePath, logging.Logger, io.IOBase, random.SystemRandom)
 _SIMULATORS = ("noeira_cli.envs.physics.", "noeira_cli.envs.hosted.")  # they save themselves, and step outside kernels

@@ -20,8 +20,8 @@ from noeira_cli.kernels.gpu.verdict import Capture, verdict
 from noeira_cli.kernels.places import put_back
 from noeira_cli.kernels.plan.lowering import decompositions
 from noeira_cli.kernels.trace import Program, trace
+from noeira_cli.system.files import cache_dir
 from noeira_cli.system.graph_breaks import Call, graph_break, handling_breaks
-from noeira_cli.system.paths import cache_dir
 from noeira_cli.system.processes import collector_paused
 
 Kernel = Callable[[], Any]

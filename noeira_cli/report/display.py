@@ -1,6 +1,7 @@
 """What a person sees, in the plain form for logs and pipes: a run's progress, numbers and tables."""
 
 import contextlib
+import logging
 import re
 import sys
 import textwrap
@@ -106,6 +107,8 @@ class Display(Printer):
 
     def log(self, row: Row, phases: dict[str, float]) -> None:
         """Show a new row of metrics. `phases` has the seconds spent in each phase so far."""
+        if self.level > logging.INFO:  # a follower has no banner
+            return
         shown = {name: row[name] for name in _SHOWN if name in row} | agent_metrics(row)
         parts = [f"step {row['step']:,}/{self.banner.total_steps:,}", duration(row["time"])]
         parts += [f"{row['steps_per_second']:,.0f} steps/s", *(f"{k} {number(v)}" for k, v in shown.items())]

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 from noeira_cli.errors import log
 from noeira_cli.runs import upgrade
-from noeira_cli.system.files import atomic, write_text
-from noeira_cli.system.paths import CONF, is_users
+from noeira_cli.system.files import CONF, atomic, is_users, write_text
 from noeira_cli.system.secrets_filter import without_secrets
 from noeira_cli.system.yaml_files import typed
 

@@ -26,8 +26,7 @@ from noeira_cli.runs.folder import (
 from noeira_cli.runs.rows import MetricsFile, Row, read_rows
 from noeira_cli.settings import Settings
 from noeira_cli.system import yaml_files
-from noeira_cli.system.files import copy_file, write_text
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import copy_file, user_path, write_text
 
 
 class Run:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from noeira_cli.errors import UsageError
-from noeira_cli.system.paths import CONF
+from noeira_cli.system.files import CONF
 
 READY_MADE = "<given in Python>"
 """The placeholder in a stored config for an object that was passed to `train`."""

@@ -3,10 +3,11 @@
 The functions here take either form, so the code between a task and its networks is written once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from noeira_cli.spaces.parts import Parts
@@ -61,7 +62,7 @@ def leading(tensor: Tensor, like: Tensor) -> Tensor:
 
 def allocate(groups: Parts, *batch: int, make: Callable[..., Tensor] = torch.zeros) -> dict[str, Tensor]:
     """A tensor for each group, with the axes `batch` in front."""
-    return {group.name: make(*batch, *group.space.shape, dtype=group.dtype) for group in groups}
+    return {group.name: make(*batch, *group.space.shape, dtype=getattr(torch, group.dtype)) for group in groups}
 
 
 def with_mask(obs: Any, mask: Tensor | None) -> Any:
@@ -84,3 +85,11 @@ def as_vector(obs: Any, groups: Parts) -> Tensor:
         return obs
     batch = obs[groups[0].name].shape[: -len(groups[0].space.shape) or None]
     return torch.cat([obs[group.name].reshape(*batch, group.size).float() for group in groups], dim=-1)
+
+
+def flatten(space: Space, obs: Any) -> Tensor:
+    """Flatten observations to [B, O] float32. A Dict's entries are concatenated in the space's order."""
+    if isinstance(obs, Mapping):
+        assert isinstance(space, spaces.Dict)
+        return torch.cat([flatten(part, obs[key]) for key, part in space.items()], dim=1)
+    return obs.reshape(len(obs), -1).float()

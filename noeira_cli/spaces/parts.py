@@ -1,4 +1,7 @@
-"""Observation spaces: their parts, where each lies in the flat vector, the groups that stay apart, and plain forms."""
+"""Observation spaces: their parts, where each lies in the flat vector, the groups that stay apart, and plain forms.
+
+It imports no torch, so that an environment's worker processes start quickly.
+"""
 
 import math
 import re
@@ -6,9 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
-from torch import Tensor
 
 from noeira_cli.errors import UsageError, suggest
 
@@ -28,9 +29,9 @@ class Part(NamedTuple):
     critic_only: bool
 
     @property
-    def dtype(self) -> torch.dtype:
-        """Its dtype as an observation group."""
-        return torch.float32 if self.space.dtype.kind == "f" else getattr(torch, self.space.dtype.name)
+    def dtype(self) -> str:
+        """The name of its dtype as an observation group."""
+        return "float32" if self.space.dtype.kind == "f" else self.space.dtype.name
 
     @property
     def columns(self) -> slice:
@@ -191,14 +192,6 @@ def observation_size(space: Space) -> int:
             raise UsageError("ObservationGroups must be the whole observation space, not an entry of a Dict.")
         return sum(observation_size(part) for part in space.values())
     raise UsageError(f"An observation space must be a Box, or a Dict of Boxes, not {space}. One-hot encode it.")
-
-
-def flatten(space: Space, obs: Any) -> Tensor:
-    """Flatten observations to [B, O] float32. A Dict's entries are concatenated in the space's order."""
-    if isinstance(obs, Mapping):
-        assert isinstance(space, spaces.Dict)
-        return torch.cat([flatten(part, obs[key]) for key, part in space.items()], dim=1)
-    return obs.reshape(len(obs), -1).float()
 
 
 _LISTED_BOUNDS = 1024

@@ -20,7 +20,7 @@ from noeira_cli.kernels.changes import Changes
 from noeira_cli.kernels.freezing import DRAW_FROM_TORCH, FrozenStateError, global_generators, listed
 from noeira_cli.kernels.runner import prepare
 from noeira_cli.report.display import Display
-from noeira_cli.system.paths import is_users
+from noeira_cli.system.files import is_users
 from noeira_cli.training.engine import Engine
 
 _SMALL = ["device=cpu", "env.num_envs=4", "env.max_episode_steps=11", "trainer.processes=1", "trainer.eval_episodes=1"]

@@ -21,7 +21,7 @@ from noeira_cli.report.display import Display
 from noeira_cli.studies import pool
 from noeira_cli.studies.multirun import Planned, Tally
 from noeira_cli.system import yaml_files
-from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.files import cache_dir
 from noeira_cli.system.signals import REQUEUE
 from noeira_cli.training.distributed.ranks import under_torchrun
 

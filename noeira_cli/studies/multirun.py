@@ -22,7 +22,7 @@ from noeira_cli.job.learner import try_agent_on_env
 from noeira_cli.runs.folder import is_run, new_folder, refuse_if_used, run_of, safe_name
 from noeira_cli.studies.pool import Pool
 from noeira_cli.system import devices, files
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 
 AS_ONE_JOB = ("hydra.mode=RUN", "hydra.run.dir=''")
 """With these arguments, a config composes as one of a multirun's jobs, whatever its `hydra:` block says."""

@@ -20,8 +20,7 @@ from noeira_cli.settings import Count
 from noeira_cli.studies.experiment import varied
 from noeira_cli.studies.multirun import Request
 from noeira_cli.system import imports, yaml_files
-from noeira_cli.system.files import write_text
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path, write_text
 
 _PUFFERLIB = {"int_uniform": "integer", "uniform_pow2": "pow2", "log_normal": "log", "logit_normal": "logit"}
 

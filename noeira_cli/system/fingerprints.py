@@ -17,7 +17,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from noeira_cli.system.paths import is_users
+from noeira_cli.system.files import is_users
 from noeira_cli.system.secrets_filter import HIDDEN, is_secret
 
 _DEEPEST, _LONGEST, _MOST_ENTRIES = 8, 80, 2_000

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from noeira_cli.errors import UsageError, first_line, suggest
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 
 
 def split(spec: str) -> tuple[str, str]:

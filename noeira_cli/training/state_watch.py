@@ -33,7 +33,8 @@ class StateWatch:
         self._reads: dict[str, Reads] = {}
         self._called: set[str] = set()
         self._said: set[str] = set()
-        self.start()
+        self._since_start: Changes | None = None
+        self._checked = False
 
     def start(self) -> None:
         """Take the present state as one that a resume would have too."""
@@ -74,9 +75,9 @@ class StateWatch:
     def review(self) -> None:
         """Thaw the kernels that read what has changed, and name the changes that a checkpoint would not hold."""
         self._check(thorough=True)
-        state, changed = self._since_start.state, self._since_start.take()
-        if not changed:
+        if self._since_start is None or not (changed := self._since_start.take()):
             return
+        state = self._since_start.state
         saving = [one for one in state.found if isinstance(one, nn.Module) and _saves_itself(state, one)]
         saved = tuple(f"{state.paths[id(module)]}." for module in saving)
         lost = [

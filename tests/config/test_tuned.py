@@ -9,7 +9,7 @@ from noeira_cli import UsageError, load_config
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain
-from noeira_cli.system.paths import CONF
+from noeira_cli.system.files import CONF
 from noeira_cli.system.yaml_files import flatten, read_literal
 
 

@@ -125,3 +125,10 @@ def test_a_worker_that_hangs_in_native_code_does_not_outlive_a_killed_run():
         process.kill()
         process.communicate(timeout=30)  # its output stays open while any worker lives
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 5)
+
+
+def test_a_worker_starts_without_torch():
+    script = (
+        "import sys, noeira_cli.envs.hosted.block, noeira_cli.envs.hosted.adapters; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

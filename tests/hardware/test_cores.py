@@ -75,7 +75,7 @@ SPINNING = """
 import os, time
 os.sched_setaffinity(0, {cores})
 import torch
-from noeira_cli.hardware import crowding
+from noeira_cli.system import threads
 
 def spinning():
     '''The CPU seconds that are spent while Python sleeps after an operator.'''
@@ -87,10 +87,10 @@ def spinning():
         spent += time.process_time() - before
     return spent
 
-with crowding.sharing_cores(2):
+with threads.sharing_cores(2):
     for clock in (lambda cores: 0, lambda cores: time.monotonic(), lambda cores: 0):
-        crowding.others_seconds = clock
-        time.sleep(4 * crowding.INTERVAL)
+        threads.others_seconds = clock
+        time.sleep(4 * threads.INTERVAL)
         print(spinning())
 """
 

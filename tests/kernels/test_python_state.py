@@ -18,7 +18,7 @@ from noeira_cli.kernels.changes import Changes, Reads
 from noeira_cli.kernels.compiler import cached_library
 from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.trace import trace
-from noeira_cli.system.paths import is_users
+from noeira_cli.system.files import is_users
 
 CALLS = 0
 TABLE = {"weight": 1.0}

@@ -231,7 +231,7 @@ import os, sys, time
 from tasks import Match
 from torch import nn
 
-IN_WORKER = sys.argv[0].endswith("evaluation.py")
+IN_WORKER = sys.argv[0].endswith("workers.py")
 
 class Counting(Match):
     "Its rewards depend on all the steps that it has ever taken. A worker's is slow. Its third step may fail."

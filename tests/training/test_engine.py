@@ -9,7 +9,7 @@ from support import VARIANTS, assert_same, make_engine, play, resumed_equals_who
 from noeira_cli.errors import SILENT
 from noeira_cli.kernels.runner import warm_up
 from noeira_cli.report.display import Display
-from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.files import cache_dir
 from noeira_cli.training import preparation
 
 

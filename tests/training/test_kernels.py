@@ -36,7 +36,7 @@ JOBS["hopper"] = tiny("env=hopper")
 def test_traced_equals_eager_over_many_calls(name):
     traced, eager = play(make_engine(JOBS[name], way=trace)), play(make_engine(JOBS[name]))
     assert_same(traced, eager)
-    assert all(count > 0 for key in eager if key.endswith("meter.counts") for count in eager[key])
+    assert min(eager[key][1] for key in eager if key.startswith("learner.") and ".metric_sums." in key) > 0
 
 
 @pytest.mark.parametrize("agent", AGENTS)

@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
         if backend.on_device and config["env"]["physics"] in ("auto", backend.name):
             try:
                 if config["env"]["physics"] == "auto" and isinstance(task, MujocoTask):
-                    task.simulator.build_physics(
+                    task.find_simulator().build_physics(
                         backend, env.device
                     )  # comparing steps takes a compile, so only when asked
                 else:

@@ -38,8 +38,7 @@ from noeira_cli.runs.folder import METRICS, find_runs, is_run, is_trial, read_co
 from noeira_cli.runs.rows import read_rows
 from noeira_cli.settings import Count
 from noeira_cli.system import imports
-from noeira_cli.system.files import write_text
-from noeira_cli.system.paths import user_path, writable
+from noeira_cli.system.files import user_path, writable, write_text
 from noeira_cli.system.yaml_files import flatten, read_literal
 
 _FIGURES = (".png", ".svg", ".pdf")

@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from noeira_cli.errors import UsageError
-from noeira_cli.system.paths import CONF, user_path
+from noeira_cli.system.files import CONF, user_path
 
 # Each shell replaces only what follows the last =, and completes a path there if noeira has no suggestion.
 _SCRIPTS = {

@@ -30,7 +30,7 @@ from typing import Any
 from noeira_cli.cli.flags import partition, read_options
 from noeira_cli.errors import RunError, UsageError, log
 from noeira_cli.settings import Count, Device, Seed
-from noeira_cli.system.paths import CONF, user_path, writable
+from noeira_cli.system.files import CONF, user_path, writable
 from noeira_cli.system.processes import importing_torch
 
 LISTED_EPISODES = 1_000

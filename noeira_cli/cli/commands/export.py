@@ -20,7 +20,7 @@ from typing import Literal
 from noeira_cli import __version__
 from noeira_cli.cli.flags import partition, read_options
 from noeira_cli.errors import UsageError, suggest
-from noeira_cli.system.paths import user_path, writable
+from noeira_cli.system.files import user_path, writable
 from noeira_cli.system.processes import importing_torch
 
 _ENDINGS = {"onnx": ".onnx", "torch": ".pt2", "bin": ".bin"}

@@ -19,7 +19,7 @@ from noeira_cli.errors import UsageError, log
 from noeira_cli.report.display import print_fitted, score_text
 from noeira_cli.runs.folder import CONFIG, METRICS, OUTPUTS, Identity, find_runs, is_live, read_config, read_summary
 from noeira_cli.runs.rows import last_score, read_rows
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten
 
 

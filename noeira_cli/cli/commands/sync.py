@@ -25,7 +25,7 @@ from noeira_cli.report.remote.client import (
 from noeira_cli.report.retry import Deadline, Unavailable, retry
 from noeira_cli.runs.folder import METRICS, Identity, find_runs, locked, read_config, read_summary
 from noeira_cli.runs.rows import last_score, measurements, read_rows, score_of
-from noeira_cli.system.paths import user_path
+from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten
 
 ATTEMPTS = 7

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
 from noeira_cli.errors import UsageError, first_line
+from noeira_cli.system.files import cache_dir
 from noeira_cli.system.graph_breaks import graph_break
-from noeira_cli.system.paths import cache_dir
 from noeira_cli.system.threads import thread_count
 
 # JAX would otherwise reserve three quarters of the memory that it shares with torch.

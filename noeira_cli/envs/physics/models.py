@@ -13,7 +13,7 @@ import mujoco
 import numpy as np
 
 from noeira_cli.errors import UsageError, first_line
-from noeira_cli.system.paths import MENAGERIE, user_path
+from noeira_cli.system.files import MENAGERIE, user_path
 
 NO_ACTUATORS = "The model has no actuators, so there is nothing to control. Add an <actuator> section."
 

@@ -16,7 +16,7 @@ from noeira_cli.kernels.plan.operations import HostCall
 from noeira_cli.kernels.plan.tiles import Tiling, launches
 from noeira_cli.kernels.plan.views import Storage, View, place
 from noeira_cli.kernels.trace import Program
-from noeira_cli.system.paths import cache_dir
+from noeira_cli.system.files import cache_dir
 from noeira_cli.system.processes import collector_paused
 
 TILING = Tiling()

@@ -39,8 +39,7 @@ class DeepMindControl(MujocoTask):
         self._shown: tuple[list[float], mujoco.MjModel] = [], self.model
         """The first environment's target, and a model that shows it."""
 
-    @property
-    def simulator(self) -> MujocoSimulator:
+    def find_simulator(self) -> MujocoSimulator:
         return _Simulator(self, self.domain.substeps)
 
     def reset(self, mask: Tensor) -> None:
