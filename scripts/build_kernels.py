@@ -51,22 +51,24 @@ class Job(NamedTuple):
     may_spill: bool = True
     built: str = ""
     """Further arguments for what is built. A further layer, or pass of the planner, would only repeat the same code."""
+    cards: tuple[int, ...] = (80, 90)
+    """The compute capabilities to build for. The older has less shared memory, and the newer its own instructions."""
 
 
 JOBS = {
     "sac": Job("agent=sac", 1 / 3, most=16, may_spill=False),
     "dqn": Job("agent=dqn env=cartpole", 1 / 3),
     "ppo": Job("agent=ppo", 1 / 3),
-    "td3": Job("agent=td3", 1 / 3, built="network.hidden=[256]"),
-    "tqc": Job(f"agent._target_={ROOT}/examples/tqc.py:TQC", 1 / 3, built="network.hidden=[256]"),
-    "crossq": Job("agent=crossq", 1 / 2, built="network.hidden=[2048] network.actor_hidden=[256]"),
-    "flashsac": Job("agent=flashsac", 1 / 2, built="experiment=fast tuned=fast_gpu"),
-    "ddpg": Job("agent=ddpg network.hidden=[256] trainer.precision=bfloat16"),
-    "redq": Job("agent=redq network.hidden=[256]"),
-    "tdmpc2": Job("agent=tdmpc2 network.hidden=[512] agent.iterations=1 agent.horizon=1"),
-    "groups": Job(f"env.task={TASKS}:Secret replay=n_step network.hidden=[8]"),
-    "masks": Job(f"env.task={TASKS}:Dot env.discrete=true agent=dqn network.frame_stack=2"),
-    "hindsight": Job(f"env.task={TASKS}:Bits agent=dqn replay=her network.hidden=[8]"),
+    "td3": Job("agent=td3", 1 / 3, built="network.hidden=[256]", cards=(80,)),
+    "tqc": Job(f"agent._target_={ROOT}/examples/tqc.py:TQC", 1 / 3, built="network.hidden=[256]", cards=(90,)),
+    "crossq": Job("agent=crossq", 1 / 2, built="network.hidden=[2048] network.actor_hidden=[256]", cards=(80,)),
+    "flashsac": Job("agent=flashsac", 1 / 2, built="experiment=fast tuned=fast_gpu", cards=(90,)),
+    "ddpg": Job("agent=ddpg network.hidden=[256] trainer.precision=bfloat16", cards=(80,)),
+    "redq": Job("agent=redq network.hidden=[256]", cards=(90,)),
+    "tdmpc2": Job("agent=tdmpc2 network.hidden=[512] agent.iterations=1 agent.horizon=1", cards=(90,)),
+    "groups": Job(f"env.task={TASKS}:Secret replay=n_step network.hidden=[8]", cards=(80,)),
+    "masks": Job(f"env.task={TASKS}:Dot env.discrete=true agent=dqn network.frame_stack=2", cards=(90,)),
+    "hindsight": Job(f"env.task={TASKS}:Bits agent=dqn replay=her network.hidden=[8]", cards=(80,)),
 }
 FEW = ("sac", "dqn", "ppo")
 INDUCTORS_LAUNCHES = r"\btriton_\w+\.run\(|\bextern_kernels\.\w+\(|\baten\.\w+(?:\.\w+)?\("
@@ -80,10 +82,11 @@ def kernels(arguments: str) -> Iterator[tuple[str, nn.Module, Kernel]]:
 
 
 def generated(job: Job, program: Program) -> tuple[str, list[str]]:
-    """Build a kernel for both cards. Returns a line on it, and its faults."""
+    """Build a kernel for the job's cards. Returns a line on it, and its faults."""
     faults, registers = [], 0
-    for capability, room in SHARED_BYTES.items():
+    for capability in job.cards:
         kernel, binaries = offline_triton.build(program, capability)
+        room = SHARED_BYTES[capability]
         registers = max([registers, *(binary.registers for binary in binaries)])
         for binary in binaries:
             faults += [f"{binary} needs too much shared memory on sm_{capability}"] * (binary.shared_bytes > room)

@@ -43,8 +43,8 @@ def model_with(parts):
 
 
 class Slider(MujocoTask):
-    def __init__(self, num_envs: int, parts: dict):
-        super().__init__(num_envs, model_with(parts), frame_skip=2)
+    def __init__(self, num_envs: int, parts: dict, fields=()):
+        super().__init__(num_envs, model_with(parts), 2, fields)
 
     def observe(self):
         return self.physics.qvel
@@ -54,8 +54,8 @@ class Slider(MujocoTask):
         return self.physics.qvel[:, 0], self.physics.qvel[:, 0] > 100
 
 
-def build(parts, physics, count=3):
-    return make_env("custom", count, physics, task=f"{__file__}:Slider", parts=parts)
+def build(parts, physics, count=3, **more):
+    return make_env("custom", count, physics, task=f"{__file__}:Slider", parts=parts, **more)
 
 
 @pytest.mark.parametrize("feature", IGNORED)
@@ -111,3 +111,15 @@ def test_mjx_does_not_damp_a_force_at_its_limit(limited):
     env = build(SATURATED[limited] | {"option": 'integrator="implicitfast"'}, "mjx")
     env.reset(0)
     assert env.step(torch.ones(3, 1)).reward.tolist() == pytest.approx([0.02] * 3)  # 1 N on 1 kg
+
+
+@pytest.mark.slow
+def test_mjx_derives_the_fields_that_humanoid_observes():
+    native, mjx = (build({"height": 0.05}, physics, fields=Humanoid.fields) for physics in ("mujoco", "mjx"))
+    for env in (native, mjx):
+        env.reset(0)
+        env.step(torch.full((3, *env.action_space.shape), 0.5))
+    for name in Humanoid.fields:
+        expected = native.task.physics.tensors[name]
+        assert expected.abs().max() > 0, name
+        torch.testing.assert_close(mjx.task.physics.tensors[name].double(), expected, rtol=1e-3, atol=1e-3)

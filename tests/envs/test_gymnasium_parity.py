@@ -12,6 +12,7 @@ from scipy.stats import ks_2samp
 from support import slow
 
 from noeira_cli import make_env
+from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.physics.models import quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(settotalmass|out of date|precision lowered)")
@@ -111,8 +112,8 @@ def test_torch_tasks_follow_gymnasium(name):
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
 STATES = 256 if os.environ.get("EVERY_MODEL") else 64
-# Planar contacts under Euler, a free body's under RK4, tendons with a replaced solver, a fluid, and no contact.
-ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "humanoid", "swimmer", "reacher"]
+# Planar contacts under Euler, a free body's under RK4, a fluid, and no contact. test_dmc.py has tendons.
+ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "swimmer", "reacher"]
 
 
 @functools.cache
@@ -123,6 +124,18 @@ def mjx_env(name):
 @pytest.mark.parametrize("name", ON_MJX)
 @pytest.mark.slow
 def test_mjx_follows_gymnasium_step_by_step(name):
+    follows_step_by_step(name, mjx_env(name))
+
+
+def test_the_solver_that_humanoid_gets_on_mjx_follows_gymnasiums():
+    env = make_env("humanoid", STATES)
+    env.task.model = env.task.model_for(BACKENDS["mjx"])
+    assert env.task.model.opt.solver != oracle("humanoid").model.opt.solver
+    env.simulator.place_on(env.device, BACKENDS["mujoco"])
+    follows_step_by_step("humanoid", env)
+
+
+def follows_step_by_step(name, env):
     reference, records = oracle(name), []
     for _ in range(STATES):
         qpos, qvel, action = reference.data.qpos.copy(), reference.data.qvel.copy(), reference.action_space.sample()
@@ -130,7 +143,6 @@ def test_mjx_follows_gymnasium_step_by_step(name):
         if records[-1][-1]:
             reference.reset()
     qpos, qvel, action, start, obs, reward, terminated = (torch.tensor(np.array(x)) for x in zip(*records, strict=True))
-    env = mjx_env(name)
     env.reset(seed=0)
     first = env.set_state(qpos, qvel)
     step = env.step(action)

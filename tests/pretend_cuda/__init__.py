@@ -3,7 +3,7 @@
 Its tensors are CPU tensors whose memory is labelled `cuda:0`, so they hold real numbers. It refuses
 what CUDA refuses, refuses races that CUDA would let corrupt a result, and counts what the host asks
 of it. It says nothing of speed. It runs generated kernels in Triton's interpreter, and a traced program where a
-GPU would run Inductor's code.
+GPU would run Inductor's code. Mixed precision follows the CPU's rules.
 
     pytest --pretend-cuda tests/gpu
     PYTHONPATH=tests:tests/pretend_cuda/site noeira train env=half_cheetah agent=sac

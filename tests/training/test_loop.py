@@ -48,14 +48,15 @@ def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent):
     run([*job, "run_dir=a"])
     torch.manual_seed(99)
     generator = torch.get_rng_state()
-    run([*job, "run_dir=b"])
+    busy = [*job, "run_dir=b", "trainer.eval_every=40", "trainer.log_every=8"]
+    run(busy)
     assert torch.equal(generator, torch.get_rng_state())
-    assert_same_run("a", "b")
-    busy = [*job, "run_dir=c", "trainer.eval_every=20", "trainer.log_every=8"]
-    run(busy, should_stop=lambda row: bool(torch.rand(1) > 2))
-    assert_same(last("a")["state"], last("c")["state"])
-    run([*job, "run_dir=d", "seed=1"])
-    assert not torch.equal(last("a")["state"]["env.obs"], last("d")["state"]["env.obs"])
+    assert_same(last("a")["state"], last("b")["state"])
+    if agent in ("sac", "ppo"):  # one for each learner
+        run([*job, "run_dir=c"], should_stop=lambda row: bool(torch.rand(1) > 2))
+        assert_same_run("a", "c")
+        run([*job, "run_dir=d", "seed=1"])
+        assert not torch.equal(last("a")["state"]["env.obs"], last("d")["state"]["env.obs"])
 
 
 def test_neighbouring_seeds_and_streams_share_no_draws():

@@ -131,7 +131,8 @@ def test_a_follower_gives_up_a_leader_that_falls_silent():
 
 def with_short_limits(limits, *arguments):
     """Starts a leader whose watchdog has these limits."""
-    script = f"from noeira_cli.training.distributed import watchdog as w; vars(w).update({limits}); import noeira_cli.cli as c"
+    script = f"from noeira_cli.training.distributed import watchdog as w; vars(w).update({limits})"
+    script += "; import noeira_cli.cli as c"
     command = [sys.executable, "-c", f"{script}; raise SystemExit(c.main())", "train", *arguments, TWO, "run_dir=run"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
