@@ -77,7 +77,7 @@ def test_the_main_job_trains_evaluates_saves_resumes_anywhere_and_exports(cli, w
     assert cli("train", "resume=gpu", "total_steps=192")[::2] == (0, "")
 
     with monkeypatch.context() as patch:  # the host's step is the one kernel that is really compiled here
-        patch.setattr(Engine, "_worth_compiling", lambda *_: {"step"})
+        patch.setattr(Engine, "worth_compiling", lambda *_: {"step"})
         without_gpu("train", *MAIN_JOB, "trainer.overlap=true", "total_steps=192", "run_dir=cpu")
     assert_same_run("gpu", "cpu")
     scored = json.loads(cli("eval", "checkpoint=gpu", "json=true", "seed=0", "device=cuda")[1])

@@ -7,6 +7,7 @@ import torch
 from noeira_cli import MujocoTask, UsageError, make_env
 from noeira_cli.envs.physics import backends, mjx
 from noeira_cli.envs.physics.native import NativePhysics
+from noeira_cli.envs.tasks.runners import Humanoid
 from noeira_cli.job.env import place
 from noeira_cli.system.devices import CPU
 
