@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterable
-from typing import Self, TextIO
+from typing import ClassVar, Self, TextIO
 
 
 class UsageError(ValueError):
@@ -40,17 +40,23 @@ log = logging.getLogger("noeira")
 class Printer(logging.Handler):
     """Prints each message of the log once, from `level` up. While it is entered, it replaces the printer before it."""
 
+    _entered: ClassVar[list["Printer"]] = []
+
     def __init__(self, level: int = logging.INFO) -> None:
         super().__init__(level)
         self._printed: set[str] = set()
 
     def __enter__(self) -> Self:
-        self._replaced = [handler for handler in log.handlers if isinstance(handler, Printer)]
-        log.handlers = [self, *(handler for handler in log.handlers if handler not in self._replaced)]
+        self._entered.append(self)
+        self._attach_the_latest()
         return self
 
     def __exit__(self, *_: object) -> None:
-        log.handlers = [*self._replaced, *(handler for handler in log.handlers if handler is not self)]
+        self._entered.remove(self)
+        self._attach_the_latest()
+
+    def _attach_the_latest(self) -> None:
+        log.handlers = [self._entered[-1], *(handler for handler in log.handlers if not isinstance(handler, Printer))]
 
     def emit(self, record: logging.LogRecord) -> None:
         if (text := record.getMessage()) not in self._printed:
@@ -68,7 +74,7 @@ class Printer(logging.Handler):
 QUIET, SILENT = logging.WARNING, logging.CRITICAL
 """The levels of a printer that shows only warnings, and of one that shows nothing."""
 log.setLevel(logging.INFO)
-log.addHandler(Printer(QUIET))
+Printer(QUIET).__enter__()
 log.propagate = False  # or a program that sets up logging would print everything twice
 
 

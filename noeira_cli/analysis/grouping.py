@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from noeira_cli.runs.folder import env_label
+from noeira_cli.runs.folder import env_label, is_built_in_env
 from noeira_cli.runs.provenance import distinguishing
 from noeira_cli.runs.rows import Row
 from noeira_cli.system import imports
@@ -39,7 +39,7 @@ class RunRecord:
         }
         if env["name"] == "custom":
             return imports.split(str(env.get("task")))[1] or "custom"
-        if env["name"] in ("joystick", "locomotion") and (model := str(env.get("model") or "")):
+        if is_built_in_env(env) and (model := str(env.get("model") or "")):
             path = PurePath(model.removeprefix(MENAGERIE))
             return f"{env['name']}:{path.parent.name if path.stem.startswith('scene') else path.stem}"
         return env_label({"env": env})

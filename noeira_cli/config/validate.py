@@ -208,8 +208,8 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     if section == "env":
         check_value("env.physics", checked["physics"], Literal["auto", *BACKENDS])
     checked["name"] = str(checked["name"])
-    if checked.get(FOR_IMAGES) is True:  # as if it were absent
-        del checked[FOR_IMAGES]
+    if check_value(f"{section}.{FOR_IMAGES}", checked.get(FOR_IMAGES, False), bool | list[str]) is True:
+        del checked[FOR_IMAGES]  # as if it were absent
     if checked.get(key) == READY_MADE:
         return checked
     part = class_of(section, config)

@@ -71,7 +71,7 @@ def describe(portable: Portable, policy: Policy, task: dict[str, Any], origin: d
     for side in {"low", "high"} & action.keys():  # JSON has no infinity, so use the bounds the policy scales to
         action[side] = getattr(policy.actions, side).view(policy.action_space.shape).tolist()
     return origin | {
-        "policy": "TD-MPC2's policy prior, without planning" if portable.is_prior else "deterministic",
+        "policy": "the policy prior, without planning" if portable.is_prior else "deterministic",
         "inputs": portable.inputs,
         "outputs": portable.outputs,
         "observation_size": portable.observation_size,

@@ -130,11 +130,8 @@ def _choose_network(config: Config, sample: Env) -> dict[str, Any]:
     """The `network` section. In a new run on pictures, a default that cannot read them gives way to one that can."""
     network = {key: value for key, value in config["network"].items() if key != FOR_IMAGES}
     given = network["_target_"] == READY_MADE
-    spaces = (
-        [group.observation_space for group in sample.groups.values()]
-        if isinstance(sample, MultiAgentEnv)
-        else [sample.observation_space]
-    )
+    described = sample.groups.values() if isinstance(sample, MultiAgentEnv) else [sample]
+    spaces = [one.observation_space for one in described]
     seen = [Observations.of(space) for space in spaces]
     reads_images = not given and kind_of(class_of("network", config)) == "images"
     if reads_images and not any(one.find_images() for one in seen):
@@ -157,30 +154,22 @@ def _choose_network(config: Config, sample: Env) -> dict[str, Any]:
 def network_for_images(config: Config) -> dict[str, Any] | None:
     """The section that replaces a built-in agent's default network for pictures. It keeps the changed settings."""
     network, agent, kept = config["network"], config["agent"]["_target_"], config["network"].get(FOR_IMAGES, True)
-    if not (kept and imports.is_noeiras(network["_target_"]) and imports.is_noeiras(agent)):
+    is_default = kept and imports.is_noeiras(network["_target_"]) and network["name"] in SearchPath().files("network")
+    if not (is_default and imports.is_noeiras(agent) and class_of("agent", config).reads_images):
         return None
-    name = getattr(class_of("network", config), "for_images", None)
-    if (
-        name is None
-        or not class_of("agent", config).reads_images
-        or network["name"] not in SearchPath().files("network")
-    ):
+    if (name := getattr(class_of("network", config), "for_images", None)) is None:
         return None
     before, after = built_in_settings("network", network["name"]), built_in_settings("network", name)
     changed = [key for key in network if network[key] != before.get(key)] + ([] if kept is True else kept)
-    return validate_section(
-        "network", config | {"network": after | {key: network[key] for key in changed if key in after}}
-    )
+    carried = {key: network[key] for key in changed if key in after}
+    return validate_section("network", config | {"network": after | carried})
 
 
 def _refuse_keys_for_images(config: Config, space: Space) -> None:
     """Name the setting that selected a network for images, if one that only it has did."""
     network, parameters = config["network"], inspect.signature(class_of("network", config)).parameters
-    given = [
-        key
-        for key in IMAGE_KEYS
-        if key in parameters and network.get(key, parameters[key].default) != parameters[key].default
-    ]
+    defaults = {key: parameters[key].default for key in IMAGE_KEYS if key in parameters}
+    given = [key for key, default in defaults.items() if network.get(key, default) != default]
     if given:
         fix = "Drop it."
         if given[0] == "frame_stack":

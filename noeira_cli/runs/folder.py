@@ -19,7 +19,7 @@ from noeira_cli.errors import UsageError, log, suggest
 from noeira_cli.runs import upgrade
 from noeira_cli.runs.rows import Row
 from noeira_cli.system import imports, yaml_files
-from noeira_cli.system.files import write_text
+from noeira_cli.system.files import CONF, write_text
 
 OUTPUTS = Path("outputs")
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.yaml", "metrics.jsonl", "summary.json", "checkpoints"
@@ -199,10 +199,15 @@ class Identity:
         return origin + row.get("time", 0)
 
 
+def is_built_in_env(env: Mapping[str, Any]) -> bool:
+    """Whether an `env` section has the name of a built-in choice, and so no label of the user's."""
+    return env["name"] in {file.stem for file in CONF.glob("env/*.yaml")}
+
+
 def env_label(config: Mapping[str, Any]) -> str:
-    """What to call a run's environment. Where the `env` group's name does not say, it is the id or the entry point."""
+    """What to call a run's environment. For a built-in choice that takes an id or an entry point, it is that."""
     env = config["env"]
-    if env["name"] not in ("gymnasium", "pettingzoo", "dmc"):
+    if not is_built_in_env(env) or env["name"] == "custom":
         return env["name"]
     where, name = imports.split(env.get("entry_point") or "")
     if name in ("env", "parallel_env", "make_env", "make"):  # then its file or module says more

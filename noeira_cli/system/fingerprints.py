@@ -144,10 +144,8 @@ def _source(function: types.FunctionType) -> str:
     except OSError:
         return ""
     spans: list[Any] = sorted({span for span in function.__code__.co_positions() if span[3]})
-    return " ".join(
-        b"".join([*lines[first - 1 : last - 1], lines[last - 1][:end]])[start:].decode()
-        for first, last, start, end in spans
-    )
+    pieces = [b"".join([*lines[top - 1 : end - 1], lines[end - 1][:right]])[left:] for top, end, left, right in spans]
+    return b" ".join(pieces).decode()
 
 
 def _is_users_class(cls: type) -> bool:

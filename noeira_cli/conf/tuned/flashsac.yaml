@@ -39,7 +39,7 @@ fast_cpu: &fast
   replay.n_step: 3
   network.hidden: [128, 128]
   network.actor_hidden: [64, 64]
-  network.widening: null
+  network.widening: null  # the plain trunk, which is the quickest
 fast_gpu:  # wider networks and larger batches. With 64 environments and half the updates, HalfCheetah often got stuck
   <<: *fast
   trainer.log_every: 5_000
