@@ -1,10 +1,12 @@
 """Picks the sub-command. It imports nothing heavy, so help and mistakes are answered at once."""
 
+import ast
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from noeira_cli import __version__
 from noeira_cli.errors import QUIET, Printer, UsageError, exit_status, suggest
@@ -67,8 +69,8 @@ def _dispatch(arguments: list[str]) -> int:
     if name not in COMMANDS:
         hint = f"Did you mean noeira train {' '.join(arguments)}?" if "=" in name else suggest(name, COMMANDS)
         raise UsageError(f"There is no command {name!r}. {hint}")
-    command = importlib.import_module(f"noeira_cli.cli.commands.{name.replace('-', '_')}")
-    if "-h" in rest or "--help" in rest:
-        print(command.__doc__.strip() if command.__doc__ else COMMANDS[name])
+    module = name.replace("-", "_")
+    if "-h" in rest or "--help" in rest:  # the file is read, not imported, so that help waits for no library
+        print(ast.get_docstring(ast.parse((Path(__file__).parent / "commands" / f"{module}.py").read_bytes())))
         return 0
-    return command.main(rest)
+    return importlib.import_module(f"{__name__}.commands.{module}").main(rest)

@@ -1,7 +1,9 @@
 """Composes a config from the YAML groups, with Hydra."""
 
+import copy
 import functools
 import hashlib
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -134,7 +136,10 @@ def tuned_overrides(
     lines = hydra_overrides([argument for argument in arguments if overrides.split(argument)[0] != "tuned"], sources)
     given = overrides.given(arguments)
     with plain_errors(sources):
-        layers, launcher = _read_layers(hydra or make_hydra(sources), lines, given, sources, mode)
+        if (choices := _built_in_choices(lines, sources)) is None:
+            layers, launcher = _read_layers(hydra or make_hydra(sources), lines, given, sources, mode)
+        else:
+            layers, launcher = _built_in(choices, mode)[0], "basic"
     in_files = {key: value for one in layers for key, value in (dict.fromkeys(one.choices) | one.settings).items()}
     in_files, typed = ({key: one[key] for key in filter(hydra_block.is_hydra_key, one)} for one in (in_files, given))
     hydra_block.check_keys(in_files, typed, launcher)
@@ -164,6 +169,22 @@ def _read_layers(
     return layers, launcher
 
 
+def _built_in_choices(lines: list[str], sources: SearchPath) -> tuple[str, ...] | None:
+    """The overrides that choose a file, if noeira's own files are the only ones involved and the rest set values."""
+    choices = tuple(line for line in lines if not line.startswith("++"))
+    pairs = (line.partition("=")[::2] for line in choices)
+    is_own = sources == SearchPath() and all(group in GROUPS and name in sources.files(group) for group, name in pairs)
+    return choices if is_own else None
+
+
+@functools.lru_cache(maxsize=64)
+def _built_in(choices: tuple[str, ...], mode: RunMode) -> tuple[list[Layer], DictConfig]:
+    """Their files, and those composed. That is most of composing's time, and a multirun's jobs share it."""
+    hydra = make_hydra(SearchPath())
+    layers = _read_layers(hydra, list(choices), {}, SearchPath(), mode)[0]
+    return layers, hydra.config_loader.load_configuration(PRIMARY, list(choices), mode)
+
+
 def read_hydra_block(arguments: Sequence[str], sources: SearchPath) -> HydraBlock:
     """Compose a config for its `hydra` node alone. A group that a sweep will choose may still be missing."""
     return _compose(arguments, sources, RunMode.MULTIRUN)[1]
@@ -173,7 +194,13 @@ def _compose(arguments: Sequence[str], sources: SearchPath, mode: RunMode) -> tu
     hydra = make_hydra(sources)
     entry, lines, hydra_settings = tuned_overrides(arguments, sources, mode, hydra)
     with plain_errors(sources):
-        config = hydra.config_loader.load_configuration(sources.primary(), lines, mode)
+        if (choices := _built_in_choices(lines, sources)) is None:
+            config = hydra.config_loader.load_configuration(sources.primary(), lines, mode)
+        else:
+            config = copy.deepcopy(_built_in(choices, mode)[1])
+            config.hydra.runtime.cwd = os.getcwd()
+            values = OverridesParser.create().parse_overrides([line for line in lines if line not in choices])
+            _Loader._apply_overrides_to_config(values, config)
         fill_in_hydras_values(config)
     return entry, HydraBlock(config, hydra_settings)
 

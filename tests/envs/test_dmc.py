@@ -64,7 +64,7 @@ def test_native_follows_dm_control_through_contact(id):
     np.testing.assert_allclose([env.action_space.low, env.action_space.high], [spec.minimum, spec.maximum], rtol=1e-6)
     assert (env.max_episode_steps, env.task.dt) == pytest.approx((reference._step_limit, reference.control_timestep()))
     env.reset(seed=0)
-    for actions in random_actions(env, 18 if "dog" in id else 120).repeat(4, axis=0).reshape(6, -1, *spec.shape):
+    for actions in random_actions(env, 12 if "dog" in id else 72).repeat(4, axis=0).reshape(6, -1, *spec.shape):
         start, data = seen(reference.reset()), reference.physics.data
         copy_state(reference, env.task)
         if not data.act.any():

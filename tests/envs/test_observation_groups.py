@@ -162,7 +162,7 @@ def test_floats_for_a_group_of_bytes_are_refused_rather_than_rounded():
         def observe(self):
             return super().observe() | {"picture": self.x[..., None].expand(-1, 2, 2)}
 
-    with pytest.raises(UsageError, match=r"picture.*float32, not torch.uint8"):
+    with pytest.raises(UsageError, match=r"picture.*float32, not uint8"):
         run(tiny(), env=Dim(4))
 
 

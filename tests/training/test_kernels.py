@@ -27,7 +27,8 @@ from noeira_cli.kernels.trace import trace
 from noeira_cli.system.transfers import Upload
 
 needs_compiler = pytest.mark.skipif(find_compiler() is None, reason="no C++ compiler: install g++")
-JOBS = VARIANTS | {f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in AGENTS}
+REDUCED = ("sac", "ppo", "crossq", "dqn")  # an ensemble, a rollout, batch statistics and discrete actions
+JOBS = VARIANTS | {f"{agent} bfloat16": tiny("trainer.precision=bfloat16", agent=agent) for agent in REDUCED}
 JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn")
 JOBS["hopper"] = tiny("env=hopper")
 

@@ -25,7 +25,7 @@ POOR += " total_steps=5000 agent.learning_rate=1e-7 trainer.eval_episodes=32"
 
 def draws(entry, count=200):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    return [sweep_plan.parse({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
+    return [sweep_plan.parse_space({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_rounding_never_leaves_the_range(ends, kind):
     ],
 )
 def test_the_start_is_told_to_optuna_as_the_nearest_point_of_the_space(entry, start, nearest):
-    dimensions, study = sweep_plan.parse({"a": entry}), optuna.create_study()
+    dimensions, study = sweep_plan.parse_space({"a": entry}), optuna.create_study()
     study.enqueue_trial(sweep_plan.nearest_point(dimensions, {"a": start}))
     assert dimensions["a"].suggest(study.ask(), "a") == nearest
 
