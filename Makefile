@@ -8,7 +8,7 @@ pinned := triton==3.7.1
 oldest := torch==2.11.0
 build_kernels = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/compilers/$(1) $(BIN)/python scripts/build_kernels.py
 
-.PHONY: train test test-slow lint bench gpu-check gpu-dry-run gpu-pretend gpu-build-pinned gpu-build-generated gpu-build-inductor gpu-build-oldest
+.PHONY: train test test-slow lint bench gpu-check gpu-dry-run gpu-pretend gpu-build gpu-build-pinned gpu-build-generated gpu-build-inductor gpu-build-oldest
 
 train: $(VENV)/.base
 	$(BIN)/noeira train $(ARGS)
@@ -32,7 +32,9 @@ bench: $(VENV)/.bench
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
-gpu-dry-run: gpu-pretend
+gpu-dry-run: gpu-pretend gpu-build
+
+gpu-build: $(VENV)/.dev $(VENV)/compilers/pinned/.installed
 	$(MAKE) --jobs 2 --no-print-directory gpu-build-pinned gpu-build-oldest
 
 gpu-pretend: $(VENV)/.dev $(VENV)/compilers/pinned/.installed

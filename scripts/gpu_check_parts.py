@@ -226,7 +226,7 @@ def _speed(settings: list[str], seconds: float, learn: bool) -> dict[str, Any]:
 
 
 def _tests(report: Report, file: str) -> bool:
-    command = [sys.executable, "-u", "-m", "pytest", "--verbose", "--color=no", f"tests/gpu/{file}"]
+    command = [sys.executable, "-u", "-m", "pytest", "--verbosity=1", "--color=no", f"tests/gpu/{file}"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as tests:
         assert tests.stdout is not None
         for line in tests.stdout:

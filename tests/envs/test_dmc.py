@@ -195,8 +195,8 @@ def test_without_the_package_the_error_says_what_to_install(monkeypatch):
         make_env("dmc", id="walker-walk")
 
 
-# What Gymnasium's models lack: a tendon's limit, elliptic cones, touch sensors, and equalities with filtered actuators.
-ON_MJX = "" if os.environ.get("EVERY_MODEL") else ("ball_in_cup", "finger", "hopper", "quadruped")
+# What Gymnasium's models lack: a tendon's limit, elliptic cones with touch sensors, and equalities with filtered actuators.
+ON_MJX = "" if os.environ.get("EVERY_MODEL") else ("ball_in_cup", "finger", "quadruped")
 
 
 @pytest.mark.slow

@@ -112,8 +112,8 @@ def test_torch_tasks_follow_gymnasium(name):
 # These bound the median, the 90th percentile and the worst state. docs/performance.md has what is measured.
 MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
 STATES = 256 if os.environ.get("EVERY_MODEL") else 64
-# Planar contacts under Euler, a free body's under RK4, a fluid, and no contact. test_dmc.py has tendons.
-ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "swimmer", "reacher"]
+# Planar contacts under Euler, a free body's under RK4, and a fluid without contact. test_dmc.py has tendons.
+ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "swimmer"]
 
 
 @functools.cache
