@@ -198,6 +198,11 @@ VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGEN
 ON_MJX = [*custom("Slider"), "env.physics=mjx"]
 
 
+def cases(jobs):
+    """The jobs' names as a test's parameters: `make test` runs the agents' own, and `make test-slow` the rest."""
+    return [pytest.param(name, marks=() if name in AGENTS else pytest.mark.slow) for name in jobs]
+
+
 def refusing_slurm(monkeypatch):
     """Puts an sbatch on the path that copies its script to submitted.sh, and then refuses it."""
     Path("bin").mkdir()

@@ -80,6 +80,7 @@ def test_native_follows_dm_control_through_contact(id):
 
 
 @pytest.mark.parametrize("id", IDS)
+@pytest.mark.slow
 def test_rewards_agree_in_states_that_random_actions_never_reach(id):
     """Near the model's own pose and near the goal, at any speed, so that every reward's slopes and edges are met."""
     count, random = 150 if "dog" in id else 600, np.random.default_rng(0)
@@ -195,7 +196,7 @@ def test_without_the_package_the_error_says_what_to_install(monkeypatch):
         make_env("dmc", id="walker-walk")
 
 
-# What Gymnasium's models lack: a tendon's limit, elliptic cones with touch sensors, and equalities with filtered actuators.
+# What Gymnasium's models lack: a tendon's limit, elliptic cones, touch sensors, and equalities with filtered actuators.
 ON_MJX = "" if os.environ.get("EVERY_MODEL") else ("ball_in_cup", "finger", "quadruped")
 
 

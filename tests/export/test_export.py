@@ -28,6 +28,7 @@ def alone(script, *banned):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_every_kind_of_policy_exports_in_every_format(cli, name):
     run([*JOBS[name], "total_steps=80", "run_dir=run"])
     for kind, file in (("onnx", "policy.onnx"), ("torch", "policy.pt2"), ("bin", "policy.bin")):

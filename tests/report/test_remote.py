@@ -94,6 +94,7 @@ def test_a_resumed_run_keeps_its_id_and_repeats_no_point(server):
 
 @pytest.mark.parametrize("fault", ["hang", "drop", 500, 429, 401, 400, "gone"])
 @pytest.mark.parametrize("healthy_requests", [0, 2])
+@pytest.mark.slow
 def test_after_any_fault_sync_completes_the_record(cli, server, quick_close, capsys, fault, healthy_requests):
     server.answer = lambda path: 200 if len(server.requests) <= healthy_requests else fault
 

@@ -10,6 +10,7 @@ from support import (
     ROOT,
     VARIANTS,
     assert_same,
+    cases,
     custom,
     make_collector,
     make_engine,
@@ -33,7 +34,7 @@ JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agen
 JOBS["hopper"] = tiny("env=hopper")
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", cases(JOBS))
 def test_traced_equals_eager_over_many_calls(name):
     traced, eager = play(make_engine(JOBS[name], way=trace)), play(make_engine(JOBS[name]))
     assert_same(traced, eager)

@@ -19,6 +19,7 @@ from support import (
     VARIANTS,
     assert_same,
     assert_same_run,
+    cases,
     custom,
     interrupt_at,
     last,
@@ -46,7 +47,7 @@ JOBS["gymnasium"] = tiny("env=gymnasium", "env.id=Acrobot-v1", agent="dqn")
 JOBS["knapsack"] = tiny(*custom("Knapsack", ROOT / "examples/knapsack.py"), agent="dqn")
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", cases(JOBS))
 def test_a_stopped_and_resumed_run_is_the_unbroken_one(name):
     resumed_equals_whole(JOBS[name])
 
