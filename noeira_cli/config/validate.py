@@ -158,6 +158,11 @@ def to_plain(config: DictConfig | Mapping[str, Any]) -> Config:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
+def _may_be_new(config: Config) -> bool:
+    """Whether the config names no run to resume. With `resume=auto`, there may be one or not."""
+    return config["resume"] in (None, "", "auto")
+
+
 def validate(given: Config) -> Config:
     """Check types, ranges, unknown keys and contradictions, and fill in defaults. The first fault raises UsageError."""
     _refuse_stray_keys(given)
@@ -168,7 +173,7 @@ def validate(given: Config) -> Config:
     for section in PARTS:
         config[section] = validate_section(section, config)
     config["trainer"] = asdict(Settings(**check_arguments("trainer", config["trainer"], Settings)))
-    is_new, loggers = config["resume"] in (None, "", "auto"), config["logger"] or {}
+    is_new, loggers = _may_be_new(config), config["logger"] or {}
     config["logger"] = {name: _validate_logger(name, entry, is_new) for name, entry in loggers.items()}
     config["policies"] = policies.entries(config["policies"]) or None
     if is_new:
@@ -188,7 +193,7 @@ def _settle_labels(config: Config) -> None:
         if not config["init_from"]:
             raise UsageError("init_from= needs a run folder or a checkpoint file.")
         config["init_from"] = str(user_path(config["init_from"]).absolute())
-    if config["resume"] in (None, "", "auto"):
+    if _may_be_new(config):
         config["agent"]["name"] = agent_name(config["agent"]["name"], config["agent"]["_target_"])
 
 
