@@ -1,90 +1,119 @@
-"""Runs the learning benchmarks, and writes the results table in docs/performance.md with every seed.
+"""Runs the learning benchmarks, and keeps each run's curve in docs/results.jsonl. result_tables.py shows them.
 
-Finished runs are reused and stopped ones resumed, so the script can be interrupted and run again.
-Given cases, it rewrites only their rows. Given seeds, it prints the rows and leaves the docs alone.
+A run that the file already has with today's settings is skipped, and a stopped one is resumed. So several copies of
+the script can share the cases between them, and each can be interrupted.
 """
 
 import argparse
 import json
+import platform
 import re
-import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from result_cases import CASES, TABLES
+
+from noeira_cli.config.compose import compose
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.config.validate import to_plain
+from noeira_cli.runs.folder import read_summary
+from noeira_cli.runs.rows import read_rows
+from noeira_cli.system.yaml_files import flatten
 
 ROOT = Path(__file__).parents[1]
-OUT = ROOT / "outputs" / "results"
-ONE, THREE = (0,), (0, 1, 2)
-RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
-FAST = "experiment=half_cheetah_fast"
-CASES = {
-    "sac_full": ("env=half_cheetah agent=sac", ONE),
-    "fast_cheetah": (FAST, THREE),
-    "fast_hopper": (f"{FAST} env=hopper", THREE),
-    "fast_walker": (f"{FAST} env=walker2d", THREE),
-    "sac_cheetah": ("env=half_cheetah agent=sac total_steps=100_000", ONE),
-    "td3_cheetah": ("env=half_cheetah agent=td3 total_steps=100_000", ONE),
-    "ddpg_cheetah": ("env=half_cheetah agent=ddpg total_steps=100_000", ONE),
-    "crossq_cheetah": ("env=half_cheetah agent=crossq total_steps=100_000 network.hidden=[256,256]", ONE),
-    "ppo_cheetah": ("env=half_cheetah agent=ppo total_steps=2_000_000", THREE),
-    "sac_hopper": ("env=hopper agent=sac total_steps=150_000 trainer.stop_at_return=1000", ONE),
-    "sac_pendulum": ("env=pendulum agent=sac total_steps=15_000", THREE),
-    "td3_pendulum": ("env=pendulum agent=td3 total_steps=20_000", THREE),
-    "ddpg_pendulum": ("env=pendulum agent=ddpg total_steps=20_000", THREE),
-    "crossq_pendulum": ("env=pendulum agent=crossq total_steps=10_000", THREE),
-    "redq_pendulum": ("env=pendulum agent=redq total_steps=5_000", THREE),
-    "tdmpc2_pendulum": ("env=pendulum agent=tdmpc2 total_steps=10_000 agent.num_samples=256 agent.iterations=4", ONE),
-    "dqn_cartpole": ("env=cartpole agent=dqn total_steps=50_000", THREE),
-    "ppo_cartpole": ("env=cartpole agent=ppo total_steps=300_000", THREE),
-    "lstm_recall": (f"{RECALL} agent.use_rnn=true agent.bptt_horizon=16", THREE),
-    "mlp_recall": (f"{RECALL} agent.bptt_horizon=16", THREE),
-    "dqn_knapsack": ("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000", THREE),
-    "sac_quadruped": ("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
-}
+DATA = ROOT / "docs" / "results.jsonl"
+_LEARNING = re.compile(r"(env|agent|network|replay|trainer)\.|total_steps")
 
 
-def summary(arguments: list[str], folder: Path) -> dict:
-    """The summary of a finished run, training it first if need be."""
-    file = folder / "summary.json"
-    if not file.exists() or json.loads(file.read_text())["status"] != "done":
-        started = (folder / "config.yaml").exists()
-        rest = [f"resume={folder}", "trust=true"] if started else [*arguments, f"run_dir={folder}", "logger=none"]
-        subprocess.run([sys.executable, "-m", "noeira_cli", "train", *rest], check=True, cwd=ROOT, stdout=sys.stderr)
-    return json.loads(file.read_text())
+class Result(NamedTuple):
+    """One run, and one line of the data."""
+
+    case: str
+    seed: int
+    commit: str
+    device: str
+    processor: str
+    curve: list[tuple[float, int, float]]
+    """Each evaluation's seconds since the command, step and return."""
+    settings: dict[str, Any]
+
+    def is_stale(self) -> bool:
+        """Whether its case would now give one of its settings another value."""
+        today = settings_of(self.case, self.device)
+        return any(today.get(key, value) != value for key, value in self.settings.items())
 
 
-def median_and_each(scores: list[float]) -> str:
-    """A cell of the table."""
-    shown = [f"{score:,.{0 if abs(score) >= 100 else 2}f}" for score in (statistics.median(scores), *scores)]
-    return f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(scores) > 1 else "")
+def settings_of(case: str, device: str) -> dict[str, Any]:
+    """Those of the case's settings that can change what it learns."""
+    config = flatten(to_plain(compose([*CASES[case].command.split(), f"device={device}"], SearchPath())))
+    return {key: value for key, value in config.items() if _LEARNING.match(key)}
 
 
-def row(case: str, seeds: list[int] | None, out: Path) -> str:
-    """One line of the table."""
-    command, own_seeds = CASES[case]
-    runs = {seed: summary([*command.split(), f"seed={seed}"], out / f"{case}-{seed}") for seed in seeds or own_seeds}
-    scores = [median_and_each([run[key] for run in runs.values()]) for key in ("eval_return", "best_eval_return")]
-    return f"| `{command}` | {', '.join(map(str, runs))} | {' | '.join(scores)} |"
+def read(file: Path) -> dict[tuple[str, int], Result]:
+    """The last result of each case and seed."""
+    results = (Result(**json.loads(line)) for line in file.read_text().splitlines())
+    return {(result.case, result.seed): result for result in results}
 
 
-def record(rows: list[str], page: Path) -> None:
-    """Put the rows in the page's table, in place of those for the same commands."""
-    head, table, tail = re.split(r"(?<=<!-- results -->)\n|\n(?=<!-- end -->)", page.read_text())
-    lines = table.splitlines()
-    known = {line.split("`")[1]: line for line in lines[2:] + rows}
-    ordered = [known[command] for command, _ in CASES.values() if command in known]
-    page.write_text("\n".join([head, *lines[:2], *ordered, tail]))
+def processor(device: str) -> str:
+    """The name of the card, or of the CPU with the numbers that tell its generation."""
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.get_device_name()
+    about = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in about:
+        return platform.machine()
+    return f"{about['model name']} (family {about['cpu family']}, model {about['model']})"
+
+
+def present_commit() -> str:
+    """The checkout's commit, which must hold all of the code that runs."""
+    if subprocess.check_output(["git", "status", "--porcelain", "noeira_cli", "examples"], cwd=ROOT):
+        sys.exit("A result records its commit, so commit your changes to noeira_cli and examples first.")
+    return subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], cwd=ROOT, text=True).strip()
+
+
+def measure(case: str, seed: int, device: str, commit: str) -> Result:
+    """Train on one thread, which also evaluates."""
+    folder = ROOT / "outputs" / "results" / commit / f"{case}-{seed}-{device}"
+    command = [sys.executable, "-m", "noeira_cli", "train", *CASES[case].command.split(), f"seed={seed}"]
+    command += [f"device={device}", f"run_dir={folder}", "resume=auto", "logger=none"]
+    command += ["trainer.threads=1", "trainer.eval_workers=0"] if device == "cpu" else []
+    began = time.monotonic()
+    subprocess.run(command, check=True, cwd=ROOT, stdout=sys.stderr)
+    starting = max(time.monotonic() - began - read_summary(folder)["seconds"], 0)
+    rows = (row for row in read_rows(folder / "metrics.jsonl") if "eval_return" in row)
+    curve = [(round(starting + row["time"], 1), int(row["step"]), round(row["eval_return"], 3)) for row in rows]
+    return Result(case, seed, commit, device, processor(device), curve, settings_of(case, device))
+
+
+def main() -> None:
+    """Run what is asked for, and add each result to the data as it ends."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"tables or cases, of {', '.join(TABLES | CASES)}; all by default")
+    parser.add_argument("--seeds", type=int, nargs="+", help="by default, those that the table shows")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--again", action="store_true", help="also run those that an earlier commit measured")
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--commit", help="that of this copy of the code, if it is not a git checkout")
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - {*TABLES, *CASES}:
+        parser.error(f"there is no table or case {min(unknown)!r}")
+    commit = flags.commit or present_commit()
+    flags.data.touch()
+    for case in (case for name in flags.names or TABLES for case in TABLES.get(name, [name])):
+        for seed in flags.seeds or CASES[case].seeds:
+            known = read(flags.data).get((case, seed))
+            if known is None or known.is_stale() or (flags.again and known.commit != commit):
+                result = measure(case, seed, flags.device, commit)
+                with flags.data.open("a") as data:
+                    data.write(json.dumps(result._asdict(), separators=(",", ":")) + "\n")
+                print(case, f"seed {seed}", "ends at {:.0f} s, step {:,}, return {:,.2f}".format(*result.curve[-1]))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("--seeds", type=int, nargs="+")
-    parser.add_argument("--out", type=Path, default=OUT)
-    flags = parser.parse_args()
-    if unknown := set(flags.cases) - set(CASES):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    rows = [row(case, flags.seeds, flags.out.absolute()) for case in flags.cases or CASES]
-    print(*rows, sep="\n")
-    if not flags.seeds:
-        record(rows, ROOT / "docs" / "performance.md")
+    main()

@@ -22,6 +22,8 @@ from noeira_cli.system.yaml_files import command_line, flatten, leaves, read_lit
 DEFAULT = "default"
 FAST, FAST_ON_CPU, FAST_ON_GPU = "fast", "fast_cpu", "fast_gpu"
 """`tuned=fast` stands for one of the other two entries, by the run's device."""
+PAPER = "paper"
+"""`tuned=paper` stands for the first of the entries paper_AGENT_TASK, paper_AGENT, paper_TASK and paper."""
 FOR_IMAGES = "cnn_for_images"
 """A key of the `network` section: whether pictures replace it. A list means true, and that these keys are kept."""
 
@@ -51,6 +53,8 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
         if task == FAST and FAST_ON_CPU in table:
             task = FAST_ON_GPU if _on_gpu(overrides.unquote(str(composed.get("device")))) else FAST_ON_CPU
+        if task == PAPER:
+            task = _paper_entry(table, layers, composed)
         if agent is None and "tuned" in given:
             raise UsageError("tuned= cannot apply, because this config extends no built-in agent. Drop it.")
         if agent and task not in (*table, DEFAULT):
@@ -63,6 +67,16 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     settings |= _preset(layers, composed, own) | _for_images(layers, composed, own)
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
+
+
+def _paper_entry(table: dict[str, Any], layers: Sequence[Layer], composed: dict[str, Any]) -> str:
+    if PAPER not in table:
+        raise UsageError(
+            "No paper's settings are known for this agent, as it extends no built-in one. Set them yourself."
+        )
+    agents = [f"{PAPER}_{layer.name}" for layer in reversed(layers) if layer.group == "agent"]
+    task = _task(layers, composed)
+    return next(name for start in (*agents, PAPER) for name in (f"{start}_{task}", start) if name in table)
 
 
 def _for_images(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) -> dict[str, Any]:
@@ -115,7 +129,8 @@ def describe(config: dict[str, Any]) -> str:
         return "tuned settings: none for this agent and env"
     table, actual = read_literal(SearchPath().files("tuned")[agent]), flatten(config)
     entry = table.get(DEFAULT, {}) | table.get(task, {})
-    wanted = OmegaConf.create({"env": {"num_envs": config["env"]["num_envs"]}, "entry": entry}).entry
+    sizes = {"total_steps": config["total_steps"], "env": {"num_envs": config["env"]["num_envs"]}}
+    wanted = OmegaConf.create(sizes | {"entry": entry}).entry
     kept = {key: actual[key] for key in entry if key in actual and actual[key] == wanted[key]}
     replaced = [key for key in entry if key not in kept]
     parts = [command_line(kept), f"your own: {', '.join(replaced)}" if replaced else ""]

@@ -1,5 +1,6 @@
 """The tuned tables: who inherits an entry, what wins over it, and what a run says of it."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -139,10 +140,36 @@ def test_a_project_with_a_config_and_a_checkpoints_folder_is_not_taken_for_a_run
 
 @pytest.mark.parametrize("agent", SearchPath().files("tuned"))
 def test_a_table_names_only_real_tasks_and_real_settings(agent):
-    known = resolved(f"agent={agent}")
-    for task, entry in read_literal(SearchPath().files("tuned")[agent]).items():
+    known = resolved(f"agent={agent} env=dmc env.id=cheetah-run")
+    for name, entry in read_literal(SearchPath().files("tuned")[agent]).items():
+        task = re.sub(r"^paper(_ddpg)?_?", "", name) or "default"
         assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", *SearchPath().files("env")}
         assert entry.keys() <= known.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("agent=sac env=pendulum", {"agent.actor_lr": 3e-4, "agent.initial_alpha": 1, "trainer.updates_per_step": 1}),
+        ("agent=td3 env=hopper", {"agent.actor_delay": 2, "agent.batch_size": 100, "trainer.learning_starts": 1_000}),
+        ("agent=ddpg env=ant", {"agent.actor_delay": 1, "agent.critics": 1, "trainer.learning_starts": 10_000}),
+        ("agent=mine env=hopper", {"tuned": "td3/paper_ddpg", "network.hidden": [400, 300]}),
+        ("agent=redq env=hopper", {"agent.target_entropy": -1, "trainer.updates_per_step": 20}),
+        ("agent=ppo total_steps=5000", {"agent.gamma": 0.99, "agent.learning_rate": [[0, 3e-4], [5000, 0]]}),
+        ("agent=crossq env=reacher env.num_envs=4", {"network.hidden": [2048, 2048], "trainer.updates_per_step": 4}),
+        ("agent=tdmpc2 env=dmc env.id=cheetah-run", {"env.action_repeat": 2, "trainer.learning_starts": 2_500}),
+        ("agent=flashsac", {"agent.batch_size": 512, "replay.floor": 1, "env.num_envs": 1}),
+        ("agent=dqn env=cartpole", {"agent.batch_size": 32, "replay.n_step": 1}),
+    ],
+)
+def test_the_papers_settings_take_the_place_of_the_tuned_ones(arguments, expected):
+    config = resolved(f"experiment=paper {arguments}", agent__mine="defaults: [ddpg]")
+    assert {key: config[key] for key in expected} == expected
+
+
+def test_an_agent_of_ones_own_has_no_paper():
+    with pytest.raises(UsageError, match="No paper's settings are known for this agent"):
+        resolved("experiment=paper agent=mine", agent__mine="name: mine\n_target_: mine.py:Mine")
 
 
 def test_a_run_prints_its_entry_and_what_the_user_replaced(cli):

@@ -21,3 +21,6 @@ custom: &unknown
 gymnasium: *unknown
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
+paper:  # Bhatt et al., 2024
+  total_steps: 1_000_000
+  env.num_envs: 1

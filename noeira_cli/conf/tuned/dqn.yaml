@@ -23,3 +23,14 @@ cartpole:
   trainer.updates_per_step: ${noeira.times:0.5,${env.num_envs}}
   agent.critic_lr: [[0, 5e-4], [20_000, 5e-4], [40_000, 1e-5]]  # at a steady rate, a balanced pole is unlearned
   replay.n_step: 3  # with 1, most seeds end far below 500
+paper:  # Mnih et al., 2015, for Atari, but with Adam. Four environments give its update for every four transitions
+  total_steps: 50_000_000
+  env.num_envs: 4
+  trainer.updates_per_step: 1
+  trainer.learning_starts: 50_000
+  trainer.log_every: 50_000
+  trainer.eval_every: 250_000
+  agent.critic_lr: 2.5e-4
+  agent.batch_size: 32
+  agent.epsilon: [[0, 1.0], [1_000_000, 0.1]]
+  agent.target_every: 10_000

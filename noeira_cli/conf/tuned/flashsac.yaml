@@ -76,3 +76,7 @@ joystick:
   network.hidden: [128, 128]
   network.actor_hidden: [128, 128]
   network.widening: null
+paper:  # the authors' settings for a simulator on a CPU, and so uniform replay
+  total_steps: 1_000_000
+  env.num_envs: 1
+  replay.floor: 1.0

@@ -46,3 +46,9 @@ joystick:
   agent.max_grad_norm: 1.0
   network.hidden: [128, 128]
   network.activation: elu
+paper:  # Schulman et al., 2017, for MuJoCo. The rate falls linearly, as in the authors' code
+  total_steps: 1_000_000
+  env.num_envs: 1
+  agent.bptt_horizon: 2_048
+  agent.minibatch_size: 64
+  agent.learning_rate: [[0, 3e-4], ["${total_steps}", 0]]

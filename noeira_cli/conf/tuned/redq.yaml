@@ -29,3 +29,11 @@ walker2d: {agent.target_entropy: -3}
 ant: {agent.target_entropy: -4}
 humanoid: {agent.target_entropy: -2}
 humanoid_v4: {agent.target_entropy: -2}
+paper: &paper  # Chen et al., 2021
+  env.num_envs: 1
+paper_hopper: {<<: *paper, agent.target_entropy: -1}
+paper_half_cheetah: {<<: *paper, agent.target_entropy: -3}
+paper_walker2d: {<<: *paper, agent.target_entropy: -3}
+paper_ant: {<<: *paper, agent.target_entropy: -4}
+paper_humanoid: {<<: *paper, agent.target_entropy: -2}
+paper_humanoid_v4: {<<: *paper, agent.target_entropy: -2}

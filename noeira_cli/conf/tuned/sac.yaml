@@ -19,3 +19,12 @@ custom: &unknown
 gymnasium: *unknown
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
+paper: &paper  # Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications"
+  total_steps: 1_000_000
+  env.num_envs: 1
+  trainer.learning_starts: 1_000
+  agent.initial_alpha: 1.0
+paper_half_cheetah: &longer_start
+  <<: *paper
+  trainer.learning_starts: 10_000
+paper_ant: *longer_start

@@ -23,3 +23,21 @@ swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
 half_cheetah:
   trainer.learning_starts: 10_000  # as in the TD3 paper, for this task
+paper: &paper  # Fujimoto et al., 2018
+  env.num_envs: 1
+  trainer.learning_starts: 1_000
+  agent.actor_lr: 1e-3
+  agent.critic_lr: 1e-3
+  agent.batch_size: 100
+  network.hidden: [400, 300]
+paper_half_cheetah: &longer_start
+  <<: *paper
+  trainer.learning_starts: 10_000
+paper_ant: *longer_start
+paper_ddpg: &paper_ddpg  # as that paper retuned it
+  <<: *paper
+  agent.actor_delay: 1
+paper_ddpg_half_cheetah: &ddpg_longer_start
+  <<: *paper_ddpg
+  trainer.learning_starts: 10_000
+paper_ddpg_ant: *ddpg_longer_start

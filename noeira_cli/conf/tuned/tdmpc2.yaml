@@ -28,3 +28,12 @@ dmc:
   agent.episodic: false
 swimmer:
   agent.gamma: 0.9999  # a stroke pays off too late for 0.99
+paper: &paper  # Hansen et al., 2024
+  total_steps: 1_000_000
+  env.num_envs: 1
+paper_dmc:
+  <<: *paper
+  total_steps: 500_000
+  env.action_repeat: 2
+  trainer.learning_starts: 2_500
+  agent.episodic: false

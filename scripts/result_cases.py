@@ -1,0 +1,89 @@
+"""The learning benchmarks that results.py runs, by the table that shows them, and the published curves."""
+
+from typing import NamedTuple
+
+ONE, THREE = (0,), (0, 1, 2)
+TIME_LIMIT = 529
+"""For experiment=fast, in seconds: what SBX took for 100,000 steps of the default job, on two cores of a Zen 3."""
+
+Band = dict[int, tuple[int, int]]
+"""A published curve: by step, the mean return and its deviation over seeds."""
+
+
+class Case(NamedTuple):
+    """One row of a table."""
+
+    command: str
+    seeds: tuple[int, ...] = THREE
+    goal: int | None = None
+    published: Band | None = None
+
+
+def _band(*points: tuple[int, int], steps: tuple[int, ...] = (100_000, 300_000, 600_000, 1_000_000)) -> Band:
+    return dict(zip(steps, points, strict=False))
+
+
+def _paper(agent: str, env: str, published: Band, more: str = "total_steps=100_000", seeds: tuple = THREE) -> Case:
+    return Case(f"experiment=paper agent={agent} env={env} {more}".strip(), seeds, published=published)
+
+
+def _fast(env: str, goal: int | None = None) -> Case:
+    task = f"env=dmc env.id={env}" if "-" in env else f"env={env}"
+    stop = f" trainer.stop_at_return={goal}" if goal else ""
+    return Case(f"experiment=fast {task} trainer.max_minutes={TIME_LIMIT / 60:.2f}{stop}", THREE if goal else ONE, goal)
+
+
+# SAC, REDQ and CrossQ: the baselines of SimbaV2 (Lee et al., 2025), v4 tasks, 10 seeds.
+# TD3 and DDPG: Tianshou's benchmark (Weng et al., 2022), v3 tasks, 10 seeds.
+# PPO: CleanRL's benchmark (Huang et al., 2022), v4 tasks, 3 seeds.
+_SAC_CHEETAH = _band((6156, 700), (8593, 964), (10077, 830))
+_AT_THE_END = (1_000_000,)
+PAPER = {
+    "paper_sac_cheetah": _paper("sac", "half_cheetah", _SAC_CHEETAH),
+    "paper_sac_hopper": _paper("sac", "hopper", _band((1103, 368), (2160, 981))),
+    "paper_sac_walker": _paper("sac", "walker2d", _band((690, 241), (2470, 1571))),
+    "paper_td3_cheetah": _paper("td3", "half_cheetah", _band((5336, 376), (7546, 717))),
+    "paper_ddpg_cheetah": _paper("ddpg", "half_cheetah", _band((6308, 1011), (9137, 784))),
+    "paper_crossq_cheetah": _paper("crossq", "half_cheetah", _band((8112, 896), (10012, 1112))),
+    "paper_redq_cheetah": _paper("redq", "half_cheetah", _band((7823, 692), (9657, 1187)), seeds=ONE),
+    "paper_ppo_cheetah": _paper("ppo", "half_cheetah", _band((1443, 46), steps=_AT_THE_END), ""),
+    "paper_ppo_hopper": _paper("ppo", "hopper", _band((2383, 272), steps=_AT_THE_END), ""),
+    "paper_ppo_walker": _paper("ppo", "walker2d", _band((2288, 572), steps=_AT_THE_END), ""),
+}
+
+_GOALS = {"half_cheetah": 8_500, "hopper": 3_000, "walker2d": 4_500, "ant": 4_500, "humanoid": 3_000}
+_GOALS |= {"walker-walk": 900, "cheetah-run": 650, "finger-spin": 800, "cartpole-swingup": 850}
+_NOT_TUNED_ON = ("reacher-hard", "quadruped-walk", "walker-run", "ball_in_cup-catch")
+FAST = {f"fast_{env}": _fast(env, _GOALS.get(env)) for env in (*_GOALS, *_NOT_TUNED_ON)}
+
+_RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
+_SPRINT = "experiment=half_cheetah_fast"
+LEARNING = {
+    "sac_full": Case("env=half_cheetah agent=sac", ONE),
+    "sprint_cheetah": Case(_SPRINT),
+    "sprint_hopper": Case(f"{_SPRINT} env=hopper"),
+    "sprint_walker": Case(f"{_SPRINT} env=walker2d"),
+    "sac_cheetah": Case("env=half_cheetah agent=sac total_steps=100_000", ONE),
+    "td3_cheetah": Case("env=half_cheetah agent=td3 total_steps=100_000", ONE),
+    "ddpg_cheetah": Case("env=half_cheetah agent=ddpg total_steps=100_000", ONE),
+    "crossq_cheetah": Case("env=half_cheetah agent=crossq total_steps=100_000 network.hidden=[256,256]", ONE),
+    "ppo_cheetah": Case("env=half_cheetah agent=ppo total_steps=2_000_000"),
+    "sac_hopper": Case("env=hopper agent=sac total_steps=150_000 trainer.stop_at_return=1000", ONE),
+    "sac_pendulum": Case("env=pendulum agent=sac total_steps=15_000"),
+    "td3_pendulum": Case("env=pendulum agent=td3 total_steps=20_000"),
+    "ddpg_pendulum": Case("env=pendulum agent=ddpg total_steps=20_000"),
+    "crossq_pendulum": Case("env=pendulum agent=crossq total_steps=10_000"),
+    "redq_pendulum": Case("env=pendulum agent=redq total_steps=5_000"),
+    "tdmpc2_pendulum": Case(
+        "env=pendulum agent=tdmpc2 total_steps=10_000 agent.num_samples=256 agent.iterations=4", ONE
+    ),
+    "dqn_cartpole": Case("env=cartpole agent=dqn total_steps=50_000"),
+    "ppo_cartpole": Case("env=cartpole agent=ppo total_steps=300_000"),
+    "lstm_recall": Case(f"{_RECALL} agent.use_rnn=true agent.bptt_horizon=16"),
+    "mlp_recall": Case(f"{_RECALL} agent.bptt_horizon=16"),
+    "dqn_knapsack": Case("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000"),
+    "sac_quadruped": Case("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
+}
+
+TABLES = {"paper": PAPER, "fast": FAST, "learning": LEARNING}
+CASES = PAPER | FAST | LEARNING
