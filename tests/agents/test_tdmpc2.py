@@ -212,3 +212,17 @@ def test_it_learns_a_tiny_task_by_planning():
     job += " replay.capacity=400 trainer.checkpoint_every=0"
     assert run(tiny(*custom("Match"), *job.split(), agent="tdmpc2"))["eval_return"] > -0.3
     assert load_policy("run")(torch.zeros(3, 1)).shape == (3, 1)
+
+
+def test_evaluation_plans_as_training_does_and_only_leaves_out_the_last_noise():
+    job = tiny("env.num_envs=2", "env.max_episode_steps=3", "trainer.learning_starts=0", agent="tdmpc2")
+    engine = make_engine([*job, "agent.min_std=1e-3", "agent.max_std=1e-3", "network.dropout=0.5"])
+    collector, policy = engine.collector, engine.learner.policy()
+    shake(engine.learner.agent, 0.4)
+    for _ in range(7):
+        with torch.random.fork_rng(), torch.no_grad():
+            evaluated = policy(collector.obs)
+        collector.collect()
+        policy.reset(collector.done)
+        assert 0 < (collector.command - evaluated).abs().max() < 0.01
+        assert torch.equal(policy._memory, engine.learner.memory)

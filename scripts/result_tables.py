@@ -1,0 +1,114 @@
+"""Writes the tables of docs/performance.md, and draws docs/images/paper.png, from the data that results.py keeps."""
+
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from result_cases import PAPER, TABLES, TIME_LIMIT, Case
+from results import DATA, ROOT, Result, read
+
+PAGE, FIGURE = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "paper.png"
+NEVER = float("inf")
+Results = dict[tuple[str, int], Result]
+
+
+def summed_up(values: Sequence[float], centre: Callable[[Sequence[float]], float] = statistics.median) -> str:
+    """A cell: the values' centre in bold, and then each of them."""
+    shown = [
+        "never" if value == NEVER else f"{value:,.{0 if abs(value) >= 10 else 2}f}"
+        for value in (centre(values), *values)
+    ]
+    return f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(values) > 1 else "")
+
+
+def paper_cells(case: Case, runs: list[Result]) -> list[str]:
+    """The last evaluation, beside the published curve at that step."""
+    assert case.published is not None
+    steps, scores = runs[0].curve[-1][1], [run.curve[-1][2] for run in runs]
+    mean, deviation = case.published[steps]
+    distance = (statistics.mean(scores) - mean) / deviation
+    return [f"{steps:,}", summed_up(scores, statistics.mean), f"{mean:,} ± {deviation:,}", f"{distance:+.1f}"]
+
+
+def fast_cells(case: Case, runs: list[Result]) -> list[str]:
+    """What the runs reached within the time limit."""
+    curves = [[(seconds, score) for seconds, _, score in run.curve if seconds <= TIME_LIMIT] for run in runs]
+    best = summed_up([max(score for _, score in curve) for curve in curves])
+    if case.goal is None:
+        return ["", "", best]
+    reached = [next((seconds for seconds, score in curve if score >= case.goal), NEVER) for curve in curves]
+    return [f"{case.goal:,}", summed_up(reached), best]
+
+
+def learning_cells(case: Case, runs: list[Result]) -> list[str]:
+    """The last evaluation, and the best."""
+    scores = [[score for _, _, score in run.curve] for run in runs]
+    return [summed_up([each[-1] for each in scores]), summed_up([max(each) for each in scores])]
+
+
+LAYOUTS = {
+    "paper": (paper_cells, r"experiment=paper | total_steps=\S+", "Steps", "Mean", "Published", "Deviations from it"),
+    "fast": (fast_cells, r"experiment=fast | trainer\.\S+", "Goal", "Seconds to reach it", "Best evaluation"),
+    "learning": (learning_cells, "", "Final evaluation", "Best evaluation"),
+}
+"""For each table: its cells, the part of a command that it leaves out, and its columns."""
+
+
+def runs_of(name: str, case: Case, results: Results) -> list[Result]:
+    """The case's runs, or none if a seed is missing."""
+    runs = [results[name, seed] for seed in case.seeds if (name, seed) in results]
+    return runs if len(runs) == len(case.seeds) else []
+
+
+def table(title: str, results: Results) -> str:
+    """One table in Markdown. A letter in each row names its commit and processor, which are listed below."""
+    cells, left_out, *columns = LAYOUTS[title]
+    lines, sources, missing = [["Job", *columns, "Source"], ["---"] * (len(columns) + 2)], dict[str, str](), []
+    for name, case in TABLES[title].items():
+        job = f"`{re.sub(left_out, '', case.command)}`"
+        if not (runs := runs_of(name, case, results)):
+            missing.append(job)
+            continue
+        letters = {sources.setdefault(f"{run.commit} on {run.processor}", chr(ord("a") + len(sources))) for run in runs}
+        stale = " **stale: its settings have changed**" if any(run.is_stale() for run in runs) else ""
+        lines.append([job, *cells(case, runs), ", ".join(sorted(letters)) + stale])
+    notes = [f"({letter}) Commit {source}." for source, letter in sources.items()]
+    notes += [f"**Not measured:** {'; '.join(missing)}."] if missing else []
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
+
+
+def with_tables(page: str, results: Results) -> str:
+    """The page, with each table between `<!-- results: TABLE -->` and `<!-- end -->` written afresh."""
+    marked = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda found: f"{found[1]}{table(found[2], results)}\n{found[3]}", page, flags=re.DOTALL)
+
+
+def draw(results: Results, file: Path) -> None:
+    """Plot each seed of `experiment=paper` over the published mean and deviation."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    shown = [(case, runs) for name, case in PAPER.items() if (runs := runs_of(name, case, results))]
+    figure, columns = Figure(figsize=(13, 5.2), layout="constrained"), (len(shown) + 1) // 2
+    for index, (case, runs) in enumerate(shown, 1):
+        axes, last = figure.add_subplot(2, columns, index), runs[0].curve[-1][1]
+        assert case.published is not None
+        steps, means, deviations = zip(*((at, *band) for at, band in case.published.items() if at <= last), strict=True)
+        axes.axhspan(means[-1] - deviations[-1], means[-1] + deviations[-1], color="C1", alpha=0.15, linewidth=0)
+        axes.errorbar(steps, means, deviations, fmt="o", color="C1", capsize=4, label="published, ± 1 deviation")
+        for run in runs:
+            _, steps, scores = zip(*run.curve, strict=True)
+            axes.plot(steps, scores, "C0", linewidth=1.2, label="noeira, each seed" if run is runs[0] else "")
+        axes.set_title(" ".join(re.findall(r"(?:agent|env)=(\w+)", case.command)), fontsize="medium")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("steps")
+    figure.supylabel("evaluation return")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=2)
+    figure.savefig(file, dpi=100)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text(), read(DATA)))
+    draw(read(DATA), FIGURE)
