@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from noeira_cli.errors import UsageError, suggest
 from noeira_cli.runs.folder import env_label, is_built_in_env
 from noeira_cli.runs.provenance import distinguishing
 from noeira_cli.runs.rows import Row
@@ -85,6 +86,22 @@ def group(runs: Sequence[RunRecord], ignored: Collection[str] = ()) -> list[Seed
         label = f"env={env}" if only_agent else f"env={env} {method}" if many_envs or alone else method
         groups.append(SeedSet(env, method, label, own_runs))
     return groups
+
+
+def relabelled(groups: Sequence[SeedSet], labels: Mapping[str, str]) -> list[SeedSet]:
+    """Give methods the user's labels. Those that have one come first, in the labels' order."""
+    methods = [one.method for one in groups]
+    for method in (method for method in labels if method not in methods):
+        raise UsageError(f"labels= names {method}, which is not one of the groups. {suggest(method, methods)}")
+    many_envs, places = len({one.env for one in groups}) > 1, {method: index for index, method in enumerate(labels)}
+    named = []
+    for one in sorted(groups, key=lambda one: places.get(one.method, len(places))):
+        name = labels.get(one.method)
+        named.append(replace(one, method=name, label=f"env={one.env} {name}" if many_envs else name) if name else one)
+    for (env, name), uses in Counter((one.env, one.method) for one in named).items():
+        if uses > 1:
+            raise UsageError(f"labels= would give {uses} groups on {env} the label {name}. To pool them, use ignore=.")
+    return named
 
 
 def _drop_copies_of_the_seed(runs: Sequence[RunRecord], settings: Sequence[dict[str, str]]) -> None:

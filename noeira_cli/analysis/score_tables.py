@@ -5,13 +5,15 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from noeira_cli.analysis.comparison import RETURN, Aggregate, Estimate, Result, Statistic
+from noeira_cli.analysis.aggregates import TABLE_THRESHOLDS, Aggregate, Ranges
+from noeira_cli.analysis.comparison import RETURN, Result, Scoring
+from noeira_cli.analysis.statistics import Estimate, Statistic
 from noeira_cli.report.display import number, score_text
 from noeira_cli.system.progress import duration
 
@@ -28,25 +30,46 @@ class Comparison:
 
     results: Sequence[Result]
     aggregates: Sequence[Aggregate]
-    ranges: Mapping[str, tuple[float, float]]
-    """For each environment in the aggregates, the scores that count as 0 and 1."""
-    metric: str
+    ranges: Ranges
+    scoring: Scoring
     statistic: Statistic
+    """That of the aggregates."""
+    baseline: str | None = None
 
     @property
     def metric_name(self) -> str:
         """What headings call the metric."""
-        return "return" if self.metric == RETURN else self.metric
+        return "return" if self.scoring.metric == RETURN else self.scoring.metric
+
+    @property
+    def score_name(self) -> str:
+        """What headings call a run's score."""
+        return f"{'mean' if self.scoring.last is None else 'final'} {self.metric_name}"
 
     @property
     def aggregate_name(self) -> str:
         """What headings call the aggregate."""
-        return f"normalised {STATISTICS[self.statistic]}"
+        names = {"improvement": f"chance to beat {self.baseline}", "gap": "optimality gap", "profile": "share of runs"}
+        return names.get(self.statistic) or f"normalised {STATISTICS[self.statistic]}"
+
+    @property
+    def aggregate_columns(self) -> dict[str, list[Aggregate]]:
+        """The aggregates that tables show, by their heading."""
+        if self.statistic != "profile":
+            return {self.aggregate_name: list(self.aggregates)} if self.aggregates else {}
+        return {
+            f"{self.aggregate_name} above {at}": [one for one in self.aggregates if one.threshold == at]
+            for at in TABLE_THRESHOLDS
+        }
 
     def notes(self, terminal: bool = False) -> list[str]:
         """The sentences that go under a table."""
-        what = "Returns are evaluations" if self.metric == RETURN else f"Each figure is {self.metric}"
-        notes = [f"{what}: the {STATISTICS[self.statistic]} over seeds [95% bootstrap interval]."]
+        metric, last = self.scoring.metric, self.scoring.last
+        what = "Returns are evaluations" if metric == RETURN else f"Each figure is {metric}"
+        notes = [f"{what}: the {STATISTICS[self.scoring.centre]} over seeds [95% bootstrap interval]."]
+        if last != 1:
+            how = f"the mean of its last {last} points" if last else "the area under its curve, divided by its steps"
+            notes.append(f"A run's score is {how}.")
         if any(result.from_training for result in self.results):
             notes.append("* includes training episodes, from a run with no evaluation yet.")
         marked = [_needs_mark(result) if terminal else result.partial for result in self.results]
@@ -56,11 +79,12 @@ class Comparison:
             )
         if self.aggregates:
             spans = "; ".join(f"{env} {number(low)} and {number(high)}" for env, (low, high) in self.ranges.items())
-            notes.append(f"Normalised scores of 0 and 1 are: {spans}.")
+            notes += [f"Normalised scores of 0 and 1 are: {spans}."] * (self.statistic != "improvement")
             if any(one.estimate.low is None for one in self.aggregates):
                 notes.append("A method with only one seed on some environment has no interval for its aggregate.")
             methods = dict.fromkeys(result.group.method for result in self.results)
-            if lacking := [name for name in methods if name not in {one.method for one in self.aggregates}]:
+            scored = {self.baseline, *(one.method for one in self.aggregates)}
+            if lacking := [name for name in methods if name not in scored]:
                 notes.append(f"Not scored on every environment, so with no aggregate: {'; '.join(lacking)}.")
         return notes
 
@@ -101,16 +125,16 @@ def _seconds(result: Result) -> float:
 
 def terminal_rows(comparison: Comparison) -> list[list[str]]:
     """The heads, and then a row for each group."""
-    name, has_success = comparison.metric_name, any(result.success for result in comparison.results)
-    extra = ["best return"] * (comparison.metric == RETURN) + ["final success"] * has_success
-    rows = [["settings", "seeds", f"final {name}", *extra, "steps", "time", "status"]]
+    has_best, has_success = comparison.scoring.metric == RETURN, any(result.success for result in comparison.results)
+    extra = ["best return"] * has_best + ["final success"] * has_success
+    rows = [["settings", "seeds", comparison.score_name, *extra, "steps", "time", "status"]]
     for result in comparison.results:
         runs = result.group.runs
         seeds = len(result.group.by_seed(runs))
         cells = [result.group.label, str(seeds) if seeds == len(runs) else f"{seeds} ({len(runs)} runs)"]
         final = _score_cell(result)
         final = final if _needs_mark(result) else final.replace(PARTIAL, "")
-        cells += [final] + [_score_cell(result, final=False)] * (comparison.metric == RETURN)
+        cells += [final] + [_score_cell(result, final=False)] * has_best
         cells += [_text(result.success, "{:.0%}".format) if result.success else "-"] * has_success
         rows.append([*cells, f"{result.step or 0:,}", duration(_seconds(result)), _status(result)])
     return rows
@@ -118,30 +142,42 @@ def terminal_rows(comparison: Comparison) -> list[list[str]]:
 
 def aggregate_rows(comparison: Comparison) -> list[list[str]]:
     """The heads, and then a row for each method that has an aggregate."""
-    heads = [f"over {len(comparison.ranges)} environments", comparison.aggregate_name]
-    return [heads, *([one.method, _aggregate_cell(one)] for one in comparison.aggregates)]
+    columns, count = comparison.aggregate_columns, len(comparison.ranges)
+    heads = [f"over {count} environment{'s' * (count > 1)}", *columns]
+    return [heads, *([own[0].method, *map(_aggregate_cell, own)] for own in zip(*columns.values(), strict=True))]
 
 
-def _paper_rows(comparison: Comparison) -> list[list[str]]:
+class _Cell(NamedTuple):
+    text: str
+    is_best: bool = False
+
+
+def _column(methods: list[str], texts: dict[str, str], merits: dict[str, float]) -> list[_Cell]:
+    """A cell for each method. Of several, those with the highest merit are the best."""
+    best = max(merits.values()) if len(merits) > 1 else np.inf
+    return [_Cell(texts.get(method, "-"), merits.get(method) == best) for method in methods]
+
+
+def _paper_rows(comparison: Comparison) -> list[list[_Cell]]:
     """A row for each method, and a column for each environment. Steps that differ within a column are named."""
-    results = {(result.group.method, result.group.env): result for result in comparison.results}
-    methods, envs = (list(dict.fromkeys(names)) for names in zip(*results, strict=True))
-    steps = {
-        env: {one.step for (_, own), one in results.items() if own == env and one.step is not None} for env in envs
-    }
-    totals = {one.method: _aggregate_cell(one) for one in comparison.aggregates}
-
-    def cell(method: str, env: str) -> str:
-        if (result := results.get((method, env))) is None or result.scores is None:
-            return "-"
-        at = f", {result.step:,} steps" if len(steps[env]) > 1 else ""
-        return f"{_score_cell(result)} (n={len(result.scores)}{at})"
-
-    heads = [f"{env} ({min(steps[env]):,} steps)" if len(steps[env]) == 1 else env for env in envs]
-    rows = [[comparison.metric_name, *heads, *[comparison.aggregate_name] * bool(totals)]]
-    for method in methods:
-        rows.append([method, *(cell(method, env) for env in envs), *[totals.get(method, "-")] * bool(totals)])
-    return rows
+    methods = list(dict.fromkeys(result.group.method for result in comparison.results))
+    columns = [[_Cell(comparison.metric_name), *map(_Cell, methods)]]
+    for env in dict.fromkeys(result.group.env for result in comparison.results):
+        own = {one.group.method: one for one in comparison.results if one.group.env == env and one.step is not None}
+        steps, (worst, best) = {one.step or 0 for one in own.values()}, comparison.ranges.get(env, (0, 1))
+        at = {method: f", {one.step:,} steps" * (len(steps) > 1) for method, one in own.items()}
+        seeds = {method: len(one.scores) for method, one in own.items() if one.scores is not None}
+        texts = {method: f"{_score_cell(one)} (n={seeds[method]}{at[method]})" for method, one in own.items()}
+        merits = {method: one.final.value * (best - worst) for method, one in own.items() if one.final}
+        head = f"{env} ({min(steps):,} steps)" if len(steps) == 1 else env
+        columns.append([_Cell(head), *_column(methods, texts, merits)])
+    sign = -1 if comparison.statistic == "gap" else 1
+    for head, totals in comparison.aggregate_columns.items():
+        texts = {one.method: _aggregate_cell(one) for one in totals}
+        columns.append(
+            [_Cell(head), *_column(methods, texts, {one.method: sign * one.estimate.value for one in totals})]
+        )
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _records(comparison: Comparison) -> list[dict[str, Any]]:
@@ -149,7 +185,7 @@ def _records(comparison: Comparison) -> list[dict[str, Any]]:
     for result in comparison.results:
         group = result.group
         record: dict[str, Any] = {"env": group.env, "group": group.method}
-        record |= {"metric": comparison.metric, "stat": comparison.statistic, "step": result.step}
+        record |= {"metric": comparison.scoring.metric, "stat": comparison.scoring.centre, "step": result.step}
         record |= dict(zip(Estimate._fields, result.final or (None,) * 3, strict=True))
         record |= {"seeds": 0 if result.scores is None else len(result.scores), "runs": len(group.runs)}
         record |= {"best": result.best and result.best.value, "success_rate": result.success and result.success.value}
@@ -158,14 +194,25 @@ def _records(comparison: Comparison) -> list[dict[str, Any]]:
     return records
 
 
+def _totals(comparison: Comparison) -> list[dict[str, Any]]:
+    return [
+        {"group": one.method, "stat": comparison.statistic, **one.estimate._asdict(), "partial": one.partial}
+        | ({} if one.threshold is None else {"threshold": one.threshold})
+        for one in comparison.aggregates
+    ]
+
+
 def as_csv(comparison: Comparison) -> str:
-    """A header, and a row for each group and environment."""
+    """A header, and a row for each group and environment. A statistic that only aggregates have adds their rows."""
 
     def inert(value: Any) -> Any:  # a spreadsheet would run it as a formula
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     records, out = _records(comparison), io.StringIO()
-    csv.writer(out).writerows([records[0], *(map(inert, record.values()) for record in records)])
+    records += [] if comparison.statistic in STATISTICS else _totals(comparison)
+    writer = csv.DictWriter(out, list(records[0] | records[-1]))
+    writer.writeheader()
+    writer.writerows({key: inert(value) for key, value in record.items()} for record in records)
     return out.getvalue()
 
 
@@ -175,7 +222,7 @@ def as_json(comparison: Comparison) -> str:
     for record, result in zip(groups, comparison.results, strict=True):
         scores = [] if result.scores is None else [float(x) if np.isfinite(x) else None for x in result.scores]
         record |= {"scores": scores, "folders": [str(run.folder) for run in result.group.runs]}
-    totals = [{"group": one.method, **one.estimate._asdict(), "partial": one.partial} for one in comparison.aggregates]
+    totals = _totals(comparison)
     content = {"groups": groups, "aggregates": totals, "normalised_by": comparison.ranges if totals else {}}
     return json.dumps(content, indent=1) + "\n"
 
@@ -186,22 +233,35 @@ def as_markdown(comparison: Comparison) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|~$&#!]", r"\\\g<0>", " ".join(text.split()))
 
-    heads, *rows = [[escaped(cell) for cell in row] for row in _paper_rows(comparison)]
+    heads, *rows = [[escaped(cell.text) for cell in row] for row in _paper_rows(comparison)]
     lines = [f"| {' | '.join(row)} |" for row in (heads, ["---", *["--:"] * (len(heads) - 1)], *rows)]
     return "\n".join([*lines, "", *map(escaped, comparison.notes())]) + "\n"
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package. The notes are comments above it, for its caption."""
+    """A `tabular` for the package booktabs, with each column's best in bold. The notes are comments above it."""
 
     def escaped(text: str) -> str:
         plain = "".join(_LATEX.get(letter, letter) for letter in " ".join(text.split()))
         return re.sub(r"(?<![\w-])-(?=\d)", "$-$", plain)
 
-    heads, *rows = [" & ".join(map(escaped, row)) + r" \\" for row in _paper_rows(comparison)]
-    columns = "l" + "r" * (len(_paper_rows(comparison)[0]) - 1)
-    table = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heads, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-    return "\n".join([*(f"% {escaped(note)}" for note in comparison.notes()), *table]) + "\n"
+    def marked(cell: _Cell) -> str:
+        return rf"{{\bfseries\boldmath {escaped(cell.text)}}}" if cell.is_best else escaped(cell.text)
+
+    cells = _paper_rows(comparison)
+    heads, *rows = [" & ".join(map(marked, row)) + r" \\" for row in cells]
+    columns = "l" + "r" * (len(cells[0]) - 1)
+    table = [
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        heads,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    notes = [r"It needs \usepackage{booktabs}.", *map(escaped, comparison.notes())]
+    return "\n".join([*(f"% {note}" for note in notes), *table]) + "\n"
 
 
 WRITERS = {".csv": as_csv, ".json": as_json, ".md": as_markdown, ".tex": as_latex}

@@ -13,8 +13,8 @@ import yaml
 from scipy import stats
 from support import NOEIRA, run, tiny
 
-from noeira_cli.analysis.comparison import interval
 from noeira_cli.analysis.figure import style
+from noeira_cli.analysis.statistics import improvement, interval, optimality_gap, share_above
 
 
 def write_run(folder, seed, returns, lr=0.1, env="hopper", key="eval_return", status="done", **more):
@@ -164,6 +164,100 @@ def test_the_aggregate_is_over_normalised_scores(cli):
     assert "no scores for ant" in cli("compare", "s", "normalize=scores.yaml")[2]
 
 
+def mann_whitney(*envs):
+    pairs = zip(envs[:2], envs[2:], strict=True)
+    return np.mean([stats.mannwhitneyu(x, y, method="asymptotic").statistic / (len(x) * len(y)) for x, y in pairs])
+
+
+@pytest.mark.parametrize(
+    ("ours", "formula"),
+    [
+        (improvement, mann_whitney),
+        (optimality_gap, lambda *envs: 1 - np.mean([np.minimum(env, 1).mean() for env in envs])),
+        (
+            lambda envs: share_above(envs, np.array([0.7]))[..., 0],
+            lambda *envs: np.mean([(e > 0.7).mean() for e in envs]),
+        ),
+    ],
+)
+def test_improvement_gap_and_profile_and_their_intervals_match_scipys(ours, formula):
+    rng = np.random.default_rng(4)
+    envs = [(level + rng.random(size)).round(1) for level, size in ((0.5, 9), (0, 12), (0.3, 8), (0.1, 10))]
+    theirs = stats.bootstrap(envs, formula, n_resamples=600, method="percentile", vectorized=False, rng=0)
+    value, *ends = interval(envs, ours)
+    assert value == pytest.approx(formula(*envs))
+    assert ends == pytest.approx(theirs.confidence_interval, abs=0.15 * (ends[1] - ends[0]))
+
+
+def two_methods():
+    """Normalised by ranges.yaml, `old` ends at 0.2 and 0.6 on both environments. `new` has 0.6, 1.4 and 0.4, 0.8."""
+    ends = {("old", "a"): (2, 6), ("old", "b"): (20, 60), ("new", "a"): (6, 14), ("new", "b"): (40, 80)}
+    for (name, env), scores in ends.items():
+        for seed, score in enumerate(scores):
+            write_run(f"s/{name}{env}{seed}", seed, [0, score], lr=name, env=env)
+    Path("ranges.yaml").write_text("a: [0, 10]\nb: [0, 100]\n")
+
+
+def totals(cli, *arguments):
+    status, _, err = cli("compare", "s", *arguments, "out=t.json")
+    assert status == 0, err
+    return {
+        (one["group"], one.get("threshold")): one["value"]
+        for one in json.loads(Path("t.json").read_text())["aggregates"]
+    }
+
+
+def test_the_statistics_over_environments(cli):
+    two_methods()
+    new, old = "agent.lr=new", "agent.lr=old"
+    assert totals(cli, "stat=improvement", f"baseline={old}", "out=t.csv") == {(new, None): (3.5 / 4 + 3 / 4) / 2}
+    with open("t.csv") as file:
+        assert [(row["stat"], row["value"]) for row in csv.DictReader(file)][-1] == ("improvement", "0.8125")
+    assert totals(cli, "stat=improvement", f"baseline={old}", "metric=-eval_return") == {(new, None): 1 - 0.8125}
+    assert totals(cli, "stat=gap", "normalize=ranges.yaml") == pytest.approx({(new, None): 0.3, (old, None): 0.6})
+    profile = totals(cli, "stat=profile", "normalize=ranges.yaml", "out=f.svg", "out=t.md")
+    assert [profile[group, at] for group in (new, old) for at in (0, 0.5, 0.75, 1.4)] == [1, 0.75, 0.5, 0, 1, 0.5, 0, 0]
+    assert "share of runs above it" in Path("f.svg").read_text() and "above 0.75" in Path("t.md").read_text()
+
+
+def test_a_curve_is_aggregated_over_normalised_environments(cli, monkeypatch):
+    two_methods()
+    drawn = []
+    monkeypatch.setattr("noeira_cli.analysis.figure._draw_band", lambda _, x, band, index: drawn.append([*x, *band[0]]))
+    assert cli("compare", "s", "curves=aggregate", "normalize=ranges.yaml", "out=f.svg")[0] == 0
+    np.testing.assert_allclose(sorted(drawn), [[1000, 2000, 0, 0.4], [1000, 2000, 0, 0.8]])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [("score=last:2", "50"), ("score=last:3 step=3000", "20"), ("score=area", "30"), ("score=area step=2000", "10")],
+)
+def test_a_score_can_be_of_the_last_points_or_of_the_area(cli, arguments, expected):
+    write_run("run", 0, [0, 20, 40, 60])
+    assert table(cli("compare", "run", *arguments.split())[1])[0][2] == expected
+
+
+def test_areas_on_one_environment_begin_at_one_step(cli):
+    write_run("often", 0, [-90, 10, 30])
+    write_run("late", 0, [0, 10, 30], lr=0.2)
+    rows = Path("late/metrics.jsonl")
+    rows.write_text(rows.read_text().partition("\n")[2])
+    assert [row[2] for row in table(cli("compare", "often", "late", "score=area")[1])] == ["20", "20"]
+
+
+@pytest.mark.parametrize(("metric", "bold"), [("eval_return", [3, 0]), ("-eval_return", [0, 3])])
+def test_labels_name_and_order_the_rows_and_latex_marks_the_best(cli, metric, bold):
+    two_methods()
+    Path("labels.yaml").write_text("agent.lr=old: Theirs\nagent.lr=new: Ours\n")
+    assert cli("compare", "s", "labels=labels.yaml", f"metric={metric}", "stat=gap", "out=t.tex")[0] == 0
+    rows = re.search(r"\\toprule\n.*\n\\midrule\n(Theirs.*)\n(Ours.*)\n\\bottomrule", Path("t.tex").read_text())
+    assert [row.count(r"\bfseries") for row in (rows[2], rows[1])] == bold
+    assert list(totals(cli, "labels=labels.yaml", "stat=improvement", "baseline=agent.lr=old")) == [("Ours", None)]
+    for text, words in (("agent.lr=ols: A", "agent.lr=old"), ("agent.lr=old: A\nagent.lr=new: A", "use ignore=")):
+        Path("labels.yaml").write_text(text)
+        assert words in cli("compare", "s", "labels=labels.yaml")[2]
+
+
 def test_users_text_stays_text_in_every_table(cli):
     name = "=a_b & 5% | $x$ [red] \\input{y}"
     study(name)
@@ -212,7 +306,12 @@ def test_it_reads_a_run_while_it_trains(cli):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [("", "Name the runs"), ("rum", "Did you mean run?"), ("run out=a.doc", ".png"), ("run ot=a.png", "out=FILE")],
+    [
+        *[("", "Name the runs"), ("rum", "Did you mean run?"), ("run out=a.doc", ".png"), ("run ot=a.png", "out=FILE")],
+        *[("run score=last:0", "last:K"), ("run score=last:2", "has 1 by step"), ("run score=area", "only begins")],
+        *[("run stat=improvement", "baseline=GROUP"), ("run stat=improvement baseline=agent=sak", "agent=sac")],
+        ("run stat=improvement baseline=agent=sac", "other than agent=sac"),
+    ],
 )
 def test_bad_input(cli, arguments, words):
     write_run("run", 0, [1])
