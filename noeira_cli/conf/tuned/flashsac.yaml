@@ -35,8 +35,8 @@ fast_cpu: &fast
   agent.tau: 0.05  # there are few updates, so values must spread quickly
   agent.max_noise_hold: 1  # held noise turns HalfCheetah onto its back, where it then learns to slide
   agent.batch_size: 128
-  agent.lr: 3e-3  # at 1e-3 and with 3 steps, a policy often keeps the first way that it found to a reward
-  replay.n_step: 2
+  agent.lr: 1e-3
+  replay.n_step: 3
   network.hidden: [128, 128]
   network.actor_hidden: [64, 64]
   network.widening: null  # the plain trunk, which is the quickest
@@ -44,8 +44,6 @@ fast_gpu:  # wider networks and larger batches. With 64 environments and half th
   <<: *fast
   trainer.log_every: 5_000
   agent.batch_size: 256
-  agent.lr: 1e-3
-  replay.n_step: 3
   network.hidden: [256, 256]
   network.actor_hidden: [128, 128]
 fast_gpu_untuned:  # for tuned=: the published settings for a GPU simulator. They have not been tried
