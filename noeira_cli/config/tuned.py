@@ -65,6 +65,7 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     settings = {k: v for k, v in entry.items() if k not in own and not ("network" in own and k.startswith("network."))}
     settings = {k: v for k, v in settings.items() if k in composed or not k.startswith("replay.")}
     settings |= _preset(layers, composed, own) | _for_images(layers, composed, own)
+    settings |= _for_update_ratio(composed, own, given)
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
 
@@ -77,6 +78,13 @@ def _paper_entry(table: dict[str, Any], layers: Sequence[Layer], composed: dict[
     agents = [f"{PAPER}_{layer.name}" for layer in reversed(layers) if layer.group == "agent"]
     task = _task(layers, composed)
     return next(name for start in (*agents, PAPER) for name in (f"{start}_{task}", start) if name in table)
+
+
+def _for_update_ratio(composed: dict[str, Any], own: set[str], given: dict[str, Any]) -> dict[str, Any]:
+    """`trainer.update_ratio` takes the place of a `trainer.updates_per_step` that was set with less authority."""
+    ratio, count = "trainer.update_ratio", "trainer.updates_per_step"
+    outranks = count not in given if ratio in given else count not in own
+    return {count: None} if composed.get(ratio) not in (None, "null") and outranks else {}
 
 
 def _for_images(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) -> dict[str, Any]:

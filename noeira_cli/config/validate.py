@@ -317,5 +317,7 @@ def _refuse_contradictions(config: Config) -> None:
     for key, needed in needs.items():
         if capacity is not None and capacity < needed:
             raise UsageError(f"replay.capacity ({capacity:,}) must be at least {key} ({needed:,}). Change either.")
+    if config["trainer"]["update_ratio"] and config["trainer"]["updates_per_step"]:
+        raise UsageError("trainer.update_ratio and trainer.updates_per_step are both set. Set one of them to null.")
     if config["trainer"]["cuda_graph"] is True and config["device"] == "cpu":
         raise UsageError("trainer.cuda_graph=true needs a GPU, but device=cpu. Use trainer.cuda_graph=auto.")

@@ -205,7 +205,7 @@ def build_learner(config: Config, env: Env, network: Network | None, device: tor
         learner = _LEARNERS[agent.replay_kind](agent, replay, role.spaces, Settings(**config["trainer"]), **options)
         if isinstance(replay, GoalReplay):
             goals = _find_goals(env, replay, config["replay"]["name"], layout.observations, device)
-            replay.connect(goals, learner.updates_per_step, learner.agent.batch_size)
+            replay.connect(goals, learner.most_updates, learner.agent.batch_size)
         return learner.to(device)
 
     refuse_misfit(config, env)

@@ -23,7 +23,8 @@ from noeira_cli.system.yaml_files import flatten, typed
 from noeira_cli.training.collector import Collector
 
 _CHANGES_LEARNING = re.compile(
-    r"agent\.(?!name|_target_).*|network\.shift|env\.physics|policies\..*|trainer\.(updates_per_step|precision|overlap)"
+    r"agent\.(?!name|_target_).*|network\.shift|env\.physics|policies\..*"
+    r"|trainer\.(updates_per_step|update_ratio|precision|overlap)"
 )
 
 

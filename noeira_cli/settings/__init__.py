@@ -87,6 +87,7 @@ class Settings:
     keep_every: Natural = 0
     video_every: Natural = 0
     eval_workers: Annotated[int, Interval(ge=0, le=64)] | Literal["auto"] = "auto"
+    update_ratio: Annotated[float, Interval(gt=0, le=1000)] | None = None
 
     @property
     def save_interval(self) -> int:

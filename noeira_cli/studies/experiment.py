@@ -18,6 +18,8 @@ def varied(start: Config, settings: dict[str, Any]) -> Config:
     config, updates = copy.deepcopy(start), start["trainer"]["updates_per_step"]
     if updates and isinstance(count := settings.get("env.num_envs"), int | float):
         config["trainer"]["updates_per_step"] = max(1, round(updates / start["env"]["num_envs"] * count))
+    if settings.get("trainer.update_ratio") is not None:
+        config["trainer"]["updates_per_step"] = None
     for key, value in settings.items():
         *path, name = key.split(".")
         functools.reduce(_section, path, config)[name] = value

@@ -9,7 +9,7 @@ from support import AGENTS, TASKS, tiny
 from noeira_cli import UsageError, load_config
 from noeira_cli.config.compose import compose
 from noeira_cli.config.sources import SearchPath
-from noeira_cli.config.validate import to_plain
+from noeira_cli.config.validate import to_plain, validate
 from noeira_cli.system.files import CONF
 from noeira_cli.system.yaml_files import flatten, read_literal
 
@@ -165,6 +165,14 @@ def test_a_table_names_only_real_tasks_and_real_settings(agent):
 def test_the_papers_settings_take_the_place_of_the_tuned_ones(arguments, expected):
     config = resolved(f"experiment=paper {arguments}", agent__mine="defaults: [ddpg]")
     assert {key: config[key] for key in expected} == expected
+
+
+def test_an_update_ratio_replaces_a_count_that_has_less_authority():
+    files = {"experiment__ratio": "trainer: {update_ratio: 2}"}
+    for arguments in ("agent=redq experiment=ratio", "experiment=smoke trainer.update_ratio=2"):
+        assert resolved(arguments, **files)["trainer.updates_per_step"] is None
+    with pytest.raises(UsageError, match="both set"):
+        validate(to_plain(load_config(["trainer.update_ratio=2", "trainer.updates_per_step=3"])))
 
 
 def test_an_agent_of_ones_own_has_no_paper():

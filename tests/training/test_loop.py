@@ -3,7 +3,21 @@ import os
 import pytest
 import torch
 import yaml
-from support import AGENTS, TASKS, assert_same, assert_same_run, custom, last, make_collector, rows, run, summary, tiny
+from support import (
+    AGENTS,
+    TASKS,
+    assert_same,
+    assert_same_run,
+    custom,
+    last,
+    make_collector,
+    make_engine,
+    resumed_equals_whole,
+    rows,
+    run,
+    summary,
+    tiny,
+)
 from tasks import Counter, Match
 from torch import nn
 
@@ -162,6 +176,24 @@ def test_the_actor_takes_one_turn_in_each_delay():
     run(tiny("run_dir=run", "trainer.updates_per_step=5", agent="crossq"))
     state = last("run")["state"]
     assert (state["learner.agent.critic_adam.count"], state["learner.agent.actor_adam.count"]) == (255, 85)
+
+
+def with_ratio(ratio, *more):
+    return [one for one in tiny(f"trainer.update_ratio={ratio}", *more, agent="td3") if "updates_per_step" not in one]
+
+
+@pytest.mark.parametrize(("ratio", "envs"), [(0.1, 4), (0.3, 5), (0.5, 8)])
+def test_an_update_ratio_holds_for_any_number_of_environments(ratio, envs):
+    engine, updates = make_engine(with_ratio(ratio, f"env.num_envs={envs}")), 0
+    for iteration in range(200 // envs):
+        names, count = engine.learner.due_work(iteration, updates)
+        assert names in (*engine.learner.usual_work(), [])
+        updates += count
+    assert updates == round(200 * ratio)
+
+
+def test_a_run_with_a_fraction_of_an_update_a_step_resumes_exactly():
+    resumed_equals_whole(with_ratio(0.15))
 
 
 def test_redq_keeps_its_ratio_on_a_ready_made_env():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from fractions import Fraction
 from typing import Any
 
 from gymnasium import Space
@@ -28,10 +29,14 @@ class OffPolicyLearner(AgentLearner):
 
     def __init__(self, agent: OffPolicyAgent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__(agent, replay, spaces, settings)
-        self.updates_per_step = settings.updates_per_step or agent.problem.num_envs
+        self.rate = Fraction(settings.updates_per_step or agent.problem.num_envs)
+        """The mean number of updates after a step. If it is not whole, steps get the whole numbers on either side."""
+        if settings.update_ratio is not None:
+            self.rate = Fraction(str(settings.update_ratio)) * agent.problem.stride
+        self.most_updates = math.ceil(self.rate)
         self.first_update = self.learning_starts = settings.learning_starts
-        per_transition = self.updates_per_step / agent.problem.stride
-        self.ratio = f"{self.updates_per_step} updates a step ({per_transition:.3g} a transition)"
+        per_transition = float(self.rate) / agent.problem.stride
+        self.ratio = f"{float(self.rate):g} updates a step ({per_transition:.3g} a transition)"
         self.plans_actions = agent.uses_planner
         if agent.uses_planner:
             self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
@@ -90,20 +95,27 @@ class OffPolicyLearner(AgentLearner):
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
         on_host = {name: Work(call, 1, None) for name, call in self.replay.host_work().items()}
         return on_host | {
-            name: Work(kernel, share * self.updates_per_step, share * compile_threshold)  # type: ignore[arg-type]
+            name: Work(kernel, share * float(self.rate), share * compile_threshold)  # type: ignore[arg-type]
             for name, (kernel, share) in kernels.items()
             if share
         }
 
     def due_work(self, iteration: int, updates: int) -> tuple[list[str], int]:
-        numbers = range(updates + 1, updates + 1 + self.updates_per_step)
+        count = self.most_updates
+        if self.rate.denominator > 1:
+            count = math.ceil((iteration + 1) * self.rate) - math.ceil(iteration * self.rate)
+        return self._work_for(updates, count), count
+
+    def _work_for(self, updates: int, count: int) -> list[str]:
+        numbers = range(updates + 1, updates + 1 + count)
         names = ["critic update" if number % self.agent.actor_delay else "update" for number in numbers]
-        return [*self.replay.host_work(), *names], len(numbers)
+        return [*self.replay.host_work(), *names] if names else []
 
     def usual_work(self) -> list[list[str]]:
         """Return a plan for each position in the actor-delay cycle at which a step can begin."""
-        starts = range(0, self.agent.actor_delay, math.gcd(self.agent.actor_delay, self.updates_per_step))
-        return [self.due_work(0, updates)[0] for updates in starts[:MAX_PLANS]]
+        counts = sorted({math.floor(self.rate), self.most_updates} - {0})
+        starts = range(0, self.agent.actor_delay, math.gcd(self.agent.actor_delay, *counts))
+        return [self._work_for(updates, count) for updates in starts[:MAX_PLANS] for count in counts]
 
     def end_episodes(self) -> None:
         super().end_episodes()

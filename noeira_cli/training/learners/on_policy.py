@@ -30,7 +30,7 @@ class OnPolicyLearner(AgentLearner):
     value: Tensor
     next_memory: Tensor
     discounted: Tensor
-    unused_settings = ("replay.capacity", "trainer.learning_starts", "trainer.updates_per_step")
+    unused_settings = ("replay.capacity", "trainer.learning_starts", "trainer.updates_per_step", "trainer.update_ratio")
 
     def __init__(
         self,
