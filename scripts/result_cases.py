@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 ONE, THREE = (0,), (0, 1, 2)
-TIME_LIMIT = 529
-"""For experiment=fast, in seconds: what SBX took for 100,000 steps of the default job, on two cores of a Zen 3."""
 
 Band = dict[int, tuple[int, int]]
 """A published curve: by step, the mean return and its deviation over seeds."""
@@ -15,7 +13,6 @@ class Case(NamedTuple):
 
     command: str
     seeds: tuple[int, ...] = THREE
-    goal: int | None = None
     published: Band | None = None
 
 
@@ -24,13 +21,7 @@ def _band(*points: tuple[int, int], steps: tuple[int, ...] = (100_000, 300_000, 
 
 
 def _paper(agent: str, env: str, published: Band, more: str = "total_steps=100_000", seeds: tuple = THREE) -> Case:
-    return Case(f"experiment=paper agent={agent} env={env} {more}".strip(), seeds, published=published)
-
-
-def _fast(env: str, goal: int | None = None) -> Case:
-    task = f"env=dmc env.id={env}" if "-" in env else f"env={env}"
-    stop = f" trainer.stop_at_return={goal}" if goal else ""
-    return Case(f"experiment=fast {task} trainer.max_minutes={TIME_LIMIT / 60:.2f}{stop}", THREE if goal else ONE, goal)
+    return Case(f"experiment=paper agent={agent} env={env} {more}".strip(), seeds, published)
 
 
 # SAC, REDQ and CrossQ: the baselines of SimbaV2 (Lee et al., 2025), v4 tasks, 10 seeds.
@@ -50,11 +41,6 @@ PAPER = {
     "paper_ppo_hopper": _paper("ppo", "hopper", _band((2383, 272), steps=_AT_THE_END), ""),
     "paper_ppo_walker": _paper("ppo", "walker2d", _band((2288, 572), steps=_AT_THE_END), ""),
 }
-
-_GOALS = {"half_cheetah": 8_500, "hopper": 3_000, "walker2d": 4_500, "ant": 4_500, "humanoid": 3_000}
-_GOALS |= {"walker-walk": 900, "cheetah-run": 650, "finger-spin": 800, "cartpole-swingup": 850}
-_NOT_TUNED_ON = ("reacher-hard", "quadruped-walk", "walker-run", "ball_in_cup-catch")
-FAST = {f"fast_{env}": _fast(env, _GOALS.get(env)) for env in (*_GOALS, *_NOT_TUNED_ON)}
 
 _RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
 _SPRINT = "experiment=half_cheetah_fast"
@@ -85,5 +71,5 @@ LEARNING = {
     "sac_quadruped": Case("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
 }
 
-TABLES = {"paper": PAPER, "fast": FAST, "learning": LEARNING}
-CASES = PAPER | FAST | LEARNING
+TABLES = {"paper": PAPER, "learning": LEARNING}
+CASES = PAPER | LEARNING

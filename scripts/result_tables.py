@@ -5,51 +5,35 @@ import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from result_cases import PAPER, TABLES, TIME_LIMIT, Case
+from result_cases import PAPER, TABLES, Case
 from results import DATA, ROOT, Result, read
 
 PAGE, FIGURE = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "paper.png"
-NEVER = float("inf")
 Results = dict[tuple[str, int], Result]
 
 
 def summed_up(values: Sequence[float], centre: Callable[[Sequence[float]], float] = statistics.median) -> str:
     """A cell: the values' centre in bold, and then each of them."""
-    shown = [
-        "never" if value == NEVER else f"{value:,.{0 if abs(value) >= 10 else 2}f}"
-        for value in (centre(values), *values)
-    ]
+    shown = [f"{value:,.{0 if abs(value) >= 10 else 2}f}" for value in (centre(values), *values)]
     return f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(values) > 1 else "")
 
 
 def paper_cells(case: Case, runs: list[Result]) -> list[str]:
     """The last evaluation, beside the published curve at that step."""
     assert case.published is not None
-    steps, scores = runs[0].curve[-1][1], [run.curve[-1][2] for run in runs]
+    steps, scores = runs[0].curve[-1][1], [run.final for run in runs]
     mean, deviation = case.published[steps]
     distance = (statistics.mean(scores) - mean) / deviation
     return [f"{steps:,}", summed_up(scores, statistics.mean), f"{mean:,} ± {deviation:,}", f"{distance:+.1f}"]
 
 
-def fast_cells(case: Case, runs: list[Result]) -> list[str]:
-    """What the runs reached within the time limit."""
-    curves = [[(seconds, score) for seconds, _, score in run.curve if seconds <= TIME_LIMIT] for run in runs]
-    best = summed_up([max(score for _, score in curve) for curve in curves])
-    if case.goal is None:
-        return ["", "", best]
-    reached = [next((seconds for seconds, score in curve if score >= case.goal), NEVER) for curve in curves]
-    return [f"{case.goal:,}", summed_up(reached), best]
-
-
 def learning_cells(case: Case, runs: list[Result]) -> list[str]:
     """The last evaluation, and the best."""
-    scores = [[score for _, _, score in run.curve] for run in runs]
-    return [summed_up([each[-1] for each in scores]), summed_up([max(each) for each in scores])]
+    return [summed_up([run.final for run in runs]), summed_up([run.best for run in runs])]
 
 
 LAYOUTS = {
     "paper": (paper_cells, r"experiment=paper | total_steps=\S+", "Steps", "Mean", "Published", "Deviations from it"),
-    "fast": (fast_cells, r"experiment=fast | trainer\.\S+", "Goal", "Seconds to reach it", "Best evaluation"),
     "learning": (learning_cells, "", "Final evaluation", "Best evaluation"),
 }
 """For each table: its cells, the part of a command that it leaves out, and its columns."""
@@ -73,7 +57,7 @@ def table(title: str, results: Results) -> str:
         letters = {sources.setdefault(f"{run.commit} on {run.processor}", chr(ord("a") + len(sources))) for run in runs}
         stale = " **stale: its settings have changed**" if any(run.is_stale() for run in runs) else ""
         lines.append([job, *cells(case, runs), ", ".join(sorted(letters)) + stale])
-    notes = [f"({letter}) Commit {source}." for source, letter in sources.items()]
+    notes = [f"Commits: {'; '.join(f'({letter}) {source}' for source, letter in sources.items())}."]
     notes += [f"**Not measured:** {'; '.join(missing)}."] if missing else []
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
 

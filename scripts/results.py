@@ -36,9 +36,12 @@ class Result(NamedTuple):
     commit: str
     device: str
     processor: str
+    final: float
+    best: float
     curve: list[tuple[float, int, float]]
     """Each evaluation's seconds since the command, step and return."""
     settings: dict[str, Any]
+    """Empty, like the curve, where only the scores were kept. Such a result is always run again."""
 
     def is_stale(self) -> bool:
         """Whether its case would now give one of its settings another value."""
@@ -88,7 +91,8 @@ def measure(case: str, seed: int, device: str, commit: str) -> Result:
     starting = max(time.monotonic() - began - read_summary(folder)["seconds"], 0)
     rows = (row for row in read_rows(folder / "metrics.jsonl") if "eval_return" in row)
     curve = [(round(starting + row["time"], 1), int(row["step"]), round(row["eval_return"], 3)) for row in rows]
-    return Result(case, seed, commit, device, processor(device), curve, settings_of(case, device))
+    scores = [score for _, _, score in curve]
+    return Result(case, seed, commit, device, processor(device), scores[-1], max(scores), curve, settings_of(case, device))
 
 
 def main() -> None:
@@ -108,7 +112,7 @@ def main() -> None:
     for case in (case for name in flags.names or TABLES for case in TABLES.get(name, [name])):
         for seed in flags.seeds or CASES[case].seeds:
             known = read(flags.data).get((case, seed))
-            if known is None or known.is_stale() or (flags.again and known.commit != commit):
+            if not (known and known.settings) or known.is_stale() or (flags.again and known.commit != commit):
                 result = measure(case, seed, flags.device, commit)
                 with flags.data.open("a") as data:
                     data.write(json.dumps(result._asdict(), separators=(",", ":")) + "\n")
