@@ -92,7 +92,9 @@ def measure(case: str, seed: int, device: str, commit: str) -> Result:
     rows = (row for row in read_rows(folder / "metrics.jsonl") if "eval_return" in row)
     curve = [(round(starting + row["time"], 1), int(row["step"]), round(row["eval_return"], 3)) for row in rows]
     scores = [score for _, _, score in curve]
-    return Result(case, seed, commit, device, processor(device), scores[-1], max(scores), curve, settings_of(case, device))
+    return Result(
+        case, seed, commit, device, processor(device), scores[-1], max(scores), curve, settings_of(case, device)
+    )
 
 
 def main() -> None:
