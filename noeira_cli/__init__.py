@@ -26,6 +26,7 @@ __all__ = [  # noqa: F405
     "ensemble",
     "evaluate",
     "frozen_copy",
+    "load_agent",
     "load_config",
     "load_policy",
     "make_env",

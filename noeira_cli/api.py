@@ -9,6 +9,7 @@ import gymnasium
 import torch
 from omegaconf import DictConfig
 
+from noeira_cli.agents.base import Agent
 from noeira_cli.agents.base import OffPolicyAgent as OffPolicyAgent
 from noeira_cli.agents.ppo import compute_advantage as compute_advantage
 from noeira_cli.agents.sac import SAC as SAC
@@ -50,13 +51,26 @@ def load_config(overrides: Sequence[str] = (), *, config_dir: str | Path | None 
     return load(overrides, SearchPath(None if config_dir is None else Path(config_dir)))
 
 
-def load_policy(checkpoint: str | Path, *, trust: bool = False, network: Network | None = None) -> Acting:
+def load_policy(
+    checkpoint: str | Path, *, trust: bool = False, network: Network | None = None, sample: bool = False
+) -> Acting:
     """Load a policy: a module, on the CPU, that maps raw observations [B, O] to actions in the env's units.
 
     It also takes a Gymnasium environment's own observation, and then returns one action. A policy with an LSTM,
     stacked frames or a planner has a memory: call its `reset(mask)` where episodes end.
+    With `sample`, it explores as it did in training.
     """
-    return LoadedCheckpoint(checkpoint, (), trust).policy(network)
+    return LoadedCheckpoint(checkpoint, (), trust).policy(network, sample)
+
+
+def load_agent(
+    checkpoint: str | Path, *, trust: bool = False, network: Network | None = None, policy: str | None = None
+) -> Agent:
+    """Load a whole agent, on the CPU: its actor, its critics and all else. `policy` is a tag, where there are many.
+
+    Its networks take `agent.normaliser(obs)`, and actions in ±1 or as indices.
+    """
+    return LoadedCheckpoint(checkpoint, (), trust).agent(network, policy)
 
 
 def evaluate(

@@ -71,5 +71,12 @@ LEARNING = {
     "sac_quadruped": Case("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
 }
 
+DATASETS = "outputs/datasets"
+"""Where make_datasets.py writes, from the runs of `TEACHER` as they reach `SCORES`."""
+SCORES = {"hopper": {"medium": 1400, "expert": 3000}, "half_cheetah": {"medium": 4000, "expert": 7000}}
+_SMALL = "network.hidden=[128,128] agent.batch_size=128"
+_ONLINE = f"{_SMALL} env.num_envs=4 agent.actor_lr=1e-3 agent.critic_lr=1e-3 trainer.learning_starts=5000"
+TEACHER = f"agent=sac {_ONLINE} total_steps=600_000"
+
 TABLES = {"paper": PAPER, "learning": LEARNING}
 CASES = PAPER | LEARNING

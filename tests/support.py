@@ -1,21 +1,26 @@
 """What the tests share."""
 
+import atexit
 import json
 import os
 import pkgutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from noeira_cli import evaluate, load_config, train
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import built_in_class, to_plain, validate
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.errors import SILENT
+from noeira_cli.job.dataset import source_for
 from noeira_cli.job.env import place, reference_env, stepping_device
 from noeira_cli.job.learner import build_learner
 from noeira_cli.report.display import Display
@@ -25,8 +30,10 @@ from noeira_cli.training.engine import Engine
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
-AGENTS = list(SearchPath().files("agent"))
-AGENT_CLASSES = {name: pkgutil.resolve_name(built_in_class("agent", name)) for name in AGENTS}
+AGENT_CLASSES = {name: pkgutil.resolve_name(built_in_class("agent", name)) for name in SearchPath().files("agent")}
+AGENTS = [name for name, agent in AGENT_CLASSES.items() if agent.needs_dataset == "no"]
+DATA_AGENTS = [name for name in AGENT_CLASSES if name not in AGENTS]
+PENDULUM_DATA = Path(tempfile.gettempdir(), f"noeira-tests-{os.getpid()}.npz")
 NOEIRA = [sys.executable, "-m", "noeira_cli"]
 
 TINY = "device=cpu network.hidden=[16,16] env.num_envs=4 total_steps=240 trainer.log_every=40 trainer.eval_every=80"
@@ -38,20 +45,40 @@ OWN = {
     "redq": f"{OFF_POLICY} agent.actor_delay=3",
     "tdmpc2": f"{OFF_POLICY} network.latent=8 network.encoder_hidden=[16] agent.num_samples=12 agent.num_elites=4"
     " agent.num_pi_trajs=2 agent.iterations=2 agent.horizon=2 agent.episodic=true",
+    "bc": "agent.batch_size=16",
+    "rlpd": f"{OFF_POLICY} agent.actor_delay=3 agent.critics=3",
     "ppo": "agent.bptt_horizon=6 agent.minibatch_size=12 agent.update_epochs=2",
 }
 
 
+def made_up_episodes(lengths, terminated=(), seed=0):
+    """Transitions that fit the pendulum. The episodes numbered in `terminated` end so, and the rest are cut."""
+    random, ends, count = np.random.default_rng(seed), np.cumsum(lengths), sum(lengths)
+    states = random.normal(size=(count + len(lengths), 3)).astype(np.float32)
+    rows = np.arange(count) + np.repeat(np.arange(len(lengths)), lengths)
+    ending = np.isin(np.arange(count) + 1, ends[list(terminated)])
+    arrays = {"obs": states[rows], "next_obs": states[rows + 1], "reward": random.normal(size=count).astype(np.float32)}
+    arrays |= {"action": random.uniform(-2, 2, (count, 1)).astype(np.float32), "terminated": ending}
+    return arrays | {"truncated": np.isin(np.arange(count) + 1, ends) & ~ending}
+
+
+np.savez(PENDULUM_DATA, **made_up_episodes([13, 5, 13, 9, 13], terminated=[1, 3]))
+atexit.register(PENDULUM_DATA.unlink, missing_ok=True)
+
+
 def tiny(*more, agent="sac"):
     """Arguments for a run of a fraction of a second, with wrapping replay, resets and evaluations."""
-    env = "cartpole" if "discrete" in AGENT_CLASSES[agent].actions else "pendulum"
+    env = "cartpole" if agent in AGENTS and "discrete" in AGENT_CLASSES[agent].actions else "pendulum"
     chosen = [] if any(argument.startswith("env=") for argument in more) else [f"env={env}"]
+    chosen += [f"dataset={PENDULUM_DATA}"] * (agent in DATA_AGENTS)
     return [*chosen, f"agent={agent}", *TINY.split(), *OWN.get(agent, OFF_POLICY).split(), *more]
 
 
 def warm_up_from_zero(agent):
     """A schedule for the agent's main learning rate."""
-    key = {"ppo": "learning_rate", "tdmpc2": "learning_rate", "flashsac": "lr"}.get(agent, "critic_lr")
+    key = {"ppo": "learning_rate", "tdmpc2": "learning_rate", "flashsac": "lr", "bc": "actor_lr"}.get(
+        agent, "critic_lr"
+    )
     return f"agent.{key}=[[0,0],[100,3e-3]]"
 
 
@@ -77,8 +104,9 @@ def make_engine(arguments, device="cpu", way=None):
     config, device = validate(to_plain(load_config(arguments))), torch.device(device)
     env, physics = reference_env(config, config["env"]["num_envs"]), config["env"]["physics"]
     env = place(env, physics, stepping_device(env, physics, env.num_envs, device))
-    collector = Collector(env, build_learner(config, env, None, device))
-    engine = Engine(collector, Settings(**config["trainer"]), config["seed"])
+    dataset = config["dataset"] and Dataset(source_for("dataset", config["dataset"], True), env)
+    collector = Collector(env, build_learner(config, env, None, device, dataset))
+    engine = Engine(collector, Settings(**config["trainer"]), config["seed"], dataset=dataset)
     for name in engine.execution_modes if way else ():
         engine.kernels[name] = way(collector, engine.kernels[name])
     engine.learner.clear()
@@ -174,10 +202,13 @@ LSTM = "agent.use_rnn=true agent.rnn_size=8 agent.bptt_horizon=3 agent.batch_siz
 PUFFER = (
     "agent.prio_alpha=0.8 agent.vtrace_rho_clip=1 agent.vtrace_c_clip=1 agent.vf_clip_coef=0.2 agent.optimizer=muon"
 )
+RNN = "agent.use_rnn=true agent.rnn_size=6 agent.bptt_horizon=2 agent.burn_in=1"
 CNN = "network.convolutions=[[4,3,2],[4,2,1]] network.features=8 network.frame_stack=2 network.shift=1"
 SECRET = [*custom("Secret"), "env.one_step=false"]
 PAYLOAD = custom("Payload", ROOT / "examples/payload.py")
-VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGENTS} | {
+VARIANTS = {agent: tiny(warm_up_from_zero(agent), agent=agent) for agent in AGENT_CLASSES} | {
+    "recurrent": tiny(*SECRET, *RNN.split(), "replay=prioritised", "replay.n_step=2"),
+    "recurrent dqn": tiny(*custom("Doors"), *RNN.split(), agent="dqn"),
     "prioritised": tiny(
         "replay=prioritised", "replay.n_step=3", "network=layer_norm", "agent.alpha=[cosine,[0,1],[99,0]]"
     ),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +88,10 @@ class Agent(nn.Module, ABC):
     """Whether it keeps to the action mask at the start of its input. If not, it is never given one."""
     reads_images: ClassVar[bool] = False
     """Whether it puts `networks.cnn` before its other networks."""
+    needs_dataset: ClassVar[Literal["no", "to start", "always"]] = "no"
+    """Whether it is refused without `dataset=`. With `to start`, it may go on from trained weights without one."""
+    dataset_share: ClassVar[float] = 1.0
+    """The share of each batch that a dataset gives, unless `trainer.dataset_share` is set. At 1 it never acts."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """The settings that shape its state, which a resumed run cannot change."""
     state_root: ClassVar[str] = "agent"
@@ -114,6 +118,9 @@ class Agent(nn.Module, ABC):
         optimisers = tuple(f"{name}." for name, module in self.named_modules() if isinstance(module, Optimiser))
         return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(optimisers)}
 
+    def adopt_actor(self) -> None:
+        """Called when only the weights of `greedy()` were loaded, so that any copy of them can follow."""
+
     @abstractmethod
     def greedy(self) -> nn.Module:
         """Return the module, perhaps `Recurrent`, that acts without exploring. It shares the weights."""
@@ -138,6 +145,9 @@ class OffPolicyAgent(Agent):
 
     def observe(self, reward: Tensor, valid: Tensor, memory: Tensor) -> None:
         """See a step's rewards, [B], before `memory` is zeroed for the episodes that it ended. Most agents need not."""
+
+    def see_dataset(self, returns: Tensor, longest_episode: int) -> None:
+        """See the return of each of a dataset's episodes, as it is built. Keep what follows from them in buffers."""
 
     @abstractmethod
     def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:

@@ -2,17 +2,18 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem
+from noeira_cli.agents.recurrent import FIXED, BurnIn, EncodedPolicy, Horizon, RecurrentEncoder
 from noeira_cli.errors import UsageError
 from noeira_cli.networks.factory import BinWriter, Networks, Step
 from noeira_cli.networks.heads import without_illegal
 from noeira_cli.networks.optim import Adam, frozen_copy, trainable
-from noeira_cli.replay.uniform import Batch
 from noeira_cli.settings import Count, Fraction, LearningRate, Positive, Probability
 from noeira_cli.settings.schedule import Exploration, Schedule
 
@@ -83,7 +84,7 @@ class DQN(OffPolicyAgent):
 
     actions = ("discrete",)
     masks_actions = reads_images = True
-    fixed = ("dueling",)
+    fixed = ("dueling", *FIXED)
     metrics = ("critic_loss", "mean_q", "epsilon")
 
     def __init__(
@@ -98,6 +99,10 @@ class DQN(OffPolicyAgent):
         max_grad_norm: Positive = 10.0,
         double: bool = False,
         dueling: bool = False,
+        use_rnn: bool = False,
+        rnn_size: Count = 64,
+        bptt_horizon: Horizon = 16,
+        burn_in: BurnIn = 8,
     ) -> None:
         super().__init__(problem, networks)
         self.count = math.prod(problem.choices)
@@ -110,14 +115,18 @@ class DQN(OffPolicyAgent):
         self.target_every, self.max_grad_norm = target_every, max_grad_norm
         self.lr, self.epsilon = Schedule(critic_lr), Exploration(epsilon, "epsilon")
         cnn, inputs = networks.cnn, problem.observation_size
+        self.recurrence = RecurrentEncoder(problem, cnn, rnn_size, bptt_horizon, burn_in) if use_rnn else None
+        if self.recurrence is not None:
+            self.layout, cnn, inputs = self.recurrence.layout(self.layout, batch_size), None, self.recurrence.outputs
         values = networks.critic(inputs if cnn is None else cnn.outputs(inputs), self.count + dueling)
         values = values if cnn is None else nn.Sequential(cnn, values)
         values = nn.Sequential(values, Dueling()) if dueling else values
         self.policy = Argmax(values, problem.choices, masked=problem.observations.mask_size > 0)
         self.target = frozen_copy(self.policy.values)
-        self.adam = Adam(trainable(self.policy))
+        self.adam = Adam(trainable(self.greedy()))
 
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        obs = obs if self.recurrence is None else self.recurrence.advance(obs, memory)
         explore = torch.rand(len(obs), 1, device=obs.device) < self.epsilon(step)
         if self.policy.masked:
             random = self.policy.best(torch.rand(len(obs), self.count, device=obs.device), obs)
@@ -126,9 +135,11 @@ class DQN(OffPolicyAgent):
         return torch.where(explore, self.policy.choices(random), self.policy(obs))
 
     def greedy(self) -> nn.Module:
-        return self.policy
+        return self.policy if self.recurrence is None else EncodedPolicy(self.recurrence, self.policy)
 
-    def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
+    def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
+        if self.recurrence is not None:
+            batch = self.recurrence.encode(batch)
         with torch.no_grad():
             refresh = self.adam.count % self.target_every == 0
             for old, new in zip(self.target.parameters(), self.policy.parameters(), strict=True):
@@ -138,5 +149,5 @@ class DQN(OffPolicyAgent):
             target = batch.reward + batch.discount * next_q.gather(1, self.policy.best(chooser, batch.next_obs))[:, 0]
         q = self.policy.values(batch.obs).gather(1, self.policy.combination(batch.action))[:, 0].float()
         loss = (batch.weight * smooth_l1_loss(q, target, reduction="none")).mean()
-        self.adam.minimise(loss, self.policy, self.lr(step), self.max_grad_norm)
+        self.adam.minimise(loss, self.greedy(), self.lr(step), self.max_grad_norm)
         return {"critic_loss": loss, "mean_q": q.mean(), "epsilon": self.epsilon(step), "td_error": q - target}

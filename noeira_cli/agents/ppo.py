@@ -54,12 +54,10 @@ class PPOPolicy(Recurrent):
             writer.store("log_std", distribution.log_std)
         encoder, actor = writer.steps_of(network.encoder, "encoder"), writer.steps_of(network.actor, "actor")
         writer.steps_of(network.critic, "value")
-        if (lstm := network.lstm) is not None:
-            weights = {"weight_ih": lstm.from_input.weights[0].T, "weight_hh": lstm.from_hidden.weights[0].T}
-            biases = {"bias_ih": lstm.from_input.biases[0][0], "bias_hh": lstm.from_hidden.biases[0][0]}
-            encoder.append(writer.step("lstm", "lstm", **weights, **biases))
+        if network.lstm is not None:
+            encoder += writer.steps_of(network.lstm, "lstm")
         if isinstance(distribution, Categorical):
-            actor.append({"op": "best_of_each", "choices": (~distribution.padding).sum(1).tolist()})
+            actor += writer.steps_of(distribution, name)
         return encoder + actor
 
 

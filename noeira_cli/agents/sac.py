@@ -4,12 +4,13 @@ CrossQ and FlashSAC share its stochastic actor, and the step that trains that an
 """
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from noeira_cli.agents.base import OffPolicyAgent, Problem, q_values, regression
+from noeira_cli.agents.recurrent import FIXED, BurnIn, EncodedPolicy, Horizon, RecurrentEncoder
 from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 from noeira_cli.networks.factory import Networks
@@ -77,9 +78,11 @@ class SAC(SoftActorCritic):
     """Each update trains the critics, every `actor_delay` updates the actor and temperature, and then the targets.
 
     For images, actor and critics share one encoder, which only the critics train, as in DrQ-v2 (Yarats et al., 2021).
+    So it is with an LSTM.
     """
 
     reads_images = True
+    fixed = (*SoftActorCritic.fixed, *FIXED)
 
     def __init__(
         self,
@@ -98,6 +101,10 @@ class SAC(SoftActorCritic):
         critics: Members = 2,
         target_critics: Members = 2,
         actor_q: Literal["min", "mean"] = "min",
+        use_rnn: bool = False,
+        rnn_size: Count = 64,
+        bptt_horizon: Horizon = 16,
+        burn_in: BurnIn = 8,
     ) -> None:
         super().__init__(problem, networks)
         if target_critics > critics:
@@ -106,9 +113,14 @@ class SAC(SoftActorCritic):
         self.gamma, self.tau, self.batch_size, self.actor_delay = gamma, tau, batch_size, actor_delay
         self.critic_count, self.target_critics, self.actor_q = critics, target_critics, actor_q
 
-        self.cnn = networks.cnn
+        if networks.cnn is not None:
+            networks.cnn.bound_features()
+        self.cnn = None if use_rnn else networks.cnn
+        self.recurrence = RecurrentEncoder(problem, networks.cnn, rnn_size, bptt_horizon, burn_in) if use_rnn else None
+        if self.recurrence is not None:
+            self.layout = self.recurrence.layout(self.layout, batch_size)
+            problem = problem._replace(observation_size=self.recurrence.outputs)
         if self.cnn is not None:
-            self.cnn.bound_features()
             problem = problem._replace(observation_size=self.cnn.outputs(problem.observation_size))
         observations, actions = problem.observation_size, problem.action_size
         self.actor = SquashedGaussian(problem.actor_network(networks.actor, 2 * actions))
@@ -118,16 +130,22 @@ class SAC(SoftActorCritic):
         self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self._trained_as_critics()))
 
     def _trained_as_critics(self) -> nn.Module:
-        return self.critics if self.cnn is None else nn.ModuleList([self.critics, self.cnn])
+        encoder = self.recurrence or self.cnn
+        return self.critics if encoder is None else nn.ModuleList([self.critics, encoder])
 
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
+        obs = obs if self.recurrence is None else self.recurrence.advance(obs, memory)
         return super().act(obs if self.cnn is None else self.cnn(obs), step, memory)
 
     def greedy(self) -> nn.Module:
+        if self.recurrence is not None:
+            return EncodedPolicy(self.recurrence, self.actor)
         return self.actor if self.cnn is None else nn.Sequential(self.cnn, self.actor)
 
-    def update(self, batch: Batch, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
+    def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:
         alpha = self.alpha(step)
+        if self.recurrence is not None:
+            batch = self.recurrence.encode(batch)
         if self.cnn is not None:
             with torch.no_grad():
                 next_obs = self.cnn(batch.next_obs)

@@ -18,6 +18,8 @@ policies: null  # with many agents: each policy's tag and its agents; null: one 
 run_dir: null  # a new folder under outputs/
 resume: null  # a run folder or a checkpoint file; auto: start or continue the run in run_dir
 init_from: null  # a run or a checkpoint whose weights and normalisers a new run starts from
+init_only: null  # actor: take only its actor and normaliser; null: all, unless another agent trained it and only those fit
+dataset: null  # transitions to learn from: an .npz or .hdf5 file, a run, or minari:ID
 name: null  # these three are for noeira runs, noeira compare and the trackers
 tags: []
 note: null

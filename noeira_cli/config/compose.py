@@ -89,11 +89,13 @@ def make_hydra(sources: SearchPath) -> Hydra:
 def hydra_overrides(arguments: Sequence[str], sources: SearchPath) -> list[str]:
     """Translate command-line arguments into Hydra overrides, adding the `env=` or `network=` that they imply."""
     keys = {overrides.split(argument)[0] for argument in arguments}
-    if "experiment=fast" in arguments:  # it chooses no env, and the size of whichever network is chosen
+    if {"experiment=fast", "experiment=paper"} & {*arguments}:  # they choose no env, and size whichever network it is
         keys.remove("experiment")
     arguments = [_register_experiment_file(argument) for argument in arguments]
     if sources.primary() == PRIMARY and not keys & {"env", "experiment"}:
-        arguments = [*[f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys][:1], *arguments]
+        implied = [f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys]
+        has_data = overrides.given(arguments).get("dataset", "null") != "null"
+        arguments = [*(implied[:1] or ["env=none"] * has_data), *arguments]
     if sources.primary() == PRIMARY and not keys & {"network", "experiment"}:
         arguments = [*[f"network={name}" for key, name in _IMPLIED_NETWORKS.items() if key in keys][:1], *arguments]
     loader = make_hydra(sources).config_loader

@@ -20,7 +20,8 @@ from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import flatten, leaves
 
 MAY_CHANGE = re.compile(
-    r"total_steps|device|run_dir|resume|trust|name|tags|note|logger\..*|trainer\.(?!learning_starts|processes|action_masks).*"
+    r"total_steps|device|run_dir|resume|trust|name|tags|note|dataset|logger\..*"
+    r"|trainer\.(?!learning_starts|processes|action_masks|dataset_share).*"
     r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
     r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
 )

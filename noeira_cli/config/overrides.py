@@ -15,7 +15,7 @@ from noeira_cli.system.yaml_files import MAX_DEPTH, literal, refuse_oversized
 
 TEXT_KEYS = frozenset(
     {"run_dir", "resume", "env.task", "env.model", "env.id", "network._target_", "logger.mlflow.tracking_uri"}
-    | {"init_from", "replay.preload", "agent._target_", "note"}
+    | {"init_from", "dataset", "replay.preload", "agent._target_", "note"}
 )
 """Keys whose value is taken literally, so that a path needs only the shell's quoting."""
 
@@ -127,8 +127,10 @@ def _choices(argument: str, options: Callable[[str], Iterable[str]]) -> list[str
         # A comma sweeps a path only where every part exists and the whole does not.
         parts = value.split(",")
         paths = [part.rpartition(":")[0] for part in parts] if key.endswith((".task", "._target_")) else parts
-        swept = key == "env.id" or (
-            key == "agent._target_" and len(parts) > 1 and not os.path.exists(value.rpartition(":")[0])
+        swept = (
+            key == "env.id"
+            or all(part.startswith("minari:") for part in parts)
+            or (key == "agent._target_" and len(parts) > 1 and not os.path.exists(value.rpartition(":")[0]))
         )
         swept = swept or (
             key not in ("run_dir", "note") and all(map(os.path.exists, paths)) and not os.path.exists(value)

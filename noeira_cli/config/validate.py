@@ -19,6 +19,7 @@ from noeira_cli.config.arguments import MISSING, check_arguments, check_value, i
 from noeira_cli.config.hydra_block import referred_to
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.tuned import FOR_IMAGES
+from noeira_cli.datasets import minari_sets
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.randomisation import Ranges
 from noeira_cli.envs.task import Task
@@ -61,6 +62,8 @@ class _TopLevel:
     trust: bool = False
     tuned: str | None = None
     init_from: str | None = None
+    init_only: Literal["actor"] | None = None
+    dataset: str | None = None
     name: str | int | float | None = None
     tags: Sequence[str | int | float] | str | None = None
     note: str | int | float | None = None
@@ -181,11 +184,12 @@ def validate(given: Config) -> Config:
     _settle_labels(config)
     _refuse_mismatched_parts(config)
     _refuse_contradictions(config)
+    _refuse_misused_data(config)
     return config
 
 
 def _settle_labels(config: Config) -> None:
-    """Make the run's labels text and `init_from` absolute. A new run of a user's agent takes its class's name."""
+    """Make the run's labels text and its sources absolute. A new run of a user's agent takes its class's name."""
     config |= {key: str(config[key]) for key in ("name", "note") if config[key] is not None}
     tags = config["tags"] or []
     config["tags"] = list(dict.fromkeys(map(str, [tags] if isinstance(tags, str) else tags)))
@@ -193,8 +197,16 @@ def _settle_labels(config: Config) -> None:
         if not config["init_from"]:
             raise UsageError("init_from= needs a run folder or a checkpoint file.")
         config["init_from"] = str(user_path(config["init_from"]).absolute())
+    if config["dataset"] is not None:
+        config["dataset"] = _place_of_data("dataset", config["dataset"])
     if _may_be_new(config):
         config["agent"]["name"] = agent_name(config["agent"]["name"], config["agent"]["_target_"])
+
+
+def _place_of_data(key: str, given: str) -> str:
+    if not given:
+        raise UsageError(f"{key}= needs an .npz or .hdf5 file, a run's folder or {minari_sets.PREFIX}ID.")
+    return given if given.startswith(minari_sets.PREFIX) else str(user_path(given).absolute())
 
 
 def agent_name(name: str, target: str) -> str:
@@ -221,7 +233,7 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     if section == "env":
         randomised_ranges(config)
     if section == "replay" and check_value("replay.preload", checked.get("preload"), str | None):
-        checked["preload"] = str(user_path(checked["preload"]).absolute())
+        checked["preload"] = _place_of_data("replay.preload", checked["preload"])
     also = [*own, *_reserved(section, config)]
     checked |= check_arguments(section, class_arguments(section, config), part, positional, also)
     if section in upgrade.VERSIONED and (newest := upgrade.newest_version(part)):
@@ -321,3 +333,32 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError("trainer.update_ratio and trainer.updates_per_step are both set. Set one of them to null.")
     if config["trainer"]["cuda_graph"] is True and config["device"] == "cpu":
         raise UsageError("trainer.cuda_graph=true needs a GPU, but device=cpu. Use trainer.cuda_graph=auto.")
+    if config["init_only"] and not config["init_from"]:
+        raise UsageError("init_only says what to take from init_from, which is not set. Add init_from=RUN.")
+
+
+def dataset_share(config: Config) -> float:
+    """The share of each batch that the dataset gives: 0 with none, and 1 in an offline run."""
+    if not config.get("dataset"):
+        return 0
+    return config["trainer"]["dataset_share"] or class_of("agent", config).dataset_share
+
+
+def _refuse_misused_data(config: Config) -> None:
+    agent, name, share = class_of("agent", config), f"agent={config['agent']['name']}", dataset_share(config)
+    if not share and agent.needs_dataset != "no" and not (agent.needs_dataset == "to start" and config["init_from"]):
+        go_on = ", or go on from a trained run with init_from=RUN" * (agent.needs_dataset == "to start")
+        raise UsageError(f"{name} learns from data. Add dataset=FILE{go_on}.")
+    if not share and config["trainer"]["dataset_share"]:
+        raise UsageError("trainer.dataset_share is set, but there is no dataset. Add dataset=FILE.")
+    if share and (agent.replay_kind == "rollouts" or (share < 1 and agent.replay_kind != "transitions")):
+        fitting = any_of("agent", lambda other: other.needs_dataset != "no")
+        raise UsageError(f"{name} learns from {agent.replay_kind}, which a dataset cannot join. Use {fitting}.")
+    if 0 < share < 1 and agent.needs_dataset == "always":
+        raise UsageError(f"{name} would learn to copy its own actions. Drop trainer.dataset_share.")
+    if share == 1 and config["replay"].get("preload"):
+        raise UsageError("An offline run has no replay for replay.preload to fill. Drop it.")
+    if config["env"]["task"] != READY_MADE and not class_of("env", config).playable:
+        needs = [f"trainer.{key}" for key in ("stop_at_return", "video_every") if config["trainer"][key]]
+        if share < 1 or needs:
+            raise UsageError(f"{name if share < 1 else needs[0]} needs an environment. Name one, as in env=hopper.")

@@ -98,6 +98,8 @@ class Task(nn.Module):
     """The memory that stepping one copy needs beyond its buffers, if that is enough to matter to the estimate."""
     external: bool = False
     """Whether stepping calls out of torch. If so it never joins the learner's kernels."""
+    playable: ClassVar[bool] = True
+    """False for what stands in for a task where there is only data."""
     reserved_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of the `env` section that noeira applies for it, and does not pass to its constructor."""
     versioned: ClassVar[bool] = False

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from noeira_cli.datasets.recording import Recorder
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.task import SUCCESSES
 from noeira_cli.evaluation.policies import Acting, GpuPlanner, TeamPolicy
-from noeira_cli.evaluation.recording import Recorder
 from noeira_cli.system.progress import Countdown
 from noeira_cli.system.randomness import derive_seed, stream
 

@@ -48,10 +48,12 @@ class BinPolicy:
         for step in self.steps:
             if step["op"] == "lstm":
                 x, state = _lstm(step, x, np.zeros((len(x), self.layout["state_size"])) if state is None else state)
-            elif step["op"] == "keep":  # the start of a residual block
+            elif step["op"] == "keep":  # for a later step, as at the start of a residual block
                 kept = x
             elif step["op"] == "add_kept":
                 x = x + kept
+            elif step["op"] == "prepend_kept":
+                x = np.hstack([kept, x])
             elif step["op"] == "read_mask":
                 mask = x[:, step["start"] :][:, : step["size"]] != 0
             elif step["op"] == "prepend_mask":

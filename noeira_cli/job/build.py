@@ -3,15 +3,17 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from noeira_cli.config.validate import Config, logger_class_and_arguments
+from noeira_cli.config.validate import Config, class_of, dataset_share, logger_class_and_arguments
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.envs.actions import has_huge_bound
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.multi_agent import MultiAgentEnv
 from noeira_cli.errors import UsageError, log, suggest
 from noeira_cli.job.choices import Job, Kept, claimed_machine, resolve
+from noeira_cli.job.dataset import env_of_data, source_for
 from noeira_cli.job.env import (
     check_task,
     choose_backend,
@@ -23,7 +25,7 @@ from noeira_cli.job.env import (
     stepping_device,
 )
 from noeira_cli.job.given import NOTHING_GIVEN, Given
-from noeira_cli.job.learner import build_learner
+from noeira_cli.job.learner import build_learner, refuse_misfit
 from noeira_cli.job.memory import refuse_if_too_large
 from noeira_cli.job.starting import fit_pixel_scales
 from noeira_cli.report.display import Display
@@ -63,25 +65,39 @@ def built(
     with ExitStack() as stack:
         machine = stack.enter_context(claimed_machine(config))
         episodes = config["trainer"]["eval_episodes"]
+        source = source_for("dataset", config["dataset"], config["trust"]) if config["dataset"] else None
         with stream(config["seed"], "task"):
-            eval_env = evaluation_env(config, episodes) if given.env is None else reference_copy(given.env, episodes)
+            if given.env is not None:
+                eval_env = reference_copy(given.env, episodes)
+            elif source is not None and not class_of("env", config).playable:
+                eval_env = env_of_data(config, source)
+            else:
+                eval_env = evaluation_env(config, episodes)
         stack.callback(eval_env.close)
         job = resolve(config, machine, eval_env, kept)
         config, eval_env.masked = job.config, job.masked
-        refuse_if_too_large(job, eval_env, given.network, memory_cap)
+        refuse_misfit(config, eval_env)
+        dataset = None if source is None else Dataset(source, eval_env)
+        refuse_if_too_large(job, eval_env, given.network, memory_cap, dataset)
 
-        env = given.env or stack.enter_context(closing(reference_env(config, config["env"]["num_envs"])))
+        if dataset_share(config) == 1:  # it is never stepped, and only holds the task's description and shared state
+            env = given.env or (reference_env(config, 1) if eval_env.task.playable else eval_env)
+        else:
+            env = given.env or reference_env(config, config["env"]["num_envs"])
+        if env is not given.env:
+            stack.callback(env.close)
         env.masked = job.masked
-        if env.recipe is None:
-            env = _place(env, job, kept, display)
-        else:  # make_env has placed it already
+        if env.recipe is not None:  # make_env has placed it already
             check_task(env, env.device)
-        learner = build_learner(config, env, given.network, machine.device)
+        elif dataset_share(config) < 1:
+            env = _place(env, job, kept, display)
+        learner = build_learner(config, env, given.network, machine.device, dataset)
         _warn_of_unused_settings(config, learner, env)
         _describe_agents(learner)
-        fit_pixel_scales(config, learner, eval_env)
+        if eval_env.task.playable:
+            fit_pixel_scales(config, learner, eval_env)
 
-        engine = Engine(Collector(env, learner), Settings(**config["trainer"]), config["seed"], rank)
+        engine = Engine(Collector(env, learner), Settings(**config["trainer"]), config["seed"], rank, dataset)
         stack.callback(engine.release)
         if config["init_from"]:
             engine.random_until = 0

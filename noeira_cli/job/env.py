@@ -17,7 +17,7 @@ from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
 from noeira_cli.envs.physics import backends
 from noeira_cli.envs.task import Task, is_built_in
-from noeira_cli.errors import RunError, UsageError, log
+from noeira_cli.errors import MissingError, RunError, UsageError, log
 from noeira_cli.evaluation.episodes import MAX_EVAL_ENVS
 from noeira_cli.kernels.trace import trace
 from noeira_cli.system import imports, threads
@@ -28,6 +28,8 @@ from noeira_cli.system.randomness import stream
 def build_task(config: Config, num_envs: int) -> Task:
     """Build the task on the CPU. Random draws in its constructor are seeded from the run's seed."""
     task_class = class_of("env", config)
+    if not task_class.playable:
+        raise MissingError(f"env={config['env']['name']} has nothing to run. Name an environment, as in env=hopper.")
     if "preset" in task_class.reserved_keys and config["env"].get("preset"):
         log.info(tuned.describe_preset(config["env"]))
     with users_code(task_class), stream(config["seed"], "task"):

@@ -3,23 +3,26 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from noeira_cli.agents.base import Agent, Problem
+from noeira_cli.agents.base import Agent, OffPolicyAgent, OnPolicyAgent, Problem
 from noeira_cli.config import policies
 from noeira_cli.config.arguments import explain_unknown_argument
 from noeira_cli.config.policies import line_up
 from noeira_cli.config.validate import (
     Config,
+    any_of,
     choices_where,
     class_arguments,
     class_of,
+    dataset_share,
     validate_section,
 )
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.envs.actions import actions_for
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import GoalFunction, HostedTask
@@ -29,6 +32,7 @@ from noeira_cli.evaluation.policies import Policy
 from noeira_cli.job.env import reference_env
 from noeira_cli.networks.factory import Network, Networks, kind_of
 from noeira_cli.replay.base import GoalReplay, Goals
+from noeira_cli.replay.experience import Experience
 from noeira_cli.replay.frames import with_frame_numbers
 from noeira_cli.settings import Settings
 from noeira_cli.spaces.observations import Observations
@@ -36,16 +40,10 @@ from noeira_cli.spaces.parts import Part, find_part, observation_size, seen_by_a
 from noeira_cli.system import imports
 from noeira_cli.system.randomness import stream
 from noeira_cli.training.learners.base import AgentLearner, Learner
+from noeira_cli.training.learners.from_data import MixedLearner, OfflineLearner
 from noeira_cli.training.learners.off_policy import OffPolicyLearner
 from noeira_cli.training.learners.on_policy import OnPolicyLearner
 from noeira_cli.training.learners.team import TeamLearner
-
-_LEARNERS: dict[str, Any] = {
-    "transitions": OffPolicyLearner,
-    "sequences": OffPolicyLearner,
-    "rollouts": OnPolicyLearner,
-}
-"""By the agent's `replay_kind`."""
 
 
 class Role(NamedTuple):
@@ -187,26 +185,24 @@ def refuse_misfit(config: Config, env: Env) -> None:
 
 def try_agent_on_env(config: Config) -> None:
     """Build one environment, and raise if that fails or the agent cannot act in it."""
-    with Printer(SILENT), closing(reference_env(config, 1)) as env:
-        refuse_misfit(config, env)
+    if class_of("env", config).playable:
+        with Printer(SILENT), closing(reference_env(config, 1)) as env:
+            refuse_misfit(config, env)
 
 
-def build_learner(config: Config, env: Env, network: Network | None, device: torch.device) -> Learner:
+def build_learner(
+    config: Config, env: Env, network: Network | None, device: torch.device, dataset: Dataset | None = None
+) -> Learner:
     """Build the learner, with its agents and replays, on `device`. `env` may be a smaller batch than the run's."""
 
     def build_one(role: Role, **options: bool) -> AgentLearner:
         agent = build_agent(config, role, network)
-        if issubclass(replay_class := class_of("replay", config), GoalReplay):
-            agent.layout = agent.layout._replace(groups=())  # its goals are columns of flat rows
-        off_policy_images = agent.layout.observations.images and agent.replay_kind == "transitions"
-        layout = with_frame_numbers(agent.layout) if off_policy_images else agent.layout
-        with device:  # the replay is too large to make on the host first
-            replay = replay_class(layout, **class_arguments("replay", config))
-        learner = _LEARNERS[agent.replay_kind](agent, replay, role.spaces, Settings(**config["trainer"]), **options)
-        if isinstance(replay, GoalReplay):
-            goals = _find_goals(env, replay, config["replay"]["name"], layout.observations, device)
-            replay.connect(goals, learner.most_updates, learner.agent.batch_size)
-        return learner.to(device)
+        if isinstance(agent, OffPolicyAgent):
+            return _off_policy_learner(config, env, agent, role, device, dataset).to(device)
+        assert isinstance(agent, OnPolicyAgent)
+        with device:
+            rollout = class_of("replay", config)(agent.layout, **class_arguments("replay", config))
+        return OnPolicyLearner(agent, rollout, role.spaces, Settings(**config["trainer"]), **options).to(device)
 
     refuse_misfit(config, env)
     if not isinstance(env, MultiAgentEnv):
@@ -219,6 +215,42 @@ def build_learner(config: Config, env: Env, network: Network | None, device: tor
         raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
     roles = zip(roles_of(lineup, env.max_episode_steps, env.masked), lineup.sides.values(), strict=True)
     return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)
+
+
+def _off_policy_learner(
+    config: Config, env: Env, agent: OffPolicyAgent, role: Role, device: torch.device, dataset: Dataset | None
+) -> OffPolicyLearner:
+    replay_class, name = class_of("replay", config), config["replay"]["name"]
+    relabels = issubclass(replay_class, GoalReplay)
+    if relabels:
+        agent.layout = agent.layout._replace(groups=())  # its goals are columns of flat rows
+    if agent.layout.window and not replay_class.gives_steps:
+        fitting = any_of("replay", lambda other: getattr(other, "gives_steps", False))
+        raise UsageError(f"This agent learns from consecutive steps, which replay={name} cannot give. Use {fitting}.")
+    layout = with_frame_numbers(agent.layout) if agent.layout.observations.images else agent.layout
+
+    def experience(copies: int, more_frames: int = 0, **sizes: int) -> Experience:
+        sized = layout._replace(copies=copies)
+        with device:  # the replay is too large to make on the host first
+            return Experience(replay_class(sized, **class_arguments("replay", config) | sizes), sized, more_frames)
+
+    common = role.spaces, Settings(**config["trainer"])
+    if dataset is None:
+        learner = OffPolicyLearner(agent, experience(layout.copies), *common)
+    else:
+        agent.see_dataset(torch.from_numpy(dataset.returns), dataset.longest_episode)
+        rows = dataset.lanes * max(dataset.most_steps, env.max_episode_steps) if relabels else dataset.count
+        data, share = experience(dataset.lanes, dataset.most_starts, capacity=rows), dataset_share(config)
+        if share == 1:
+            learner = OfflineLearner(agent, data, *common)
+        else:
+            learner = MixedLearner(agent, experience(layout.copies), *common, data, share)
+    for source, count in learner.draws.items():
+        if isinstance(replay := source.replay, GoalReplay):
+            goals = _find_goals(env, replay, name, layout.observations, device)
+            is_played = learner.collects and source is learner.own
+            replay.connect(goals if is_played else goals._replace(send_infos_to=None), learner.most_updates, count)
+    return learner
 
 
 _TRIAL_BATCH = 7

@@ -1,6 +1,5 @@
 """Estimates a run's memory, so that what cannot fit is refused before it is allocated."""
 
-import math
 import os
 import re
 from collections import Counter
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from noeira_cli.config.validate import Config
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.envs.env import Env
 from noeira_cli.errors import UsageError, log
 from noeira_cli.job.choices import Job
@@ -21,20 +21,20 @@ from noeira_cli.system.memory import available
 from noeira_cli.system.yaml_files import leaves
 
 
-def refuse_if_too_large(job: Job, sample: Env, network: Network | None, cap: float = math.inf) -> None:
+def refuse_if_too_large(job: Job, sample: Env, network: Network | None, cap: float, dataset: Dataset | None) -> None:
     """Raise if the run would exceed free memory or `cap` bytes. `sample` is a small env of the same task."""
     config = job.config | {"env": job.config["env"] | {"physics": job.backend.name}}
-    for place, needs in estimate(config, sample, network, job.machine.device).items():
+    for place, needs in estimate(config, sample, network, job.machine.device, dataset).items():
         _refuse(needs, place, cap)
 
 
 def estimate(
-    config: Config, sample: Env, network: Network | None, device: torch.device
+    config: Config, sample: Env, network: Network | None, device: torch.device, dataset: Dataset | None = None
 ) -> dict[torch.device, dict[str, int]]:
     """Return the bytes that the run needs on the host and on `device`, by the setting that decides each part."""
     try:
         with torch.device("meta"):
-            learner = build_learner(config, sample, network, torch.device("meta"))
+            learner = build_learner(config, sample, network, torch.device("meta"), dataset)
     except (RuntimeError, NotImplementedError, TypeError) as error:
         if "overflow" in str(error).lower():
             key = _largest_network_setting(config)[0]
@@ -54,7 +54,9 @@ def estimate(
         agent, replay = part.agent, part.replay
         units = sum(p.numel() // max(p.shape[-2], 1) for p in agent.parameters() if p.dim() > 1)
         units += sum(encoder.activations for encoder in agent.image_encoders()[:1])
-        needs[replay.sized_by] += _bytes(part.buffers()) - _bytes(agent.buffers())
+        needs[replay.sized_by if part.collects else "the size of the dataset"] += _bytes(part.buffers()) - _bytes(
+            agent.buffers()
+        )
         host[replay.sized_by] += _bytes(replay.saved_tensors()[:1]) if agent.layout.offload else 0
         # Gradients, and a copy while saving, come on top of the weights and moments.
         needs[size_key] += 2 * _bytes(agent.state_dict().values())

@@ -11,7 +11,7 @@ from torch import Tensor
 from noeira_cli.config import tuned
 from noeira_cli.config.load import MAY_CHANGE
 from noeira_cli.config.tuned import FOR_IMAGES
-from noeira_cli.config.validate import Config, class_of, refuse_unread, unread_keys
+from noeira_cli.config.validate import Config, class_of, dataset_share, refuse_unread, unread_keys
 from noeira_cli.errors import UsageError, log
 from noeira_cli.job.choices import network_for_images
 from noeira_cli.runs import checkpoints, upgrade
@@ -54,7 +54,7 @@ def open_run(config: Config, locks: ExitStack) -> Opening:
             log.info(f"agent: {config['agent']['name']} does not read the defaults for {', '.join(idle)}")
         return Opening(config | {"resume": None}, run, {})
 
-    saved = upgrade.versions(run.resumed.checkpoint["config"], config)
+    saved = upgrade.agent_settings(upgrade.versions(run.resumed.checkpoint["config"], config), config)
     config = _with_first_choices(config, saved) if automatic else config
     refuse_unread(config, saved)
     changed = _changes(config, saved, run.resumed.steps)
@@ -89,7 +89,8 @@ def _changes(config: Config, saved: Config, steps: int) -> dict[str, str]:
                 f"{key}={typed(now.get(key))} cannot apply to a resumed run, which has {key}={typed(before.get(key))}. "
                 "Drop it, or start a new run."
             )
-    if config["total_steps"] <= steps - config["env"]["num_envs"] * config["trainer"]["processes"]:
+    stride = 1 if dataset_share(config) == 1 else config["env"]["num_envs"] * config["trainer"]["processes"]
+    if config["total_steps"] <= steps - stride:
         raise UsageError(f"total_steps={config['total_steps']} cannot apply: the run is already at step {steps}.")
     return {key: typed(before.get(key)) for key in differing if _CHANGES_LEARNING.fullmatch(key)}
 

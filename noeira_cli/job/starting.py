@@ -114,15 +114,18 @@ def _load(agent: Agent, tag: str | None, source: LoadedCheckpoint, config: Confi
     optimisers = tuple({name.rpartition(".")[0] + "." for name in agent.state_dict().keys() - own.keys()})
     theirs = {name: tensor for name, tensor in theirs.items() if name in own or not name.startswith(optimisers)}
 
-    def shape(state: dict[str, Any], name: str) -> Any:
-        return list(state[name].shape) if name in state else "absent"
-
-    pairs = {name: (shape(theirs, name), shape(own, name)) for name in own | theirs}
-    activations = [
-        (policies.own_config(one, tag) if tag else one)["network"].get("activation") for one in (source.config, config)
-    ]
-    pairs["network.activation"] = activations[0], activations[1]
-    misfits = [f"{name} is {there} there and {here} here" for name, (there, here) in pairs.items() if there != here]
+    networks = [(policies.own_config(one, tag) if tag else one)["network"] for one in (source.config, config)]
+    misfits = _misfits(theirs, own, networks)
+    is_other_agent = source.config["agent"]["_target_"] != config["agent"]["_target_"]
+    actor_only = setting == "init_from" and config["init_only"] == "actor"
+    if actor_only or (misfits and is_other_agent):
+        acting = {
+            tensor.data_ptr() for part in (agent.greedy(), agent.normaliser) for tensor in part.state_dict().values()
+        }
+        own = {name: tensor for name, tensor in own.items() if tensor.data_ptr() in acting}
+        modules = ("normaliser.", *{name.partition(".")[0] + "." for name in own})
+        theirs = {name: tensor for name, tensor in theirs.items() if name.startswith(modules)}
+        misfits, actor_only = _misfits(theirs, own, networks), True
     if misfits:
         more = f"; and {len(misfits) - _LISTED} more" if len(misfits) > _LISTED else ""
         raise UsageError(
@@ -139,6 +142,25 @@ def _load(agent: Agent, tag: str | None, source: LoadedCheckpoint, config: Confi
             f"{setting} also replaces the agent's buffers {', '.join(plain)}. If one holds a setting, make it a number."
         )
     agent.load_state_dict(theirs, strict=False)
+    if actor_only:
+        agent.adopt_actor()
+        why = (
+            "as init_only says" if config["init_only"] else f"the rest of {source.config['agent']['name']} does not fit"
+        )
+        log.info(f"{setting}: only the actor and the normaliser are taken ({why})")
+
+
+def _misfits(theirs: dict[str, Any], own: dict[str, Any], networks: list[dict[str, Any]]) -> list[str]:
+    """Describe how two state dicts differ in their shapes, and their networks in what the shapes do not show."""
+
+    def shape(state: dict[str, Any], name: str) -> Any:
+        return list(state[name].shape) if name in state else "absent"
+
+    pairs = {name: (shape(theirs, name), shape(own, name)) for name in own | theirs}
+    pairs["network.activation"] = networks[0].get("activation"), networks[1].get("activation")
+    if any(name.startswith("normaliser.") and "absent" in pair for name, pair in pairs.items()):
+        pairs = {"network.normalize_obs": (networks[0]["normalize_obs"], networks[1]["normalize_obs"])} | pairs
+    return [f"{name} is {there} there and {here} here" for name, (there, here) in pairs.items() if there != here]
 
 
 def fit_pixel_scales(config: Config, learner: Learner, spare: Env) -> None:

@@ -34,16 +34,16 @@ def announce(run: Run, loop: Loop) -> None:
 
     info = RunInfo(run.path, run.identity, flatten(config), run.first_step, score)
     loop.logger.start(info)
-    envs = f"{engine.collector.env.num_envs} envs"
-    if loop.ranks.size > 1:
-        envs = f"{loop.ranks.size} ranks of {envs}"
+    counts = [f"{loop.ranks.size} ranks"] * (loop.ranks.size > 1)
+    counts += [f"{engine.collector.env.num_envs} envs"] * engine.learner.collects
+    playable = loop.eval_env.task.playable
     gpu = f"GPU-{torch.cuda.get_device_properties(engine.device).uuid}" if engine.device.type == "cuda" else None
     gauges: dict[str, Callable[[], str | None]] = {"system": SystemGauge(gpu), "remote": loop.logger.status}
     banner = Banner(
-        title=f"{config['agent']['name']} on {env_label(config)}",
+        title=f"{config['agent']['name']} on {env_label(config) if playable else Path(config['dataset']).name}",
         folder=str(run.path),
         total_steps=loop.total_steps,
-        ratio=f"{envs}, {engine.learner.ratio}",
+        ratio=", ".join(filter(None, [" of ".join(counts), engine.learner.ratio])),
         first_update=engine.learner.first_update,
         devices=engine.placement(),
         first_step=run.first_step,
@@ -63,7 +63,7 @@ def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
         log.warning(f"{run.path / SUMMARY} could not be written ({error.strerror}).")
     if held := loop.backlog.held():
         log.info(f"The evaluation of step {held[0]['row']['step']:,} is unfinished. A resume logs from there.")
-    _report_ending(summary, loop.saved_at, run)
+    _report_ending(summary, loop.saved_at, run, loop.eval_env.task.playable)
     loop.logger.close(status, reason)
     if summary["fallbacks"]:
         log.info(preparation.in_one_line(summary["fallbacks"]))
@@ -102,17 +102,17 @@ def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, An
     }
 
 
-def _report_ending(summary: dict[str, Any], saved_at: int | None, run: Run) -> None:
+def _report_ending(summary: dict[str, Any], saved_at: int | None, run: Run, playable: bool) -> None:
     steps, newer = summary["steps"], run.store.weights_only_at
     if summary["status"] == "done":
         speed = summary["steps_per_second"]
         rate = f", {speed:,.0f} steps/s while learning" if speed else ""
         score = score_text(*score_of(summary)) + success_text(summary["eval_success_rate"])
-        log.info(f"Done at step {steps:,}: evaluation return {score}{rate}.")
+        log.info(f"Done at step {steps:,}{f': evaluation return {score}' * playable}{rate}.")
         if "stop_at_return" in summary["reason"]:
             log.info("It reached trainer.stop_at_return. To go on, resume with that set to null.")
         command = trust.command("noeira eval", "checkpoint", run.path, run.config, ("env", "agent", "network"))
-        log.info(f"To score it: {command}")
+        log.info(f"To score it: {command}{' env=NAME' * (not playable)}")
     elif summary["status"] == "stopped" or saved_at is not None or newer is not None:
         why = f" ({summary['reason']})" if summary["status"] == "stopped" else ""
         saved = "No whole checkpoint was saved" if saved_at is None else f"Its checkpoint is from step {saved_at:,}"

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -19,6 +18,7 @@ from noeira_cli.evaluation.video import Filming
 from noeira_cli.job import summary
 from noeira_cli.job.build import Built, build_loggers, built, refuse_unknown_best_by
 from noeira_cli.job.choices import Kept
+from noeira_cli.job.dataset import demonstrations, refuse_other_data
 from noeira_cli.job.given import Given, as_plain_config, ready_made, with_ready_made_parts
 from noeira_cli.job.opening import open_run, refuse_other_shapes
 from noeira_cli.job.sources import find_sources
@@ -36,9 +36,7 @@ from noeira_cli.system import processes
 from noeira_cli.system.signals import REQUEUE, Signals
 from noeira_cli.training.distributed.ranks import Ranks, count_ranks, is_follower, joined, under_torchrun
 from noeira_cli.training.distributed.snapshots import replicated
-from noeira_cli.training.engine import Engine
 from noeira_cli.training.loop import Callback, Loop
-from noeira_cli.training.preloading import Demonstrations
 
 
 def train(
@@ -97,13 +95,15 @@ def _lead(config: Config, given: Given, display: Display) -> dict[str, Any]:
         # 3. Find what it starts from: the user's code, and a checkpoint or another run's weights and data.
         code = find_sources(config, given)
         start, sources = provenance.describe(code)
-        demonstrations = _demonstrations(config, engine)
+        preloaded = demonstrations(config, engine.collector.env, engine.learner)
+        start |= {"dataset": engine.dataset.digest} if engine.dataset else {}
         if run.resumed:
+            refuse_other_data(engine.dataset, run.resumed)
             refuse_other_shapes(engine.collector, run.resumed)
             start |= {"changed": changed} if changed else {}
         else:
             start |= load_starting_weights(config, engine.learner)
-            start |= {"preload": demonstrations.digest} if demonstrations else {}
+            start |= {"preload": preloaded.digest} if preloaded else {}
 
         # 4. Start the other processes.
         signals = stack.enter_context(Signals())
@@ -123,7 +123,7 @@ def _lead(config: Config, given: Given, display: Display) -> dict[str, Any]:
             logger=Loggers([run.metrics, *loggers]),
             should_stop=given.should_stop,
             callbacks=given.callbacks,
-            demonstrations=demonstrations,
+            demonstrations=preloaded,
             filming=filming,
             workers=workers,
         )
@@ -153,9 +153,8 @@ def _follow(given: Given, display: Display) -> dict[str, Any]:
             return {"status": "done", "reason": "it was already done", "signal": None, "rank": ranks.rank}
         config, kept = order
         with built(config, display, given, kept, ranks.rank) as (_, engine, eval_env), replicated(engine, ranks):
-            loop = Loop(
-                engine, eval_env, config["total_steps"], ranks, signals, display, _demonstrations(config, engine)
-            )
+            preloaded = demonstrations(config, engine.collector.env, engine.learner)
+            loop = Loop(engine, eval_env, config["total_steps"], ranks, signals, display, preloaded)
             status, reason = loop.run()
     return {"status": status, "reason": reason, "signal": signals.number, "rank": ranks.rank}
 
@@ -172,12 +171,6 @@ def _leave_finished(run: Run, ended: dict[str, Any], config: Config, given: Give
         )
     log.info(f"{run.path} is already done, at step {ended['steps']:,}. To go on, raise total_steps.")
     return ended | {"signal": None, "rows": list(read_rows(run.path / METRICS))}
-
-
-def _demonstrations(config: Config, engine: Engine) -> Demonstrations | None:
-    if config["resume"] or not config["replay"].get("preload"):
-        return None
-    return Demonstrations(Path(config["replay"]["preload"]), engine.collector.env, engine.learner)
 
 
 if __name__ == "__main__":  # a follower that the leader started

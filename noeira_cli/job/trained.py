@@ -6,9 +6,12 @@ from typing import Any
 
 from gymnasium import Space
 
+from noeira_cli.agents.base import Agent
 from noeira_cli.config import load, overrides
+from noeira_cli.config.compose import compose
 from noeira_cli.config.policies import line_up
-from noeira_cli.config.validate import refuse_unread, validate_section
+from noeira_cli.config.sources import SearchPath
+from noeira_cli.config.validate import built_in_class, refuse_unread, to_plain, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.multi_agent import Group, Lineup, MultiAgentEnv
@@ -31,13 +34,19 @@ _SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
 class LoadedCheckpoint:
     """An opened checkpoint. `arguments` change its config; code it names runs only with `trust`."""
 
-    def __init__(self, path: str | Path, arguments: Sequence[str], trust: bool) -> None:
-        opened = checkpoints.open_checkpoint(user_path(path))
+    def __init__(self, path: str | Path, arguments: Sequence[str], trust: bool, with_replay: bool = False) -> None:
+        opened = checkpoints.open_checkpoint(user_path(path), with_replay=with_replay)
         opened.report_fallback()
         self.path, self.checkpoint, self.trust = opened.path, opened.checkpoint, trust
+        self.replay, saved = opened.replay, opened.checkpoint["config"]
+        self.had_no_env = saved.get("env", {}).get("task") == built_in_class("env", "none")
+        named = [argument for argument in arguments if overrides.split(argument)[0].partition(".")[0] == "env"]
+        if named and self.had_no_env:
+            saved = saved | {"env": to_plain(compose(named, SearchPath()))["env"]}
+        arguments = [argument for argument in arguments if overrides.split(argument)[0] != "env"]
         # env.randomize=false comes first, so that it does not erase a value that is fixed beside it.
         in_order = sorted(arguments, key=lambda argument: overrides.split(argument)[0] != "env.randomize")
-        self.config = load.apply(self.checkpoint["config"], in_order)
+        self.config = load.apply(saved, in_order)
         self.steps = opened.steps
         self._time_limit = self.checkpoint["spaces"]["max_episode_steps"]
         self._arguments, self._given = arguments, overrides.given(arguments)
@@ -46,22 +55,23 @@ class LoadedCheckpoint:
         """The settings that the user's arguments gave, by dotted key, as plain data."""
         return unescaped({overrides.split(line)[0]: overrides.parse(line).value() for line in self._arguments})
 
-    def _check_sections(self, *sections: str) -> None:
+    def check_sections(self, *sections: str) -> None:
+        """Pass these sections of the config through the trust gate, and validate them."""
         admit(self.config, self._given | {"trust": str(self.trust)}, str(self.path), sections)
-        if "env" in sections:
-            self.config = upgrade.versions(self.config, sections=["env"])
+        self.config = upgrade.versions(self.config, sections=sections)
         for section in sections:
             self.config[section] = validate_section(section, self.config)
         if self._given:
             refuse_unread(self.config, self.checkpoint["config"], sections)
 
-    def _state(self, prefix: str) -> dict[str, Any]:
+    def state(self, prefix: str) -> dict[str, Any]:
+        """The saved state dict of the module at `prefix`."""
         state = self.checkpoint["state"]
         return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
     def policy(self, network: Network | None = None, sample: bool = False) -> Acting:
         """Rebuild the policy on the CPU, from the checkpoint's spaces. With `sample`, it explores as in training."""
-        self._check_sections("agent", *(["network"] if network is None else []))
+        self.check_sections("agent", *(["network"] if network is None else []))
         described = self.checkpoint["spaces"]
         masked = described.get("masked", False)
         if (lineup := self.lineup()) is None:
@@ -71,6 +81,16 @@ class LoadedCheckpoint:
             roles = roles_of(lineup, self._time_limit, masked)
             policy = TeamPolicy(lineup, [self._rebuild(role, network, sample) for role in roles])
         return policy.eval().requires_grad_(False)
+
+    def agent(self, network: Network | None = None, tag: str | None = None) -> Agent:
+        """Rebuild the whole agent on the CPU: the only one, or that of the policy `tag`."""
+        self.check_sections("agent", *(["network"] if network is None else []))
+        masked, lineup = self.checkpoint["spaces"].get("masked", False), self.lineup()
+        if lineup is None:
+            return self._agent(Role(self.spaces_of(None), self._time_limit, masked=masked), network)
+        if tag not in lineup.tags:
+            raise UsageError(f"{self.path} has the policies {', '.join(lineup.tags)}. Name one, with policy=.")
+        return self._agent(roles_of(lineup, self._time_limit, masked)[lineup.tags.index(tag)], network)
 
     def described_task(self) -> dict[str, Any]:
         """The saved spaces and hardware."""
@@ -93,14 +113,14 @@ class LoadedCheckpoint:
         """Return the saved state dict of the policy `tag`'s agent, or of the only agent in a single-agent run."""
         lineup = self.lineup()
         if lineup is None:
-            return self._state("learner.agent.")
+            return self.state("learner.agent.")
         if tag is None:
             raise UsageError(f"{self.path} is from a task with many agents, and this task has one.")
         if tag not in lineup.tags:
             raise UsageError(f"{self.path} has no policy named {tag}. Its policies are {', '.join(lineup.tags)}.")
-        return self._state(f"learner.policies.{lineup.tags.index(tag)}.agent.")
+        return self.state(f"learner.policies.{lineup.tags.index(tag)}.agent.")
 
-    def _rebuild(self, role: Role, network: Network | None, sample: bool) -> Policy:
+    def _agent(self, role: Role, network: Network | None) -> Agent:
         # Use the saved `env` section: the agent's batch sizes were derived from the number of envs in training.
         agent = build_agent(self.config | {"env": self.checkpoint["config"]["env"]}, role, network)
         try:
@@ -109,13 +129,17 @@ class LoadedCheckpoint:
             raise UsageError(
                 f"The weights in {self.path} do not fit this network. Use the one it was trained with."
             ) from None
+        return agent
+
+    def _rebuild(self, role: Role, network: Network | None, sample: bool) -> Policy:
+        agent = self._agent(role, network)
         if sample:
             return SampledPolicy(agent, *role.spaces, self.checkpoint["progress"]["steps"])
         return Policy(agent, *role.spaces)
 
     def env(self, episodes: int) -> Env:
         """Rebuild the run's env, to evaluate on. It uses native MuJoCo unless the user sets `env.physics`."""
-        self._check_sections("env")
+        self.check_sections("env")
         env = evaluation_env(self.config, episodes)
         if "preset" in env.task.reserved_keys and "env.preset" in self._given:
             raise UsageError("env.preset applies only to a new run. Give its settings, such as env.kp, one by one.")
@@ -125,8 +149,9 @@ class LoadedCheckpoint:
             )
         env.masked &= self.checkpoint["spaces"].get("masked", False)
         # Load the trained task's shared state, unless the user has changed the task's settings.
-        if {key for key in self._given if key.startswith("env.") and not key.startswith("env.randomize")} <= _SAME_TASK:
-            env.adopt(self._state("env.task."))
+        changed = {key for key in self._given if key.startswith("env.") and not key.startswith("env.randomize")}
+        if changed <= _SAME_TASK and not self.had_no_env:
+            env.adopt(self.state("env.task."))
         return place(env, self.config["env"]["physics"], CPU) if "env.physics" in self._given else env
 
 

@@ -55,6 +55,9 @@ def evaluation_workers(
     `users_files` are those behind the env.
     """
     config, engine, env = parts.job.config, parts.engine, parts.eval_env
+    if not env.task.playable:
+        yield None
+        return
     asked, workers = engine.settings.eval_workers, None
     # Any other env may carry something over from one evaluation to the next, so one process must play them all.
     forgets = is_built_in(env.task) and not isinstance(env.task, HostedTask)

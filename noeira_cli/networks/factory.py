@@ -11,6 +11,7 @@ Network = Callable[[int, int], nn.Module]
 """Builds a module from its numbers of inputs and outputs. An agent calls any of these methods that it has, as MLP does:
 
 - `add_batch_renorm(warm_up)`: CrossQ asks its networks for batch renormalisation.
+- `add_layer_norm()`: ReBRAC and RLPD ask their critics for layer norm.
 - `initialise_orthogonally(output_gain)`: PPO starts its networks from orthogonal weights.
 - `drop_head()`: PPO's shared encoder ends at its last hidden layer, whose width this returns.
 - `transposed_weights()`: tells Muon which matrices are [inputs, outputs]. The module's other parameters are vectors.
@@ -33,6 +34,17 @@ class Networks(NamedTuple):
     normalize_obs: bool = False
     cnn: CNN | None = None
     """For images: the encoder whose outputs the other networks take."""
+
+    def with_layer_norm_critics(self) -> "Networks":
+        """These, with layer norm in each critic that can add it. Any other must bring its own."""
+
+        def critic(inputs: int, outputs: int) -> nn.Module:
+            module = self.critic(inputs, outputs)
+            if add_layer_norm := getattr(module, "add_layer_norm", None):
+                add_layer_norm()
+            return module
+
+        return self._replace(critic=critic)
 
 
 class BinWriter(Protocol):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from noeira_cli.networks.factory import Network, Networks, on_first_columns
+from noeira_cli.networks.factory import BinWriter, Network, Networks, Step, on_first_columns
 from noeira_cli.networks.mlp import MLP
 
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
@@ -99,6 +99,12 @@ class Categorical(nn.Module):
         """Return the most likely choices: [B, dimensions]."""
         return self._table(logits).argmax(-1)
 
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.mode(logits)
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        return [{"op": "best_of_each", "choices": (~self.padding).sum(1).tolist()}]
+
     def sample(self, logits: Tensor) -> Tensor:
         """Sample a choice in each dimension: [B, dimensions]."""
         table = self._table(logits)
@@ -135,13 +141,22 @@ class LSTM(nn.Module):
         hidden, cell = memory.chunk(2, dim=1)
         outputs = []
         for index, x_gates in enumerate(self.from_input(x.flatten(0, 1)).unflatten(0, x.shape[:2]).unbind(1)):
-            input_gate, forget_gate, candidate, output_gate = (x_gates + self.from_hidden(hidden)).chunk(4, dim=1)
-            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-            hidden = output_gate.sigmoid() * cell.tanh()
+            hidden, cell = self.cell(x_gates, hidden, cell)
             outputs.append(hidden)
             if done is not None:
                 hidden, cell = (part.masked_fill(done[:, index, None], 0) for part in (hidden, cell))
         return torch.stack(outputs, dim=1), torch.cat([hidden, cell], dim=1)
+
+    def cell(self, x_gates: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """One step, from what `from_input` made of its input. Returns the next hidden and cell states."""
+        input_gate, forget_gate, candidate, output_gate = (x_gates + self.from_hidden(hidden)).chunk(4, dim=1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell
+
+    def bin_steps(self, writer: BinWriter, name: str) -> list[Step]:
+        weights = {"weight_ih": self.from_input.weights[0].T, "weight_hh": self.from_hidden.weights[0].T}
+        biases = {"bias_ih": self.from_input.biases[0][0], "bias_hh": self.from_hidden.biases[0][0]}
+        return [writer.step("lstm", name, **weights, **biases)]
 
 
 class ActorCritic(nn.Module):

@@ -69,6 +69,10 @@ class MLP(nn.Module):
         """Renormalise the input of every linear layer."""
         self.renorms.extend(BatchRenorm(len(weight), warm_up) for weight in self.weights)
 
+    def add_layer_norm(self) -> None:
+        """Give every hidden layer a layer norm, if it has none."""
+        self.norms = nn.ModuleList(LayerNorm(len(weight)) for weight in list(self.weights)[1:])
+
     def transposed_weights(self) -> list[Tensor]:
         """The layers' matrices, which are [inputs, outputs]."""
         return list(self.weights)

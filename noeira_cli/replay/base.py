@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,7 +22,9 @@ class Layout(NamedTuple):
     span: int = 1
     """The steps in a sequence or a rollout."""
     segment: int = 1
-    """A rollout stores the recurrent state once in this many steps."""
+    """The consecutive steps that are trained on together. A rollout stores the recurrent state at the first."""
+    window: int = 0
+    """If not 0, transitions are sampled as `Windows` of this many."""
     memory_size: int = 0
     offload: bool = False
     """Whether a rollout keeps its observations on the host."""
@@ -97,6 +99,8 @@ class Replay(ExperienceStore):
     """The most steps that one of its rows is made from."""
     changes_endings = False
     """Whether a transition that terminated may be sampled as one that goes on."""
+    gives_steps = False
+    """Whether its rows are plain transitions, one for each step, which `read` and `single_steps` give."""
 
     @abstractmethod
     def add(self, new: Transitions) -> Tensor:
@@ -108,6 +112,18 @@ class Replay(ExperienceStore):
 
     def learn(self, index: Tensor, logged: dict[str, Tensor]) -> None:
         """Update the priorities of the rows at `index` from an update's metrics. Uniform sampling has none."""
+
+    def learned_tensors(self) -> list[Tensor]:
+        """Those of the `saved_tensors` that `learn` changes."""
+        return []
+
+    def read(self, index: Tensor, gamma: float) -> Any:
+        """Return the rows at `index` as a batch."""
+        raise NotImplementedError
+
+    def single_steps(self, copies: int) -> Iterator[Transitions]:
+        """Yield the single steps of each of the `copies` that filled it, oldest first."""
+        raise NotImplementedError
 
     @abstractmethod
     def end_episodes(self) -> None:

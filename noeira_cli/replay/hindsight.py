@@ -73,6 +73,7 @@ class HindsightReplay(UniformReplay, GoalReplay):
     """
 
     versioned: ClassVar[bool] = True
+    gives_steps = False
     best_rewards: Tensor
     """The highest reward for a real goal among the steps that went on, and among those that terminated."""
     starts: Tensor

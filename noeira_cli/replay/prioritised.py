@@ -98,8 +98,11 @@ class PrioritisedReplay(UniformReplay):
         first = torch.cat([index[:1] >= 0, index[1:] != index[:-1]]) & (index < self.added)
         self.tree.put(torch.where(first, index, self.capacity), priority * first)
 
+    def learned_tensors(self) -> list[Tensor]:
+        return self.tree.levels()
+
     def saved_tensors(self) -> list[Tensor]:
-        return [*super().saved_tensors(), *self.tree.levels()]
+        return [*super().saved_tensors(), *self.learned_tensors()]
 
     def clear(self) -> None:
         super().clear()

@@ -1,5 +1,6 @@
 """Transitions of one step or several, sampled uniformly."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from noeira_cli.replay.base import Layout, Transitions
 from noeira_cli.replay.ring import Ring, Span
 from noeira_cli.settings import Count
-from noeira_cli.spaces.batches import each, leading
+from noeira_cli.spaces.batches import each, leading, where
 
 
 class Batch(NamedTuple):
@@ -31,7 +32,7 @@ class UniformReplay(Ring):
     of steps to discount that one's value by, which is 0 if the episode terminated.
     """
 
-    kind = "transitions"
+    kind, gives_steps = "transitions", True
 
     def __init__(self, layout: Layout, capacity: Count = 1_000_000, n_step: Span = 1) -> None:
         widths = [layout.observation_column(), layout.action_size, n_step, layout.observation_column(), 1]
@@ -63,3 +64,25 @@ class UniformReplay(Ring):
             return Batch(obs, action, rewards[:, 0], next_obs, gamma * steps[:, 0])
         reward = (rewards * gamma ** torch.arange(self.span, device=index.device)).sum(1)
         return Batch(obs, action, reward, next_obs, torch.where(steps > 0, gamma**steps, 0)[:, 0])
+
+    def single_steps(self, copies: int) -> Iterator[Transitions]:
+        """For `n_step` above 1, no step may have been skipped. An episode that terminates within it is left out."""
+        added = int(self.added)
+        oldest_first = torch.arange(max(added - self.capacity, 0), added) % self.capacity
+        for copy in range(min(copies, len(oldest_first))):
+            yield self._taken_apart(oldest_first[copy::copies])
+
+    def _taken_apart(self, index: Tensor) -> Transitions:
+        obs, action, rewards, next_obs, spans = self.columns(index)
+        row, spans = torch.arange(len(index)), spans[:, 0]
+        terminated, known = spans == 0, row >= 0
+        done = terminated
+        if self.span > 1:  # an episode's last `span` rows all show its termination
+            before = torch.where(terminated, -1, row).cummax(0).values
+            known = ~terminated | ((before >= 0) & (spans[before] == self.span) & (row - before <= self.span))
+            terminated = terminated & (row - before == self.span)
+            done = terminated | (spans == 1)
+            next_obs = where(done, next_obs, each(lambda part: part.roll(-1, 0), obs))
+            known &= done | (row < row[-1])
+        fields = obs, action, rewards[:, 0], next_obs, terminated, done | (row == (row * known).max()), known
+        return Transitions(*(each(lambda part: part[known], field) for field in fields))

@@ -214,8 +214,9 @@ _INCIDENTAL = (
 def distinguishing(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> dict[str, str]:
     """All that can make two runs differ, other than their seed: settings, code, Python arguments and first weights."""
     found = {k: typed(v) for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("logger.")}
-    if config.get("init_from") is None:
-        found.pop("init_from", None)
+    for key in ("init_from", "init_only", "dataset"):
+        if config.get(key) is None:
+            found.pop(key, None)
     if not provenance:
         return found
     starts = [provenance, *provenance.get("resumes", ())]
@@ -225,8 +226,9 @@ def distinguishing(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> 
     for start in reversed(starts):
         for key, before in start.get("changed", {}).items():
             found[key] = f"{before} until step {start['step']:,}, then {found.get(key)}"
-    if "preload" in provenance:
-        found["replay.preload"] = f"#{provenance['preload'][:8]}"
+    for entry, key in (("preload", "replay.preload"), ("dataset", "dataset")):
+        if entry in provenance:
+            found[key] = f"#{provenance[entry][:8]}"
     found["noeira"] = _short({str(start.get("noeira_source")) for start in starts})
     for name in dict.fromkeys(name for start in starts for name in start["python_arguments"]):
         values = (start["python_arguments"].get(name, "none") for start in starts)

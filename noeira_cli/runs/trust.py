@@ -29,7 +29,8 @@ _KNOWN_TEXT = {
     r"(agent|replay)\.\w+": "auto|cosine",  # in place of a number, and in a schedule
     r"env\.id": r"[\w./-]+",  # Gymnasium imports the module that precedes a colon
     r"env\.kwargs\..+": r"[\w +-]*",  # words, which cannot be a path, an address or module:name
-    r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint|init_from|replay\.preload": _ANY,  # read as data
+    r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint|init_from|replay\.preload|dataset": _ANY,  # only read
+    r"init_only": _WORD,
     r"policies\.[\w-]+(\.agents)?|env\.info_keys": _ANY,
     r"env\.(body|keyframe|forward|feet|preset)": _ANY,  # names within a model
     r"logger\.[\w-]+\.(project|group|mode|experiment)": _ANY,  # places within the user's own account

@@ -20,6 +20,7 @@ VERSIONED = {"env": "task", "replay": "_target_"}
 """The sections that may have a `version`, each with the key that names its class."""
 HOSTED = ("noeira_cli.envs.gymnasium_task.GymnasiumTask", "noeira_cli.envs.pettingzoo_task.PettingZooTask")
 _LATER_BUFFERS = re.compile(r"(^|\.)(pixel_scales|steps_explored|_following\.margins)$")
+_LATER_AGENT_SETTINGS = {"use_rnn": False, "rnn_size": 64, "bptt_horizon": 16, "burn_in": 8}
 _PHYSICS = "env.task._extra_state"
 _LATER_PHYSICS, _THEN_UNWRITTEN = ("history", "plugin_state", "plastic"), ("eq_active", "userdata")
 """The fields of MuJoCo's state that were not saved. No task could write the last two, so nothing of theirs is lost."""
@@ -59,6 +60,12 @@ def versions(saved: Saved, admitted: Saved | None = None, sections: Collection[s
     return saved
 
 
+def agent_settings(saved: Saved, built: Saved) -> Saved:
+    """Give a run's agent the settings that it has gained since, at the values that leave it as it was."""
+    gained = {key: value for key, value in _LATER_AGENT_SETTINGS.items() if key in built["agent"]}
+    return saved | {"agent": gained | saved["agent"]}
+
+
 def checkpoint(saved: Saved) -> Saved:
     """Add the entries that it lacks, but for those that `state` and `kernels` work out from a built run."""
     settings, progress = config(saved["config"]), {"best_diverged": 0, "best_success_rate": None} | saved["progress"]
@@ -66,7 +73,7 @@ def checkpoint(saved: Saved) -> Saved:
         best = {"eval_return": progress["best_return"], "eval_success_rate": progress["best_success_rate"]}
         best_by = settings.get("trainer", {}).get("best_by", "")
         progress["best_merit"] = merit(best_by, {name: score for name, score in best.items() if score is not None})
-    added: Saved = {"ranks": [], "held": [], "optimisers": {}, "kernels": None}
+    added: Saved = {"ranks": [], "held": [], "optimisers": {}, "kernels": None, "dataset": None}
     return added | saved | {"config": settings, "progress": progress}
 
 

@@ -88,6 +88,7 @@ class Settings:
     video_every: Natural = 0
     eval_workers: Annotated[int, Interval(ge=0, le=64)] | Literal["auto"] = "auto"
     update_ratio: Annotated[float, Interval(gt=0, le=1000)] | None = None
+    dataset_share: Rate | None = None
 
     @property
     def save_interval(self) -> int:

@@ -92,6 +92,9 @@ class Checkpointer:
         log.info(f"Resumed from {path} at step {progress.steps}.")
         if self.ranks.share(replay is not None):
             snapshots.restore_replays(learner.replay_tensors(), replay, self.ranks)
+        elif not learner.collects:
+            if learner.replay_tensors():
+                log.warning(f"{path} has no priorities beside it, so this is not an exact continuation.")
         else:
             learner.clear()
             refill = min(learner.learning_starts, progress.steps)
@@ -100,6 +103,8 @@ class Checkpointer:
                 f"{path} has no replay beside it, so this is not an exact continuation. "
                 f"The policy refills the replay, and updates go on from step {progress.updates_from}."
             )
+        if not learner.collects:
+            return
         if cause := collector.env.simulator.inexact_because:
             log.warning(f"{cause}, so this is not an exact continuation.")
         elif not collector.env.simulator.restored:

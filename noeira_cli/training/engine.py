@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.errors import log
 from noeira_cli.kernels.runner import Kernel, in_turn, warm_up
 from noeira_cli.report.display import Display
@@ -17,6 +18,7 @@ from noeira_cli.system.graph_breaks import Call, handling_breaks
 from noeira_cli.system.randomness import derive_seed, stream
 from noeira_cli.training.collector import Collector
 from noeira_cli.training.learners.base import CPU_COMPILES_SOONER, LIGHT, WHOLE_STEP, Work
+from noeira_cli.training.learners.from_data import DataLearner
 from noeira_cli.training.phases import PhaseTimer
 from noeira_cli.training.preparation import Choices, Fallback, Prepared, Preparer
 from noeira_cli.training.state_watch import Source, StateWatch, refusing_changes
@@ -30,25 +32,20 @@ _WHOLE_STEP = ("act", "step", "store")
 class Engine:
     """Steps the envs and updates the learner. It reads the device only to pass actions to envs on the host."""
 
-    def __init__(self, collector: Collector, settings: Settings, seed: int, rank: int = 0) -> None:
+    def __init__(
+        self, collector: Collector, settings: Settings, seed: int, rank: int = 0, dataset: Dataset | None = None
+    ) -> None:
+        self.dataset, self._has_data = dataset, False
         self.collector, self.learner, self.settings = collector, collector.learner, settings
         self.seed = derive_seed(seed, f"rank {rank}") if rank else seed
-        self.stride = collector.env.num_envs * settings.processes
-        """The environment steps in one iteration, over all ranks."""
+        self.stride = collector.env.num_envs * settings.processes if self.learner.collects else 1
+        """The run's steps in one iteration: those of all ranks' environments or, offline, one update."""
         self.random_until = self.learner.learning_starts
         """Actions are random before this step. A run that starts from trained weights sets it to 0."""
         self.device = collector.command.device
         self.timer = PhaseTimer(self.device)
         self.work = self.learner.work()
-        if collector.fused:
-            self.work["collect"] = Work(collector.collect, 1, min(self.learner.acting_compile_threshold, WHOLE_STEP))
-        else:
-            self.work["act"] = Work(collector.act, 1, self.learner.acting_compile_threshold)
-            self.work["store"] = Work(collector.store, 1, LIGHT)
-        if collector.simulates_on_gpu:
-            self.work["step"] = Work(collector.step_envs, 1, None)
-        elif collector.compiles_around_physics:
-            self.work["step"] = Work(collector.step_kernel, 1, WHOLE_STEP)
+        self.work |= self._collecting_work() if self.learner.collects else {}
         self._collects_on_device = collector.fused or collector.simulates_on_gpu
         self.kernels = {name: work.kernel for name, work in self.work.items()}
         self.execution_modes = {name: "eager" for name, work in self.work.items() if work.compile_threshold is not None}
@@ -70,11 +67,23 @@ class Engine:
         self.overlaps = wanted and self.learner.overlaps and not collector.fused
         self._physics_stream = torch.cuda.Stream(self.device) if self.overlaps and collector.simulates_on_gpu else None
 
+    def _collecting_work(self) -> dict[str, Work]:
+        collector, threshold = self.collector, self.learner.acting_compile_threshold
+        if collector.fused:
+            return {"collect": Work(collector.collect, 1, min(threshold, WHOLE_STEP))}
+        work = {"act": Work(collector.act, 1, threshold), "store": Work(collector.store, 1, LIGHT)}
+        if collector.simulates_on_gpu:
+            work["step"] = Work(collector.step_envs, 1, None)
+        elif collector.compiles_around_physics:
+            work["step"] = Work(collector.step_kernel, 1, WHOLE_STEP)
+        return work
+
     def placement(self) -> dict[str, str]:
         """Where the physics, the replay and the learner run."""
         env, backend = self.collector.env, self.collector.env.simulator.backend
         physics = backend.name if backend else "torch" if env.traceable else "host"
-        return {"physics": f"{physics} on {env.device}", "replay": str(self.device), "learner": str(self.device)}
+        places = {"replay": str(self.device), "learner": str(self.device)}
+        return {"physics": f"{physics} on {env.device}"} | places if self.learner.collects else places
 
     def prepare(self, total_steps: int, display: Display) -> None:
         """Compile and capture what the settings ask for. Call it before `reset` or a load."""
@@ -100,11 +109,12 @@ class Engine:
                     capturable[name] = prepared.captured_from
             for run in dict.fromkeys(run for names in self.learner.usual_work() for run in _runs(names)):
                 self._join("updates", run, capturable, display)
-            if collector.simulates_on_gpu:
+            if collector.simulates_on_gpu and self.learner.collects:
                 step = {} if env.eager_because else {"step": collector.step_envs}
                 self._join("step", _WHOLE_STEP, capturable | step, display)
                 self.execution_modes["step"] = "CUDA graph" if _WHOLE_STEP in self.joined else "eager"
         self.learner.clear()  # the warm-up calls before a capture wrote to the replay
+        self._has_data = False
         recorded = {name: self._source(name) for name, mode in self.execution_modes.items() if mode != "eager"}
         self._watch = StateWatch(collector, recorded, self._thaw)
 
@@ -144,7 +154,8 @@ class Engine:
         """The entries that a checkpoint needs beside the collector's state dict."""
         compiled = {name: self.backends.get(name) for name, mode in self.execution_modes.items() if "compiled" in mode}
         choices = Choices(self.device.type, compiled) if self._watch else self.earlier
-        return {"kernels": choices and choices._asdict(), "optimisers": self._optimisers.saved()}
+        digest = self.dataset and self.dataset.digest
+        return {"kernels": choices and choices._asdict(), "optimisers": self._optimisers.saved(), "dataset": digest}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Load the entry `optimisers` of a checkpoint, after its state dict."""
@@ -217,7 +228,10 @@ class Engine:
         self.preparer.release()
 
     def reset(self) -> None:
-        """Start every environment's first episode."""
+        """Start every environment's first episode. The first time, also load any dataset."""
+        if isinstance(self.learner, DataLearner) and self.dataset is not None and not self._has_data:
+            self.learner.load(self.dataset)
+            self._has_data = True
         self.collector.env.reset(self.seed)
         self.collector.synchronise()
         if self._watch is not None:
@@ -243,6 +257,8 @@ class Engine:
 
     def collect(self, iteration: int, meanwhile: Call | None = None) -> None:
         """Step every env once. `meanwhile` queues work for the device to do while the physics runs."""
+        if not self.learner.collects:
+            return
         collector, randomly = self.collector, iteration * self.stride < self.random_until
         if self._collects_on_device:
             with (

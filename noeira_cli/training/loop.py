@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from noeira_cli.datasets.dataset import Dataset
 from noeira_cli.envs.env import Env, Totals
 from noeira_cli.envs.hosted.pool import Abandoned, giving_up_when
 from noeira_cli.errors import RunError, log
@@ -23,7 +24,8 @@ from noeira_cli.training.checkpointer import Checkpointer, Progress
 from noeira_cli.training.distributed.ranks import Ranks
 from noeira_cli.training.engine import Engine
 from noeira_cli.training.episodes import fail_if_diverging, metrics_row, totals_row
-from noeira_cli.training.preloading import Demonstrations
+from noeira_cli.training.learners.filling import fill
+from noeira_cli.training.learners.off_policy import OffPolicyLearner
 from noeira_cli.training.scores import Scores
 
 _DONE = "done", "reached total_steps"
@@ -45,7 +47,7 @@ class Loop:
     ranks: Ranks
     signals: Signals
     display: Display
-    demonstrations: Demonstrations | None
+    demonstrations: Dataset | None
     """They fill the replay of a run that starts from step 0."""
     folder: Run | None = None
     """This and the rest are the leader's alone."""
@@ -125,7 +127,8 @@ class Loop:
         if self.saved_at is not None:
             self.checkpoints.restore(self.progress)
         elif self.demonstrations is not None:
-            self.demonstrations.load()
+            assert isinstance(self.learner, OffPolicyLearner)
+            fill(self.learner.own, self.demonstrations, self.learner)
         self.display.prepared(self.engine.described_modes())
 
     def _prepare(self) -> None:
@@ -274,6 +277,8 @@ class Loop:
         now, (since, steps_then) = time.monotonic(), self._interval_start
         row: Row = {"step": progress.steps, "time": round(now - self._time_origin, 3), "updates": progress.updates}
         row["steps_per_second"] = (progress.steps - steps_then) / (now - since)
+        if not self.learner.collects:
+            return row | self.learner.take_means()
         row |= totals_row(totals, steps, self.policy.lineup if isinstance(self.policy, TeamPolicy) else None)
         progress.diverged += int(totals.diverged)
         if self.ranks.leads:
@@ -283,7 +288,7 @@ class Loop:
 
     def _evaluate(self) -> Row:
         """Score the present policy while training waits."""
-        if not self.ranks.leads:
+        if not (self.ranks.leads and self.eval_env.task.playable):
             return {}
         try:
             return self.scores.record(self.scores.play(self.settings.eval_episodes), self.progress.steps)

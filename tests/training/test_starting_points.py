@@ -12,7 +12,9 @@ from support import SECRET, VARIANTS, assert_same_run, custom, hosted, interrupt
 from tasks import Match
 
 from noeira_cli import UsageError, evaluate, load_policy
-from noeira_cli.training.preloading import Demonstrations
+from noeira_cli.datasets.dataset import Dataset
+from noeira_cli.datasets.source import Source
+from noeira_cli.training.learners.filling import fill
 
 NORMALISED = ["network.normalize_obs=true", "total_steps=80"]
 
@@ -163,7 +165,7 @@ def test_preloaded_rows_are_the_files_n_step_transitions(cli):
         arrays[name] = np.delete(arrays[name], 5, 0)
     np.savez("demo.npz", **arrays)
     engine = make_engine(tiny("replay=n_step", "replay.n_step=3"))
-    Demonstrations(Path("demo.npz"), engine.collector.env, engine.learner).load()
+    fill(engine.learner.own, Dataset(Source.of("replay.preload", "demo.npz"), engine.collector.env), engine.learner)
     assert (engine.learner.replay.added, engine.learner.step) == (77, 0)
     batch, ends = engine.learner.replay.read(torch.arange(77), 0.5), [4, *arrays["truncated"].nonzero()[0]]
     for row in range(77):
@@ -201,11 +203,11 @@ GOOD |= {name: np.zeros(5) for name in ("reward", "terminated", "truncated")}
 @pytest.mark.parametrize(
     ("arrays", "setting", "words"),
     [
-        (GOOD | {"obs": np.zeros((5, 4))}, "seed=0", r"obs has shape \[5, 4\], and this task needs \[5, 3\]"),
+        (GOOD | {"obs": np.zeros((5, 4))}, "seed=0", r"obs has rows of shape \[4\], and this task needs \[3\]"),
         (GOOD | {"action": np.full((5, 1), 2.5)}, "seed=0", r"row 0, \[2.5\], is outside"),
         (GOOD | {"reward": np.full(5, np.nan)}, "seed=0", "reward must hold only finite"),
         (GOOD | {"reward": np.full(5, None)}, "seed=0", "cannot be read"),
-        ({"observations": np.zeros(5)}, "seed=0", "no array named obs"),
+        ({"observations": np.zeros(5)}, "seed=0", "no array named obs|only observations"),
         ({name: np.repeat(array, 40, 0) for name, array in GOOD.items()}, "seed=0", "Raise replay.capacity"),
         (GOOD, "replay.preload=absent.npz", "cannot be read"),
     ],

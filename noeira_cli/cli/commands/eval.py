@@ -7,12 +7,13 @@ Scores a policy with no exploration, on native MuJoCo.
   seed=N            the episodes that a run of this seed is scored on; by default, others that no run has seen
   video=gait.mp4    film the first episode, as .mp4 or .gif; it needs no display
   render=true       play the first episode in MuJoCo's viewer
-  record=FILE.npz   write the episodes' transitions, which replay.preload reads
+  record=FILE.npz   write the episodes' transitions, which dataset= reads; or record=minari:ID
   sample=true       explore as in training, rather than take the most likely action
   kept=true         score each of the run's trainer.keep_every checkpoints; a glob such as step-*.pt does too
   json=true         print one JSON object, and nothing else
   trust=true        let the checkpoint import the task or network file that it names
   env.KEY=VALUE     change the task, or name it: env.task=my_task.py:MyTask
+  env=NAME          the task, for a run that had only a dataset
   env.randomize=false          score it on the nominal model
   env.randomize.NAME=NUMBER    fix one value, as in env.randomize.trunk_mass=1.3
 """
@@ -30,7 +31,7 @@ from typing import Any
 from noeira_cli.cli.flags import partition, read_options
 from noeira_cli.errors import RunError, UsageError, log
 from noeira_cli.settings import Count, Device, Seed
-from noeira_cli.system.files import CONF, user_path, writable
+from noeira_cli.system.files import CONF, user_path
 from noeira_cli.system.processes import importing_torch
 
 LISTED_EPISODES = 1_000
@@ -55,9 +56,8 @@ class Options:
 
 def main(argv: list[str]) -> int:
     """Score the checkpoint. The scores are printed even if filming fails. With no score, the status is 1."""
-    changes, rest = partition(argv, "env.", "network.", "agent.")
-    # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
-    options = Options(**read_options([argument for argument in rest if not _is_open_env(argument)], Options))
+    changes, rest = partition(argv, "env=", "env.", "network.", "agent.")
+    options = Options(**read_options(rest, Options))
     if not options.checkpoint:
         raise UsageError("checkpoint= needs a run folder or a checkpoint file.")
     if several := _several(options):
@@ -119,21 +119,22 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
     """Play the episodes and, unless `quiet`, print the scores and write the files that were asked for."""
     with importing_torch():
         from noeira_cli.config.validate import class_of
+        from noeira_cli.datasets.recording import Recorder, check_target
         from noeira_cli.envs.multi_agent import MultiAgentEnv
         from noeira_cli.errors import write_line
-        from noeira_cli.evaluation import recording, video
+        from noeira_cli.evaluation import video
         from noeira_cli.evaluation.episodes import UNSEEN_SEED, describe_divergence, run_episodes
-        from noeira_cli.evaluation.recording import Recorder
         from noeira_cli.job.trained import LoadedCheckpoint, refuse_misfit
         from noeira_cli.runs.folder import env_label
         from noeira_cli.system import devices
 
     target = None if options.video is None else video.check_target(user_path(options.video))
-    if options.record is not None and not options.record.lower().endswith(".npz"):
-        raise UsageError(f"record={options.record} must end in .npz.")
-    record = options.record and writable("record", user_path(options.record))
+    record = None if options.record is None else check_target(options.record)
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # a user's task may print
         trained = LoadedCheckpoint(checkpoint, changes, options.trust)
+        # `env=custom env.task=...` is how the task was named for training, so it is accepted here too.
+        if not trained.had_no_env and any(one.startswith("env=") and not _is_open_env(one) for one in changes):
+            raise UsageError("env= is for a run that had no environment. To change this one's, set env.KEY=VALUE.")
         policy = trained.policy(sample=options.sample).to(devices.choose(options.device)[0])
         env = stack.enter_context(contextlib.closing(trained.env(options.episodes)))
         refuse_misfit(policy, env)
@@ -162,11 +163,8 @@ def _score_one(checkpoint: str | Path, changes: list[str], options: Options, qui
             _print_scores(result, options, actions)
     sys.stdout.flush()
     if record and recorder:
-        try:
-            recording.write(record, arrays := recorder.arrays())
-        except OSError as error:
-            raise RunError(f"{record} could not be written ({error.strerror}).") from None
-        print(f"{len(arrays['reward']):,} transitions: {record}", file=sys.stderr if options.json else sys.stdout)
+        count = recorder.save(record, trained.config["agent"]["name"])
+        print(f"{count:,} transitions: {record}", file=sys.stderr if options.json else sys.stdout)
     try:
         if film and target:
             print(f"filming {result['lengths'][0]:,} steps ...", file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ Trains an agent. With no arguments: SAC on HalfCheetah, for 600,000 steps.
   noeira train resume=outputs/RUN                continue exactly where it stopped
   noeira train resume=auto run_dir=DIR           start it, continue it, or find it done
   noeira train init_from=outputs/RUN seed=1      a new run from those weights
+  noeira train agent=iql dataset=FILE env=hopper learn from data, and evaluate on the env
   noeira train -m seed=0,1,2                     one run for each value
   noeira train -m seed=0,1,2,3 jobs=2            two at a time
   noeira train -m seed=0,1,2 hydra/launcher=submitit_slurm hydra.launcher.gpus_per_node=1
@@ -16,7 +17,7 @@ groups (noeira list shows the choices):
 
 common keys (--cfg job shows them all):
   seed  device  total_steps  run_dir  name  tags  note
-  env.num_envs  env.physics  replay.capacity  replay.preload
+  env.num_envs  env.physics  replay.capacity  replay.preload  dataset
   trainer.updates_per_step  trainer.learning_starts  trainer.compile
   trainer.eval_every  trainer.stop_at_return  trainer.max_minutes  trainer.processes
   trainer.keep_every  trainer.video_every  trainer.best_by

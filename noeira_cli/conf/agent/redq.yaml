@@ -14,3 +14,7 @@ actor_delay: 20  # updates for each of the actor's
 critics: 10
 target_critics: 2  # the target takes the minimum of this many, drawn at random
 actor_q: mean  # or min, over all the critics
+use_rnn: false  # an LSTM before the other networks
+rnn_size: 64
+bptt_horizon: 16  # the steps of each sampled sequence that are trained on
+burn_in: 8  # and those before them, which only warm its state up

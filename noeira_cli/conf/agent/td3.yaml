@@ -11,3 +11,7 @@ target_noise: 0.2
 target_noise_clip: 0.5
 actor_delay: 2  # updates for each move of the actor and the targets
 critics: 2
+use_rnn: false  # an LSTM before the other networks
+rnn_size: 64
+bptt_horizon: 16  # the steps of each sampled sequence that are trained on
+burn_in: 8  # and those before them, which only warm its state up

@@ -1,6 +1,7 @@
 # Evaluates every 10,000 steps, and compiles when the run is long enough.
 updates_per_step: ${env.num_envs}  # updates after each step of all environments
 update_ratio: null  # or, in its place, updates for each transition, such as 0.25 or 20
+dataset_share: null  # of each batch, with dataset=. Below 1, the agent also collects; null: 1, or 0.5 for rlpd
 learning_starts: 10_000  # random actions, and no updates, until this step
 log_every: 1_000
 eval_every: 10_000  # 0: only at the end

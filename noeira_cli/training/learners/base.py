@@ -104,6 +104,8 @@ class Learner(nn.Module, ABC):
     plans_actions: bool = False
     """Whether it acts by planning in a model, which is expensive."""
     acting_compile_threshold: int = LIGHT
+    collects: bool = True
+    """Whether it acts in the environments at all."""
     overlaps: bool = False
     """Whether a step's updates may run during its physics, before its transitions are stored."""
     unused_settings: tuple[str, ...] = ()

@@ -6,15 +6,17 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import torch
 from gymnasium import Space
 from torch import Tensor
 
 from noeira_cli.agents.base import OffPolicyAgent
 from noeira_cli.envs.actions import ChoiceActions
+from noeira_cli.kernels.runner import Kernel
 from noeira_cli.replay.base import ExperienceStore, Replay, Transitions
-from noeira_cli.replay.frames import FrameStore
+from noeira_cli.replay.experience import Drawn, Experience
+from noeira_cli.replay.windows import Windows
 from noeira_cli.settings import Settings
-from noeira_cli.spaces.batches import as_vector
 from noeira_cli.training.learners.base import HEAVY, MEDIUM, AgentLearner, Outcome, Work
 
 MAX_PLANS = 8
@@ -27,8 +29,8 @@ class OffPolicyLearner(AgentLearner):
     replay: Replay
     overlaps = True
 
-    def __init__(self, agent: OffPolicyAgent, replay: Replay, spaces: tuple[Space, Space], settings: Settings) -> None:
-        super().__init__(agent, replay, spaces, settings)
+    def __init__(self, agent: OffPolicyAgent, own: Experience, spaces: tuple[Space, Space], settings: Settings) -> None:
+        super().__init__(agent, own.replay, spaces, settings)
         self.rate = Fraction(settings.updates_per_step or agent.problem.num_envs)
         """The mean number of updates after a step. If it is not whole, steps get the whole numbers on either side."""
         if settings.update_ratio is not None:
@@ -40,13 +42,12 @@ class OffPolicyLearner(AgentLearner):
         self.plans_actions = agent.uses_planner
         if agent.uses_planner:
             self.pretraining, self.acting_compile_threshold = settings.learning_starts, HEAVY
-        self.frames: FrameStore | None = None
-        if self.inputs.images:
-            with next(replay.buffers()).device:
-                self.frames = FrameStore(self.inputs, agent.layout.copies, replay.capacity, replay.span)
+        self.own, self.frames, self.links = own, own.frames, own.links
+        self.draws = {own: agent.batch_size // agent.layout.segment}
+        """How many rows or windows each batch takes from each source."""
 
     def stores(self) -> list[ExperienceStore]:
-        return [self.replay] if self.frames is None else [self.replay, self.frames]
+        return self.own.stores()
 
     def act(self, obs: Any, randomly: bool = False) -> Tensor:
         seen = self.look(obs)
@@ -61,39 +62,54 @@ class OffPolicyLearner(AgentLearner):
         return self.actions(self.action)
 
     def store(self, outcome: Outcome) -> None:
+        self.keep(self.own, outcome, self.action, self.memory)
+        self.count_step(outcome.done)
+
+    def keep(self, experience: Experience, outcome: Outcome, action: Tensor, memory: Tensor) -> None:
+        """Add one step of each of the experience's environments to it, and show it to the agent."""
         obs, next_obs = outcome.obs, outcome.next_obs
         self.agent.normaliser.observe(vector := self.vector(obs), outcome.valid)
         if not self.agent.layout.groups:
             obs, next_obs = vector, self.vector(next_obs)
-        if self.frames is not None:
-            final = outcome.terminated & (not self.replay.changes_endings)
-            obs, next_obs = self.frames.add(obs, next_obs, final, outcome.done)
-        self.replay.add(Transitions(obs, self.action, outcome.reward, next_obs, *outcome[3:]))
-        self.agent.observe(outcome.reward, outcome.valid, self.memory)
-        self.count_step(outcome.done)
+        experience.add(Transitions(obs, action, outcome.reward, next_obs, *outcome[3:]))
+        self.agent.observe(outcome.reward, outcome.valid, memory)
 
     def update(self, actor_turn: bool = True) -> None:
-        """Kernel: sample a batch from the replay, and update the agent on it."""
-        agent, whole = self.agent, None
-        batch: Any
-        batch, index = self.replay.sample(agent.batch_size, agent.gamma, self.step)
-        obs, next_obs = (as_vector(part, agent.problem.observations.groups) for part in (batch.obs, batch.next_obs))
-        if self.frames is not None:
-            (obs, whole), (next_obs, _) = self.frames.expand(obs), self.frames.expand(next_obs)
-            obs, next_obs = self.augment(obs), self.augment(next_obs)
-            batch = batch._replace(weight=batch.weight * whole.float())  # a row that has lost a frame teaches nothing
-        batch = batch._replace(obs=agent.normaliser(obs), next_obs=agent.normaliser(next_obs))
+        """Kernel: sample a batch, and update the agent on it."""
+        drawn = [source.sample(count, self.agent.gamma, self.step) for source, count in self.draws.items()]
+        batch = self._as_agents_batch(drawn)
         with self.learning():
-            logged = agent.update(batch, self.step, actor_turn)
-        weighed = {"td_error": logged["td_error"] * whole} if whole is not None and "td_error" in logged else {}
-        self.replay.learn(index, logged | weighed)
+            logged = self.agent.update(batch, self.step, actor_turn)
+        self._prioritise(drawn, logged)
         self.metric_sums.count_update(logged, self.step)
+
+    def _as_agents_batch(self, drawn: list[Drawn]) -> Any:
+        batch = drawn[0].batch._make(map(_joined, *(one.batch for one in drawn)))
+        obs, next_obs = self.augment(batch.obs), self.augment(batch.next_obs)
+        batch = batch._replace(obs=self.agent.normaliser(obs), next_obs=self.agent.normaliser(next_obs))
+        if (starts := _joined(*(one.starts for one in drawn))) is None:
+            return batch
+        return Windows._make([*(field.unflatten(0, starts.shape) for field in batch), starts])
+
+    def _prioritise(self, drawn: list[Drawn], logged: dict[str, Tensor]) -> None:
+        """Give each source the errors of its own draws. A window's is the mean size of its steps'."""
+        error, counts, segment = logged.get("td_error"), list(self.draws.values()), self.agent.layout.segment
+        errors: Any = [None] * len(counts)
+        if isinstance(error, Tensor) and error.shape == (sum(counts) * segment,):
+            errors = (error if segment == 1 else error.abs().view(-1, segment).mean(1)).split(counts)
+        for source, (_, rows, whole, _), own in zip(self.draws, drawn, errors, strict=True):
+            weighed = {} if own is None else {"td_error": own if whole is None else own * whole}
+            source.replay.learn(rows, logged | weighed)
+
+    def _host_work(self) -> dict[str, Kernel]:
+        works = zip(("", " dataset"), (source.replay.host_work() for source in self.draws), strict=False)
+        return {name + suffix: call for suffix, work in works for name, call in work.items()}
 
     def work(self) -> dict[str, Work]:
         """Return the update kernels. They split one compile threshold, so both are compiled or neither is."""
         compile_threshold, full = HEAVY if self.agent.uses_planner else MEDIUM, 1 / self.agent.actor_delay
         kernels = {"update": (self.update, full), "critic update": (functools.partial(self.update, False), 1 - full)}
-        on_host = {name: Work(call, 1, None) for name, call in self.replay.host_work().items()}
+        on_host = {name: Work(call, 1, None) for name, call in self._host_work().items()}
         return on_host | {
             name: Work(kernel, share * float(self.rate), share * compile_threshold)  # type: ignore[arg-type]
             for name, (kernel, share) in kernels.items()
@@ -109,7 +125,7 @@ class OffPolicyLearner(AgentLearner):
     def _work_for(self, updates: int, count: int) -> list[str]:
         numbers = range(updates + 1, updates + 1 + count)
         names = ["critic update" if number % self.agent.actor_delay else "update" for number in numbers]
-        return [*self.replay.host_work(), *names] if names else []
+        return [*self._host_work(), *names] if names else []
 
     def usual_work(self) -> list[list[str]]:
         """Return a plan for each position in the actor-delay cycle at which a step can begin."""
@@ -119,6 +135,9 @@ class OffPolicyLearner(AgentLearner):
 
     def end_episodes(self) -> None:
         super().end_episodes()
-        self.replay.end_episodes()
-        if self.frames is not None:
-            self.frames.end_episodes()
+        self.own.end_episodes()
+
+
+def _joined(first: Any, *others: Any) -> Any:
+    """One field of several samples. One that is not a tensor is the same in all."""
+    return torch.cat([first, *others]) if others and isinstance(first, Tensor) else first

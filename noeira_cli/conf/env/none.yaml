@@ -1,0 +1,7 @@
+# No environment, for a run that only learns from a dataset. It is the choice where dataset= is given alone.
+name: none
+task: noeira_cli.envs.no_task.NoTask
+num_envs: 1
+physics: auto
+max_episode_steps: null
+action_bounds: null  # [low, high], each a number or a list; null: ±1 if the data fits there, and else its range

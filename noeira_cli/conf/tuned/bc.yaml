@@ -1,0 +1,3 @@
+# Behaviour cloning's settings.
+default:
+  total_steps: 100_000

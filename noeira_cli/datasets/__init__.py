@@ -1,0 +1,1 @@
+"""Recorded transitions: their files, their checks, and recording them."""
