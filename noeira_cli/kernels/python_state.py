@@ -154,7 +154,7 @@ class PythonState:
 
     def _open(self, value: Any, route: _Route) -> None:
         path = route.path
-        if any(kind.__module__.startswith(_SIMULATORS) for kind in type(value).__mro__):
+        if is_simulator(value):
             return
         if isinstance(value, Tensor):
             if not self.is_registered(value):
@@ -279,6 +279,11 @@ class PythonState:
             if (id(namespace), name) not in self._globals:
                 self._globals.add((id(namespace), name))
                 self._add(places.in_global(f"the global {name}", namespace, name), namespace, route)
+
+
+def is_simulator(value: Any) -> bool:
+    """Whether it is part of what steps a task outside the kernels."""
+    return any(kind.__module__.startswith(_SIMULATORS) for kind in type(value).__mro__)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from torch import nn
 
 from noeira_cli.errors import first_line
 from noeira_cli.kernels.compiler import find_compiler
-from noeira_cli.kernels.cpu.kernel import CpuKernel
+from noeira_cli.kernels.cpu.kernel import CpuKernel, Plan
 from noeira_cli.kernels.freezing import Inspection
 from noeira_cli.kernels.gpu.kernel import TritonKernel
 from noeira_cli.kernels.gpu.verdict import Capture, verdict
@@ -65,16 +66,19 @@ def prepare(
     mode: str = "default",
     backend: str = "auto",
     capture: Capture | None = None,
+    obtain: Callable[[Callable[[], Plan]], Plan] = operator.call,
 ) -> Kernel:
     """Trace `function`, and compile it if `compiled`. The state of `owner` is left unchanged.
 
     For a GPU, `backend` is that of `trainer.kernels`, `mode` is Inductor's, and `capture` is given if the kernel will
-    run as a CUDA graph. For a CPU, the mode `profiled` shows each stage in torch's profiler.
+    run as a CUDA graph. For a CPU, the mode `profiled` shows each stage in torch's profiler, and `obtain` is given
+    the function that plans, which it need not call.
     """
     if not compiled:
         return trace(owner, function)
     if all(tensor.is_cpu for tensor in owner.buffers()):
-        return CpuKernel(traced_for_plan(owner, function), find_compiler() or "g++", profiled=mode == "profiled")
+        plan = obtain(lambda: Plan.of(traced_for_plan(owner, function)))
+        return CpuKernel(plan, find_compiler() or "g++", profiled=mode == "profiled")
     eager = trace(owner, function)
     if backend == "inductor":
         return GpuKernel(with_inductor(eager, mode), "inductor")

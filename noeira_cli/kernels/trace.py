@@ -35,6 +35,12 @@ def _tables(owner: nn.Module) -> list[dict[str, Any]]:
     return tables + [table for module in owner.modules() for table in getattr(module, "outside_tensors", list)()]
 
 
+def tensors_of(owner: nn.Module) -> list[Tensor]:
+    """All that the module's kernels may use, once each."""
+    everything = (value for table in _tables(owner) for value in table.values() if isinstance(value, Tensor))
+    return list(dict.fromkeys([*owner.parameters(), *owner.buffers(), *everything]))
+
+
 @contextmanager
 def standing_in(owner: nn.Module, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
     """Within the block, each of the module's tensors is replaced by its entry in `stand_ins`.
@@ -97,8 +103,7 @@ def trace(owner: nn.Module, function: Callable[[], None], formulas: dict[Any, An
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    everything = (value for table in _tables(owner) for value in table.values() if isinstance(value, Tensor))
-    state = list(dict.fromkeys([*owner.parameters(), *owner.buffers(), *everything]))
+    state = tensors_of(owner)
     host_calls: list[Callable[..., None]] = []
     inspection = Inspection(owner, function)
 

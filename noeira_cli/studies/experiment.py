@@ -54,12 +54,13 @@ def write_experiment(path: Path, config: Config, about: str) -> None:
 
 
 def _choice(section: str, config: Config) -> str | None:
-    """Return a built-in choice with this section's class, preferably of the same name, or else `custom` or None."""
+    """Return a built-in choice with this section's class, preferably of the same name, or else one to change."""
     key, name, names = PARTS[section][0], config[section]["name"], SearchPath().files(section)
     for candidate in sorted(names, key=lambda other: other != name):
         if imports.split(built_in_class(section, candidate)) == imports.split(config[section][key]):
             return candidate
-    return "custom" if "custom" in names else None
+    started_from = str(config.get("tuned")).partition("/")[0] if section == "agent" else "custom"
+    return started_from if started_from in names else None
 
 
 def _differences(given: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Runs a few jobs at a time, each in a child process with its own GPU and share of the threads."""
 
+import contextlib
+import importlib
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -15,20 +18,20 @@ import torch
 
 from noeira_cli.errors import exit_status, write_line
 from noeira_cli.job.train import train
+from noeira_cli.kernels.cpu import reuse
 from noeira_cli.runs.folder import is_run
 from noeira_cli.system import processes, threads, yaml_files
+from noeira_cli.system.forking import Copy, Template, become_a_copy, exit_quickly
 from noeira_cli.system.signals import stop_signals
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 
 
 class Child:
     """A running job. Its output is relayed with `prefix` on each line; with no prefix, it draws on the terminal."""
 
-    def __init__(self, config: dict[str, Any], environment: dict[str, str], prefix: str, quiet: bool) -> None:
-        self.config, self._last_error = config, ""
-        out = subprocess.DEVNULL if quiet else subprocess.PIPE if prefix or not sys.stdout.isatty() else None
-        self.process = processes.start(__name__, config, environment, stdout=out, stderr=subprocess.PIPE)
+    def __init__(self, process: "subprocess.Popen[str] | Copy", prefix: str) -> None:
+        self.process, self._last_error = process, ""
         pipes = [pipe for pipe in (self.process.stdout, self.process.stderr) if pipe is not None]
         self._relays = [threading.Thread(target=self._relay, args=(pipe, prefix), daemon=True) for pipe in pipes]
         for relay in self._relays:
@@ -46,15 +49,17 @@ class Child:
         """Return whether the process has exited. If it has, first finish relaying its output."""
         if self.process.poll() is None:
             return False
+        with contextlib.suppress(BrokenPipeError):
+            assert self.process.stdin is not None
+            self.process.stdin.close()  # this stops a copy that has outlived its template
         for relay in self._relays:
             relay.join(5)
-        processes.end(self.process)
         return True
 
     @property
     def failure(self) -> str | None:
         """Why the job failed, or None if it succeeded. Read it only after `ended` returns True."""
-        status = self.process.returncode
+        status = self.process.returncode or 0
         if status < 0:
             hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
             return f"It was killed by {signal.Signals(-status).name}{hint}."
@@ -69,9 +74,11 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.signal: int | None = None
         self._slots: list[Child | None] = [None] * size
+        self._templates: dict[int, Template] = {}
 
     def __enter__(self) -> "Pool":
         self._previous = {number: signal.signal(number, self._forward_signal) for number in stop_signals()}
+        self._plans = tempfile.TemporaryDirectory(prefix="noeira-plans-", ignore_cleanup_errors=True)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,6 +86,9 @@ class Pool:
             self._forward_signal(signal.SIGTERM, None)
         while self.running:
             self.wait()
+        for template in self._templates.values():
+            template.close()
+        self._plans.cleanup()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -102,10 +112,24 @@ class Pool:
         slot, size = self._slots.index(None), len(self._slots)
         shares = threads.environment(threads.share(size), threads.physics_share(size))
         environment = {} if size == 1 else shares | gpus_for(slot, config)
-        child = self._slots[slot] = Child(config, environment, f"[{label}] " if quiet or size > 1 else "", quiet)
+        prefix = f"[{label}] " if quiet or size > 1 else ""
+        out = subprocess.DEVNULL if quiet else subprocess.PIPE if prefix or not sys.stdout.isatty() else None
+        # A copy of a process that has so much as asked CUDA a question cannot use it, and only Linux copies safely.
+        if sys.platform == "linux" and (config["device"] == "cpu" or not torch.cuda.device_count()):
+            child = Child(Copy(self._template(slot, environment), config, out), prefix)
+        else:
+            child = Child(processes.start(__name__, config, environment, stdout=out, stderr=subprocess.PIPE), prefix)
+        self._slots[slot] = child
         if self.signal is not None:  # the signal arrived while the child was being started
             child.process.send_signal(self.signal)
         return child
+
+    def _template(self, slot: int, environment: dict[str, str]) -> Template:
+        if slot in self._templates and self._templates[slot].process.poll() is not None:
+            self._templates.pop(slot).close()
+        if slot not in self._templates:
+            self._templates[slot] = Template(__name__, environment | {reuse.FOLDER: self._plans.name})
+        return self._templates[slot]
 
     def wait(self, watch: Callable[[Child], None] = lambda child: None) -> Child:
         """Wait for the next child to exit, and return it. Each poll calls `watch` on every running child."""
@@ -140,5 +164,11 @@ def main() -> int:
     return 128 + number if number else 0
 
 
+def _import_the_tracer() -> None:
+    for module in ("torch.fx.experimental.proxy_tensor", "torch._dynamo"):
+        importlib.import_module(module)
+
+
 if __name__ == "__main__":
-    sys.exit(exit_status(main))
+    become_a_copy(_import_the_tracer)
+    exit_quickly(exit_status(main))

@@ -1,13 +1,16 @@
 """A sweep's plan: its search space, options and starting config, saved in its folder so that it can be resumed."""
 
+import inspect
+import itertools
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+import re
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from noeira_cli.config import overrides
-from noeira_cli.config.arguments import check_arguments
+from noeira_cli.config.arguments import check_arguments, keys_read
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import Config, choices_where, class_of, validate
@@ -16,10 +19,10 @@ from noeira_cli.job.learner import try_agent_on_env
 from noeira_cli.runs import upgrade
 from noeira_cli.runs.folder import SWEEP, refuse_if_used, without_location
 from noeira_cli.runs.trust import admit
-from noeira_cli.settings import Count
+from noeira_cli.settings import Count, Natural
 from noeira_cli.studies.experiment import varied
 from noeira_cli.studies.multirun import Request
-from noeira_cli.system import imports, yaml_files
+from noeira_cli.system import yaml_files
 from noeira_cli.system.files import user_path, write_text
 
 _PUFFERLIB = {"int_uniform": "integer", "uniform_pow2": "pow2", "log_normal": "log", "logit_normal": "logit"}
@@ -160,24 +163,51 @@ class Options:
     method: Literal["random", "tpe", "pareto"] = "tpe"
     space: str | None = None
     prune: bool = True
+    finalists: Natural = 3
+    final_seeds: Count = 3
 
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """Trial 0 runs `start` as it is. The others change it within `space`."""
+    """Trial 0 runs `start` as it is. The others change it within `space`.
+
+    Where arguments have several values, a trial is run on each of the `cases`, and `start` is the first.
+    """
 
     options: Options
     start: Config
     space: dict[str, Dimension]
+    cases: dict[str, Config] = field(default_factory=dict)
+    """By the arguments that tell them apart."""
 
-    def config(self, settings: dict[str, Any]) -> Config:
-        """Return the starting config with these settings applied, validated."""
-        return validate(without_location(varied(self.start, settings)))
+    @property
+    def starts(self) -> dict[str, Config]:
+        """The `cases`, or `start` alone, with no label."""
+        return self.cases or {"": self.start}
+
+    @property
+    def tasks(self) -> dict[str, list[str]]:
+        """The cases that differ only in their seed, by what they have in common."""
+        tasks: dict[str, list[str]] = {}
+        for case in self.starts:
+            tasks.setdefault(re.sub(r"(^| )\+*seed=\d+", "", case).strip(), []).append(case)
+        return tasks
+
+    @property
+    def fresh_seeds(self) -> range:
+        """Those of the final runs. No trial has them."""
+        searched = self.space["seed"].extremes() if "seed" in self.space else []
+        first = int(max([*searched, *(start["seed"] for start in self.starts.values())])) + 1
+        return range(first, first + self.options.final_seeds)
+
+    def config(self, settings: dict[str, Any], case: str | None = None) -> Config:
+        """Return the starting config, or a case's, with these settings applied, validated."""
+        return validate(without_location(varied(self.start if case is None else self.starts[case], settings)))
 
     def reachable(self) -> list[Config]:
-        """The start, and the start with each end or choice of each dimension, none of them validated."""
+        """Each start, as it is and with each end or choice of each dimension, none of them validated."""
         ends = [{key: value} for key, dimension in self.space.items() for value in dimension.extremes()]
-        return [self.start, *(varied(self.start, settings) for settings in ends)]
+        return [varied(start, settings) for start in (self.start, *self.cases.values()) for settings in ({}, *ends)]
 
     def holds(self, settings: dict[str, Any]) -> bool:
         """Whether the search could have chosen these settings, as far as their keys and their text go."""
@@ -189,9 +219,8 @@ class SweepPlan:
     def save(self, folder: Path) -> None:
         """Write sweep.yaml."""
         space = {key: dimension._asdict() for key, dimension in self.space.items()}
-        write_text(
-            folder / SWEEP, yaml_files.dump({"sweep": asdict(self.options), "space": space, "start": self.start})
-        )
+        saved = {"sweep": asdict(self.options), "space": space, "start": self.start, "cases": self.cases}
+        write_text(folder / SWEEP, yaml_files.dump(saved))
 
 
 def choose_plan(options: dict[str, Any], arguments: list[str], sources: SearchPath) -> tuple[SweepPlan, Path | None]:
@@ -207,7 +236,8 @@ def choose_plan(options: dict[str, Any], arguments: list[str], sources: SearchPa
     if request.block and request.block.params:
         raise UsageError("hydra.sweeper.params is for noeira train -m. A sweep's search space is sweep.space=FILE.")
     if "${" in named.get("run_dir", "") and "resume" not in named:
-        named["run_dir"] = resolve([one for one in arguments if not one.startswith("resume=")], sources)["run_dir"]
+        first = overrides.choices(arguments, sources.files)
+        named["run_dir"] = resolve([one[0] for one in first if not one[0].startswith("resume=")], sources)["run_dir"]
     folder = user_path(place) if (place := named.get("resume") or named.get("run_dir") or request.sweep_dir) else None
     consent = ["trust=true"] if named.get("trust") == "true" else []
     if folder is None or not ("resume" in named or (folder / SWEEP).exists()):
@@ -220,22 +250,48 @@ def choose_plan(options: dict[str, Any], arguments: list[str], sources: SearchPa
     saved = saved_plan(folder, trust=again is not None or bool(consent))
     changed = replace(saved.options, **options)
     differs = changed.space != saved.options.space
-    if again is not None:  # `tuned` only says where the values came from
-        differs = (again.start | {"tuned": None}, again.space) != (validate(saved.start | {"tuned": None}), saved.space)
+    if again is not None:
+        differs = (_comparable(again, again), again.space) != (_comparable(saved, again), saved.space)
     if differs or changed.method != saved.options.method:
         raise UsageError(
             f"{folder} holds a sweep with other settings. To go on with it, give only resume= and, if you like, "
-            "sweep.trials=, sweep.prune= and jobs=. Or choose another run_dir."
+            "sweep.trials=, sweep.prune=, the finals' keys and jobs=. Or choose another run_dir."
         )
     return replace(saved, options=changed), folder
 
 
+def _comparable(plan: SweepPlan, newer: SweepPlan) -> dict[str, Config]:
+    """Its starts, with the settings that have been added since. `tuned` only says where the values came from."""
+    return {
+        case: validate(upgrade.agent_settings(start, newer.start) | {"tuned": None})
+        for case, start in plan.starts.items()
+    }
+
+
+def _cases(arguments: list[str], sources: SearchPath) -> dict[str, Config]:
+    """A checked config for each combination of the arguments' values."""
+    choices = overrides.choices(arguments, sources.files)
+    swept = [index for index, values in enumerate(choices) if len(values) > 1]
+    for key, values in (overrides.split(arguments[index]) for index in swept):
+        if key.partition(".")[0] not in ("seed", "env", "dataset"):
+            raise UsageError(
+                f"{key}={values}: a trial can be scored on several values of seed, env and dataset. To search "
+                f"over {key}, put it in sweep.space=FILE. For one list, write {key}=[{values}]."
+            )
+    cases = {" ".join(one[index] for index in swept): resolve(one, sources) for one in itertools.product(*choices)}
+    for start in {repr(start["env"]): start for start in cases.values()}.values():
+        if not class_of("env", start).playable:
+            raise UsageError("A sweep scores its trials on an environment. Name one, as in env=hopper.")
+        try_agent_on_env(start)
+    return {case: without_location(start) for case, start in cases.items()}
+
+
 def new_plan(options: Options, arguments: list[str], sources: SearchPath) -> SweepPlan:
     """Plan a sweep. A key in `arguments` is fixed in the agent's own space, but is only the start in a user's."""
-    start = resolve(arguments, sources)
-    try_agent_on_env(start)
+    cases = _cases(arguments, sources)
+    start = next(iter(cases.values()))
     named = {overrides.split(argument)[0] for argument in arguments}
-    space = read_space(find_space(options.space or _default_space(start, sources), sources))
+    space = read_space(find_space(options.space, sources)) if options.space else _default_space(start, sources)
     if options.space is None:
         if options.method == "pareto":  # without a choice of length, every trial would cost about the same
             shortest = max(start["total_steps"] // 8, 2 * start["trainer"]["learning_starts"], 1)
@@ -244,29 +300,43 @@ def new_plan(options: Options, arguments: list[str], sources: SearchPath) -> Swe
         space = {key: dimension for key, dimension in space.items() if key not in named - {"total_steps"}}
         if not space:
             raise UsageError("Every setting in the agent's search space is fixed. Drop some, or give sweep.space=FILE.")
-    if options.prune and "trainer.eval_every" not in named:
+    if len(cases) > 1 and "seed" in space:
+        raise UsageError("The search space varies seed, which would replace each case's own. Drop it there.")
+    if options.prune and len(cases) == 1 and "trainer.eval_every" not in named:
         interval = max(1, start["total_steps"] // EVALUATIONS)
         start["trainer"]["eval_every"] = min(start["trainer"]["eval_every"] or interval, interval)
-    plan = SweepPlan(options, without_location(start), space)
+    plan = SweepPlan(options, start, space, cases if len(cases) > 1 else {})
     for key, dimension in space.items():
         if "." not in key and key not in ("total_steps", "seed"):
             raise UsageError(f"The search space cannot vary {key}. Name a setting, like agent.gamma.")
-        for value in dimension.extremes():
+        for value, (case, *_) in itertools.product(dimension.extremes(), plan.tasks.values()):
             try:
-                plan.config({key: value})
+                plan.config({key: value}, case)
             except UsageError as error:
                 raise UsageError(f"The search space reaches {key}={value}, which cannot run. {error}") from None
     return plan
 
 
-def _default_space(start: Config, sources: SearchPath) -> str:
-    """The agent's name or, for a user's agent with no space of its own, that of the built-in one that it extends."""
+def _default_space(start: Config, sources: SearchPath) -> dict[str, Dimension]:
+    """The space of the agent's name. A user's agent that has none gets what it reads of the one that it started from.
+
+    To that are added its own learning rates, each from a tenth of its value to ten times it.
+    """
     name, own = start["agent"]["name"], class_of("agent", start)
-    parents = choices_where("agent", lambda parent: issubclass(own, parent))
-    if name in sources.files("search") or not parents or imports.is_noeiras(start["agent"]["_target_"]):
-        return name
-    tuned = (start["tuned"] or "").partition("/")[0]
-    return tuned if tuned in parents else parents[-1]
+    if name in sources.files("search"):
+        return read_space(find_space(name, sources))
+    parents, tuned = choices_where("agent", lambda parent: issubclass(own, parent)), str(start["tuned"]).split("/")[0]
+    base = tuned if tuned in parents or not parents else parents[-1]
+    space = read_space(find_space(base, sources)) if base in sources.files("search") else {}
+    read = keys_read(own)
+    space = {key: one for key, one in space.items() if read is None or key.removeprefix("agent.") in read}
+    for key, parameter in inspect.signature(own).parameters.items():
+        value = start["agent"].get(key, parameter.default)
+        if re.search(r"(^|_)(lr|learning_rate)$", key) and _is_number(value) and value > 0:
+            space.setdefault(f"agent.{key}", Dimension("log", _rounded(value / 10), _rounded(value * 10)))
+    if not space:
+        raise UsageError(f"No search space is known for agent={name}. Give a YAML file as sweep.space=FILE.")
+    return space
 
 
 def saved_plan(folder: Path, trust: bool) -> SweepPlan:
@@ -275,7 +345,7 @@ def saved_plan(folder: Path, trust: bool) -> SweepPlan:
         raise UsageError(f"There is no sweep in {folder}. Give the folder that holds {SWEEP}.")
     saved = yaml_files.read_literal(folder / SWEEP)
     try:
-        plan = SweepPlan(Options(**saved["sweep"]), saved["start"], parse_space(saved["space"]))
+        plan = SweepPlan(Options(**saved["sweep"]), saved["start"], parse_space(saved["space"]), saved.get("cases", {}))
         reachable = plan.reachable()
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{folder / SWEEP} is damaged. Restore it from a copy, or start a new sweep.") from None

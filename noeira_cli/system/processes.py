@@ -21,21 +21,19 @@ def python_path() -> str:
     return os.pathsep.join(map(os.path.abspath, sys.path))
 
 
-def start(module: str, request: Any, environment: Mapping[str, object], **streams: Any) -> "subprocess.Popen[str]":
-    """Run `module` in a new Python, which reads `request` with `receive`. `streams` are Popen's stdout and stderr.
+def launch(module: str, environment: Mapping[str, object], **options: Any) -> "subprocess.Popen[str]":
+    """Run `module` in a new Python, with these further options for Popen.
 
     The child imports from this process's `sys.path`. It has a session of its own, so Ctrl-C reaches only the parent.
     """
-    variables = {name: str(value) for name, value in environment.items()}
-    variables["PYTHONPATH"] = python_path()
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-c", _RUN_MODULE, module],
-        stdin=subprocess.PIPE,
-        env=os.environ | variables,
-        start_new_session=True,
-        errors="replace",
-        **streams,
-    )
+    variables = {name: str(value) for name, value in environment.items()} | {"PYTHONPATH": python_path()}
+    command = [sys.executable, "-P", "-c", _RUN_MODULE, module]
+    return subprocess.Popen(command, env=os.environ | variables, start_new_session=True, errors="replace", **options)
+
+
+def start(module: str, request: Any, environment: Mapping[str, object], **streams: Any) -> "subprocess.Popen[str]":
+    """Launch a child, which reads `request` with `receive`. `streams` are Popen's stdout and stderr."""
+    child = launch(module, environment, stdin=subprocess.PIPE, **streams)
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps(request), file=child.stdin, flush=True)
     return child

@@ -1,6 +1,7 @@
 """Compiles and captures a run's kernels. On failure it falls back to a slower execution mode, and records that."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 
@@ -10,6 +11,7 @@ from torch import nn
 from noeira_cli.errors import RunError, first_line, log
 from noeira_cli.kernels.compiler import missing_tool
 from noeira_cli.kernels.cpu.kernel import CpuKernel
+from noeira_cli.kernels.cpu.reuse import SharedPlans
 from noeira_cli.kernels.freezing import FrozenStateError
 from noeira_cli.kernels.runner import Captured, CaptureError, GpuKernel, Kernel, capture, in_turn, prepare
 from noeira_cli.report.display import Display
@@ -68,6 +70,7 @@ class Preparer:
         self.earlier_backends: dict[str, str | None] = {}
         """For a resumed run, the back end that compiled each kernel for a GPU before."""
         self._captured: list[Captured] = []
+        self._plans_of = functools.cache(SharedPlans)
 
     def prepare(
         self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, display: Display, progress: str = ""
@@ -115,7 +118,13 @@ class Preparer:
     def _attempt(self, name: str, owner: nn.Module, kernel: Kernel, compiled: bool, graph: bool) -> Prepared:
         asked, because = self._backend_for(name)
         ready = prepare(
-            owner, kernel, compiled=compiled, mode=self.compile_mode, backend=asked, capture=capture if graph else None
+            owner,
+            kernel,
+            compiled=compiled,
+            mode=self.compile_mode,
+            backend=asked,
+            capture=capture if graph else None,
+            obtain=lambda make: self._plans_of(owner).get(name, make),
         )
         backend, mode = None, execution_mode(compiled, graph)
         if isinstance(ready, GpuKernel):

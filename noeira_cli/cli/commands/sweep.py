@@ -3,13 +3,16 @@
 Searches for the settings that learn best, and writes them as best.yaml.
 
   noeira sweep env=pendulum agent=sac sweep.trials=20
+  noeira sweep env=hopper,walker2d seed=0,1     score each trial on all four
   noeira sweep resume=outputs/SWEEP             go on after a stop or a kill
   noeira train experiment=outputs/SWEEP/best.yaml
 
   sweep.trials=20     how many in all. The first runs the settings as they are given
   sweep.method=tpe    or random, or pareto: the best trade-offs of return against time
   sweep.space=FILE    a YAML search space. By default it is the agent's own, less the keys that you set
-  sweep.prune=true    stop trials that are below the median, and not rising
+  sweep.prune=true    stop trials that are below the median, and not rising. Only with one seed and task
+  sweep.finalists=3   how many of the best trials are run again at the end, which picks the winner; 0: none
+  sweep.final_seeds=3 on so many fresh seeds each
   jobs=1              trials at once
   run_dir=FOLDER      the sweep's folder. If it holds this sweep already, the sweep goes on
 """

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,21 @@ Piece = tuple[Fusion, int, int, int]
 """A range of a fusion's units, and how many of them are taken at once."""
 
 
+class Plan(NamedTuple):
+    """A program's stages and calls to torch, in order, and their C++."""
+
+    steps: Sequence[Stage | HostCall]
+    source: Source
+
+    @classmethod
+    def of(cls, program: Program) -> "Plan":
+        """Plan a program for this processor."""
+        operations = lower(program, CpuBuilder(this_processor()))
+        _rehearse(operations)
+        steps = schedule(operations)
+        return cls(steps, Source(steps))
+
+
 class CpuKernel:
     """Making one starts the compiler, and `load` or the first call waits for it.
 
@@ -49,13 +64,10 @@ class CpuKernel:
     running_since: ClassVar[float | None] = None
     """When the call that is now under way began, by `time.monotonic`."""
 
-    def __init__(self, program: Program, compiler: str, profiled: bool = False) -> None:
+    def __init__(self, plan: Plan, compiler: str, profiled: bool = False) -> None:
         target = this_processor()
         self._runtime = _build_runtime(compiler, target)
-        operations = lower(program, CpuBuilder(target))
-        _rehearse(operations)
-        self.steps = schedule(operations)
-        self.source = Source(self.steps)
+        self.steps, self.source = plan
         command = [compiler, *_FLAGS, *_KERNEL_FLAGS, *target.flags]
         self._library = _in_background(lambda: _build(self.source.text, command))
         self._threads, self._profiled = torch.get_num_threads(), profiled
