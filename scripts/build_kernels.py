@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import offline_inductor
 import offline_triton
 import torch
@@ -38,6 +39,7 @@ TASKS = ROOT / "tests" / "tasks.py"
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 """The most that a program may have, by compute capability."""
 MOST_TO_ACT = 3
+FROM_DATA = "env=pendulum dataset=DATA network.hidden=[256]"
 
 
 class Job(NamedTuple):
@@ -66,6 +68,12 @@ JOBS = {
     "ddpg": Job("agent=ddpg network.hidden=[256] trainer.precision=bfloat16", cards=(80,)),
     "redq": Job("agent=redq network.hidden=[256]", cards=(90,)),
     "tdmpc2": Job("agent=tdmpc2 network.hidden=[512] agent.iterations=1 agent.horizon=1", cards=(90,)),
+    "bc": Job(f"agent=bc {FROM_DATA}", cards=(80,)),
+    "td3_bc": Job(f"agent=td3_bc {FROM_DATA} agent.actor_delay=1", cards=(90,)),
+    "rebrac": Job(f"agent=rebrac {FROM_DATA} agent.actor_delay=1", cards=(80,)),
+    "iql": Job(f"agent=iql {FROM_DATA}", cards=(90,)),
+    "rlpd": Job(f"agent=rlpd {FROM_DATA} agent.actor_delay=1", cards=(80,)),
+    "recurrent": Job("agent=dqn env=cartpole agent.use_rnn=true agent.bptt_horizon=2 agent.burn_in=1", cards=(90,)),
     "groups": Job(f"env.task={TASKS}:Secret replay=n_step network.hidden=[8]", cards=(80,)),
     "masks": Job(f"env.task={TASKS}:Dot env.discrete=true agent=dqn network.frame_stack=2", cards=(90,)),
     "hindsight": Job(f"env.task={TASKS}:Bits agent=dqn replay=her network.hidden=[8]", cards=(80,)),
@@ -77,7 +85,11 @@ DRAWS = r"\baten\.(?:rand|randn|randint|randperm)\b"
 
 def kernels(arguments: str) -> Iterator[tuple[str, nn.Module, Kernel]]:
     """Yield those that a job compiles for a GPU, each with its name and its owner."""
-    with built(resolve([*arguments.split(), "device=cpu"], SearchPath()), Display(SILENT)) as (_, engine, _):
+    data = Path(os.environ["NOEIRA_CACHE_DIR"], "data.npz")
+    rows = dict.fromkeys(["obs", "next_obs"], np.zeros((999, 3))) | dict.fromkeys(["action", "reward"], np.zeros(999))
+    np.savez(data, terminated=np.ones(999), **rows)
+    words = [f"dataset={data}" if word == "dataset=DATA" else word for word in arguments.split()]
+    with built(resolve([*words, "device=cpu"], SearchPath()), Display(SILENT)) as (_, engine, _):
         yield from ((name, engine.collector, engine.kernels[name]) for name in engine.execution_modes if name != "step")
 
 

@@ -19,6 +19,7 @@ import torch
 from noeira_cli.errors import exit_status, write_line
 from noeira_cli.job.train import train
 from noeira_cli.kernels.cpu import reuse
+from noeira_cli.runs import trust
 from noeira_cli.runs.folder import is_run
 from noeira_cli.system import processes, threads, yaml_files
 from noeira_cli.system.forking import Copy, Template, become_a_copy, exit_quickly
@@ -158,9 +159,9 @@ def start_or_continue(config: dict[str, Any]) -> dict[str, Any]:
     return train(yaml_files.literal(config), raise_on_interrupt=False)
 
 
-def main() -> int:
-    """Run the job that the parent sends. Returns 0, or 128+N if signal N stopped it, as `noeira train` does."""
-    number = start_or_continue(processes.receive())["signal"]
+def main(config: dict[str, Any]) -> int:
+    """Run a job. Returns 0, or 128+N if signal N stopped it, as `noeira train` does."""
+    number = start_or_continue(config)["signal"]
     return 128 + number if number else 0
 
 
@@ -171,4 +172,6 @@ def _import_the_tracer() -> None:
 
 if __name__ == "__main__":
     become_a_copy(_import_the_tracer)
-    exit_quickly(exit_status(main))
+    job = processes.receive()
+    leave = sys.exit if trust.needing_consent(job) else exit_quickly  # code from outside may leave files to Python
+    leave(exit_status(lambda: main(job)))

@@ -6,7 +6,6 @@ Each copy has memory of its own, so none sees what an earlier one did.
 import atexit
 import contextlib
 import gc
-import io
 import json
 import os
 import signal
@@ -110,13 +109,12 @@ def become_a_copy(prepare: Callable[[], None]) -> None:
 
 
 def exit_quickly(status: int) -> NoReturn:
-    """Exit as Python does, with its threads, exit handlers and files seen to, but without unloading its modules."""
+    """Exit after threads and exit handlers, but with no unloading of modules: a file that is open is not flushed."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    opened = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]  # those from before are frozen
-    for finish in (sys.stdout.flush, sys.stderr.flush, *(file.close for file in reversed(opened))):
-        with contextlib.suppress(OSError, ValueError):
-            finish()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)
 
 

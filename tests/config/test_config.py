@@ -6,7 +6,7 @@ import torch
 import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
+from support import AGENT_CLASSES, AGENTS, ROOT, TASKS, assert_same_run, custom, run, spawn, tiny
 
 from noeira_cli import UsageError, load_config, make_env
 from noeira_cli.config import load, overrides
@@ -184,7 +184,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_why(cli):
     assert "cpu" in (out + err).lower() and "GPU" in out + err
 
 
-BUILT_IN_ENVS = sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "locomotion", "pettingzoo"})
+BUILT_IN_ENVS = sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "locomotion", "none", "pettingzoo"})
 ONE_OF_A_KIND = ("cartpole", "joystick", "pendulum", "tag")
 """Discrete actions, observation groups, plain torch, many agents. The others are all MuJoCo tasks with flat spaces."""
 
@@ -194,7 +194,7 @@ ONE_OF_A_KIND = ("cartpole", "joystick", "pendulum", "tag")
 def test_every_env_trains_and_every_agent_on_each_kind_of_env(name):
     settings = {"id": "walker-walk"} if name == "dmc" else {}
     job = [f"env={name}", *(f"env.{key}={value}" for key, value in settings.items())]
-    agents = fitting_agents(make_env(name, **settings))
+    agents = [agent for agent in fitting_agents(make_env(name, **settings)) if agent in AGENTS]
     if name not in ONE_OF_A_KIND:  # they share out the agents
         alike = [other for other in BUILT_IN_ENVS if other not in ONE_OF_A_KIND]
         agents = agents[alike.index(name) % len(agents) :: len(alike)]
@@ -204,7 +204,9 @@ def test_every_env_trains_and_every_agent_on_each_kind_of_env(name):
 
 
 def test_every_agent_fits_a_built_in_env():
-    assert {agent for name in ("cartpole", "pendulum") for agent in fitting_agents(make_env(name))} == set(AGENTS)
+    assert {agent for name in ("cartpole", "pendulum") for agent in fitting_agents(make_env(name))} == set(
+        AGENT_CLASSES
+    )
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(list("\\${}'\",=[] ")), min_size=1)

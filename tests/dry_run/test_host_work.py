@@ -100,6 +100,7 @@ MUJOCO = set(SearchPath().files("env")) - {
     "pendulum",
     "tag",
     "custom",
+    "none",
     "gymnasium",
     "pettingzoo",
     "humanoid_v4",

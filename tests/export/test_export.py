@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ROOT, TASKS, VARIANTS, custom, last, run, tiny
+from support import RNN, ROOT, SECRET, TASKS, VARIANTS, custom, last, run, tiny
 
 from noeira_cli import evaluate, load_policy, make_env
 from noeira_cli.export import flat, formats
@@ -15,6 +15,7 @@ from noeira_cli.export.run_bin import BinPolicy
 from noeira_cli.system.randomness import derive_seed
 
 JOBS = {name: VARIANTS[name] for name in ("td3", "crossq", "flashsac", "tdmpc2", "prioritised", "pufferlib", "chunks")}
+JOBS["recurrent"] = tiny(*SECRET, *RNN.split(), "network.normalize_obs=true")
 JOBS["plain"] = tiny("network.widening=null", agent="flashsac")
 JOBS["dueling"] = tiny(*custom("Pair"), "agent.dueling=true", "network.activation=gelu", agent="dqn")
 
@@ -31,17 +32,18 @@ def alone(script, *banned):
 @pytest.mark.slow
 def test_every_kind_of_policy_exports_in_every_format(cli, name):
     run([*JOBS[name], "total_steps=80", "run_dir=run"])
+    remembers = name in ("pufferlib", "recurrent")
     for kind, file in (("onnx", "policy.onnx"), ("torch", "policy.pt2"), ("bin", "policy.bin")):
         status, out, err = cli("export", "checkpoint=run", f"format={kind}")
         assert status == 0, err
         assert err == ""
         assert os.path.exists(file)
         assert ("policy prior" in out) == (name == "tdmpc2")
-        assert ("obs, state -> action, next_state" in out) == (name == "pufferlib")
+        assert ("obs, state -> action, next_state" in out) == remembers
     if name != "tdmpc2":
         policy, exported, state = load_policy("run"), BinPolicy("policy.bin"), None
         for obs in torch.randn(3, 5, policy.observation_size):
-            action, state = exported(obs.numpy(), state) if name == "pufferlib" else (exported(obs.numpy()), None)
+            action, state = exported(obs.numpy(), state) if remembers else (exported(obs.numpy()), None)
             np.testing.assert_allclose(action, policy(obs), atol=1e-5)
 
 

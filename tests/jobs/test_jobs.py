@@ -196,3 +196,38 @@ def test_srun_does_not_run_copies_of_one_job(cli, monkeypatch, tmp_path):
     assert task(1, "seed=1")[0] == 0
     monkeypatch.setenv("SLURM_STEP_ID", "1")
     assert task(0)[0] == 0
+
+
+LEAKY = """
+import atexit, os
+from noeira_cli import SAC
+from noeira_cli.kernels import runner
+
+assert not hasattr(runner, "touched"), "It sees an earlier job."
+runner.touched, plain_trace, SCALE = True, runner.trace, []
+traces = open(f"traces-{os.getpid()}.txt", "a")  # never closed
+runner.trace = lambda *given: traces.write("x") and plain_trace(*given)
+atexit.register(traces.write, "!")
+
+
+class Leaky(SAC):
+    def __init__(self, problem, networks, scale=1.0, **rest):
+        super().__init__(problem, networks, **rest)
+        SCALE[:] = [scale]
+
+    def update(self, batch, step, actor_turn=True):
+        return super().update(batch._replace(reward=SCALE[0] * batch.reward), step, actor_turn)
+"""
+
+
+@pytest.mark.slow
+def test_a_grids_jobs_are_isolated_share_only_equal_plans_and_give_the_bits_of_lone_runs(cli):
+    Path("leaky.py").write_text(LEAKY)
+    job = tiny("env=hopper", "agent._target_=leaky.py:Leaky", "trainer.compile=true", "total_steps=80")
+    grid = spawn("train", "-m", *job, "agent.scale=1,2", "agent.actor_lr=0.1,0.01", "run_dir=many")
+    output = grid.communicate(timeout=300)[0]
+    assert grid.returncode == 0, output
+    assert sorted(file.read_text() for file in Path().glob("traces-*")) == ["!"] * 3 + ["xxxx!"] * 2  # with the parent
+    alone = spawn("train", *job, "agent.scale=2", "agent.actor_lr=0.01", "run_dir=alone")
+    assert "Done" in alone.communicate(timeout=300)[0]
+    assert_same_run("alone", next(Path("many").glob("3-*")))

@@ -185,7 +185,7 @@ def test_a_policy_that_cannot_be_sent_is_scored_in_the_run(paced, capsys):
     assert "Training waits for each evaluation from now on, because something cannot be sent" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "pettingzoo"}))
+@pytest.mark.parametrize("name", sorted(set(SearchPath().files("env")) - {"custom", "gymnasium", "none", "pettingzoo"}))
 @pytest.mark.slow
 def test_a_built_in_task_forgets_its_earlier_evaluations(name, monkeypatch):
     """So it does not matter which worker plays which."""

@@ -55,7 +55,7 @@ def test_two_ranks_hold_one_set_of_weights_which_is_that_of_the_joined_batch():
     torch.testing.assert_close(first, torch.load("node0/alone.pt"), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["prioritised", "pufferlib", "compiled"])
+@pytest.mark.parametrize("name", ["prioritised", "pufferlib", "td3_bc", "compiled"])
 @pytest.mark.slow
 def test_a_run_on_two_ranks_resumes_exactly(name):
     if name == "compiled" and find_compiler() is None:

@@ -14,7 +14,6 @@ import pytest
 import torch
 from support import (
     AGENT_CLASSES,
-    AGENTS,
     ROOT,
     VARIANTS,
     assert_same,
@@ -103,8 +102,10 @@ def test_the_manual_lists_the_keys_that_cannot_change():
     manual = (ROOT / "docs/runs.md").read_text()
     table = [re.findall(r"`(\w+)`", part) for part in re.findall(r"\|([^|\n]*)", manual.split("That cannot change")[1])]
     listed = {name: tuple(keys) for names, keys in itertools.pairwise(table) for name in names}
-    assert {name: listed[name] for name in AGENTS} == {name: agent.fixed for name, agent in AGENT_CLASSES.items()}
-    assert listed["trainer"] == ("learning_starts", "processes", "action_masks")
+    assert {name: listed[name] for name in AGENT_CLASSES} == {
+        name: agent.fixed for name, agent in AGENT_CLASSES.items()
+    }
+    assert listed["trainer"] == ("learning_starts", "processes", "action_masks", "dataset_share")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import optuna
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
+from support import AGENTS, DATA_AGENTS, ROOT, custom, last, spawn, summary, tiny, wait_for
 
 from noeira_cli import load_config
 from noeira_cli.config.sources import SearchPath
@@ -76,18 +76,62 @@ def test_the_start_is_told_to_optuna_as_the_nearest_point_of_the_space(entry, st
     assert dimensions["a"].suggest(study.ask(), "a") == nearest
 
 
-def test_trial_0_has_its_parameters_and_a_trial_with_no_score_cannot_win(cli, monkeypatch):
-    """Each trial ends at once with a summary, which has no score for trial 1."""
+def instantly(monkeypatch, score):
+    """Each run ends at once, with the return that `score` gives its config and label. Returns the configs so far."""
+    configs = []
 
     class InstantPool(sweep.Pool):
         def start(self, config, label, quiet):
-            score = {"eval_return": None if label == "trial 1" else -config["agent"]["tau"], "eval_diverged": 2}
-            os.mkdir(config["run_dir"])
-            Path(config["run_dir"], "summary.json").write_text(json.dumps(score | {"seconds": 1, "compile_seconds": 0}))
+            ending = {"eval_return": score(config, label), "eval_diverged": 2, "seconds": 1, "compile_seconds": 0}
+            os.makedirs(config["run_dir"])
+            Path(config["run_dir"], "summary.json").write_text(json.dumps(ending | {"status": "done"}))
+            configs.append(config)
             self._slots[0] = mock.Mock(failure=None)
             return self._slots[0]
 
     monkeypatch.setattr(sweep, "Pool", InstantPool)
+    return configs
+
+
+def test_trials_are_scored_on_each_seed_and_task_and_fresh_seeds_pick_the_winner(cli, monkeypatch):
+    """The wide task's returns are a thousand times the other's, and a large tau is lucky on seeds 0 and 1."""
+
+    def score(config, _):
+        tau, seed = config["agent"]["tau"], config["seed"]
+        if config["env"]["name"] == "reacher":
+            return {0.1: 1000, 0.2: 800, 0.3: 700, 0.4: 0}[tau]
+        return {0.1: 0, 0.2: 0.8, 0.3: 1 if seed < 2 else 0.5, 0.4: 0.1}[tau] + seed
+
+    configs = instantly(monkeypatch, score)
+    taus = iter([0.2, 0.3, 0.4])
+    monkeypatch.setattr(sweep_plan.Dimension, "suggest", lambda self, *given: self.parameter(*given) and next(taus))
+    Path("space.yaml").write_text("agent.tau: [0.1, 0.2, 0.3, 0.4]")
+    job = (
+        "env=pendulum,reacher seed=0,1 agent.tau=0.1 sweep.space=space.yaml sweep.trials=4 sweep.finalists=2 run_dir=s"
+    )
+    status, out, err = cli("sweep", *job.split())
+    assert status == 0, err
+    assert "trial 2 (3 of 4): return 1.5 / 700" in out and "finals: 12 runs of trials 2, 1," in out
+    assert "The winner is trial 1, with a return of 3.8 ± 1 / 800 ± 0." in out
+    assert [config["seed"] for config in configs] == [0, 1] * 8 + [2, 3, 4] * 4
+    best = load_config(["experiment=s/best-env-reacher.yaml"])
+    assert (best.env.name, best.agent.tau) == ("reacher", 0.2)
+    for again in (job.split(), ["resume=s"]):
+        assert "The winner is trial 1" in cli("sweep", *again)[1] and len(configs) == 28
+    assert "put it in sweep.space" in cli("sweep", "env=pendulum", "agent.tau=0.1,0.2")[2]
+
+
+def test_an_agent_of_ones_own_gets_a_space_and_a_best_file_that_runs(cli, monkeypatch):
+    text = (ROOT / "docs/own-agents.md").read_text().split("```python")[1].split("```")[0]
+    Path("plain.py").write_text(text.replace("gamma: float", "own_lr: float = 0.01, gamma: float"))
+    configs = instantly(monkeypatch, lambda config, _: config["agent"].get("own_lr", 0))
+    job = "env=pendulum agent=td3 agent._target_=plain.py:Plain sweep.trials=2 sweep.finalists=0 run_dir=s"
+    assert "over agent.gamma, agent.batch_size, agent.own_lr" in cli("sweep", *job.split())[1]
+    assert validate(to_plain(load_config(["experiment=s/best.yaml"])))["agent"] == configs[1]["agent"]
+
+
+def test_trial_0_has_its_parameters_and_a_trial_with_no_score_cannot_win(cli, monkeypatch):
+    instantly(monkeypatch, lambda config, label: None if label == "trial 1" else -config["agent"]["tau"])
     Path("space.yaml").write_text("agent.tau: {distribution: log, min: 0.001, max: 0.5}\nagent.alpha: [0.1, 0.2]")
     status, out, err = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "agent.tau=0.001", "run_dir=s"))
     assert status == 0, err
@@ -106,6 +150,11 @@ def test_every_agent_has_a_space_and_a_key_that_is_given_is_held_fixed(agent):
     env = "env=cartpole" if agent == "dqn" else "env=pendulum"
     plan = new_plan(Options(method="pareto"), [env, f"agent={agent}", "agent.gamma=0.5"], SearchPath())
     assert len(plan.space) > 3 and "total_steps" in plan.space and "agent.gamma" not in plan.space
+
+
+@pytest.mark.parametrize("agent", DATA_AGENTS)
+def test_so_has_each_that_learns_from_data(agent):
+    assert len(new_plan(Options(), tiny(agent=agent), SearchPath()).space) >= 1
 
 
 def test_only_a_trial_that_is_well_under_way_and_behind_is_hopeless():
@@ -140,6 +189,8 @@ def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
         *POOR.split(),
         "sweep.space=space.yaml",
         "sweep.trials=3",
+        "sweep.finalists=1",
+        "sweep.final_seeds=1",
         "run_dir=my sweep?",
     ]
     first, trial = spawn(*command), Path("my sweep?/trial-001")
@@ -153,7 +204,7 @@ def test_a_sweep_that_is_killed_goes_on_and_beats_a_poor_start(cli):
     assert "other settings" in cli(*command, "seed=5")[2]
     status, out, _ = cli("sweep", "resume=my sweep?", "trust=true", "jobs=2")
     assert status == 0, out
-    assert "3 trials finished" in out
+    assert "3 trials finished" in out and "The winner is trial" in out
     assert "trial 0 (" not in out
     assert (trial / "config.yaml").read_text() == before and Path("my sweep?/study.db").exists()
     scores = [summary(f"my sweep?/trial-00{index}")["eval_return"] for index in range(3)]
@@ -178,7 +229,10 @@ def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monke
 
     monkeypatch.setattr(sweep_plan.Dimension, "suggest", suggest)
     Path("space.yaml").write_text("agent.batch_size: [16, 140]\nreplay.capacity: [100, 200]\ntotal_steps: [240, 1e8]\n")
-    status, out, _ = cli("sweep", *tiny("sweep.space=space.yaml", "sweep.trials=3", "sweep.method=pareto", "run_dir=s"))
+    status, out, _ = cli(
+        "sweep",
+        *tiny("sweep.space=space.yaml", "sweep.trials=3", "sweep.method=pareto", "sweep.finalists=0", "run_dir=s"),
+    )
     assert status == 0, out
     assert "1 trials finished, 1 were pruned and 1 failed" in out
     assert "replay.capacity (100)" in out
