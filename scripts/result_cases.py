@@ -78,5 +78,38 @@ _SMALL = "network.hidden=[128,128] agent.batch_size=128"
 _ONLINE = f"{_SMALL} env.num_envs=4 agent.actor_lr=1e-3 agent.critic_lr=1e-3 trainer.learning_starts=5000"
 TEACHER = f"agent=sac {_ONLINE} total_steps=600_000"
 
-TABLES = {"paper": PAPER, "learning": LEARNING}
-CASES = PAPER | LEARNING
+_RLPD = f"agent=rlpd {_ONLINE} agent.critics=2 agent.actor_q=min agent.actor_delay=2 trainer.update_ratio=4"
+_RLPD = _RLPD.replace("learning_starts=5000", "learning_starts=1000") + " total_steps=60_000"
+_COSTS = {"hopper": "agent.critic_bc=0.5", "half_cheetah": "agent.actor_bc=0.01 agent.critic_bc=0.001"}
+"""ReBRAC's, as its paper has them for D4RL's medium-replay sets."""
+
+
+def _from_data(task: str) -> dict[str, Case]:
+    expert, replay = (f"env={task} dataset={DATASETS}/{task}-{name}" for name in ("expert.npz", "medium-replay"))
+    offline = f"{replay} network.hidden=[128,128] agent.batch_size=256 total_steps=100_000 trainer.eval_every=25_000"
+    until_expert = f"trainer.stop_at_return={SCORES[task]['expert']} trainer.eval_every=3000"
+    commands = {
+        "bc_expert": f"agent=bc {expert} total_steps=20_000",
+        "bc": f"agent=bc {offline}",
+        "iql": f"agent=iql {offline}",
+        "rebrac": f"agent=rebrac {offline} {_COSTS[task]}",
+        "sac": f"{TEACHER} env={task} {until_expert}",
+        "rlpd": f"{_RLPD} {expert} {until_expert}",
+    }
+    return {f"data_{name}_{task}": Case(command) for name, command in commands.items()}
+
+
+FROM_DATA = _from_data("hopper") | _from_data("half_cheetah")
+
+_HIDDEN = "env=pendulum env.task=examples/hidden_velocity.py:HiddenVelocity network.hidden=[64,64] total_steps=20_000"
+_CUE = "env.task=examples/cue_recall.py:CueRecall agent=dqn total_steps=10_000 trainer.eval_episodes=200"
+LEARNING |= {
+    "lstm_dqn_recall": Case(f"{_CUE} agent.use_rnn=true"),
+    "mlp_dqn_recall": Case(_CUE),
+    "lstm_sac_hidden": Case(f"{_HIDDEN} agent=sac agent.use_rnn=true"),
+    "mlp_sac_hidden": Case(f"{_HIDDEN} agent=sac"),
+    "lstm_td3_hidden": Case(f"{_HIDDEN} agent=td3 agent.use_rnn=true"),
+}
+
+TABLES = {"paper": PAPER, "learning": LEARNING, "data": FROM_DATA}
+CASES = PAPER | LEARNING | FROM_DATA

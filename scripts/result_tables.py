@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from result_cases import PAPER, TABLES, Case
+from result_cases import DATASETS, PAPER, TABLES, Case
 from results import DATA, ROOT, Result, read
 
 PAGE, FIGURE = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "paper.png"
@@ -32,7 +32,14 @@ def learning_cells(case: Case, runs: list[Result]) -> list[str]:
     return [summed_up([run.final for run in runs]), summed_up([run.best for run in runs])]
 
 
+def data_cells(case: Case, runs: list[Result]) -> list[str]:
+    """How long it trained, and its last evaluation."""
+    steps = [run.curve[-1][1] for run in runs]
+    return [summed_up(steps[: 1 if len(set(steps)) == 1 else None]), summed_up([run.final for run in runs])]
+
+
 LAYOUTS = {
+    "data": (data_cells, rf"{DATASETS}/| (env\.|agent\.|network\.|trainer\.|total_)\S+", "Steps", "Final evaluation"),
     "paper": (paper_cells, r"experiment=paper | total_steps=\S+", "Steps", "Mean", "Published", "Deviations from it"),
     "learning": (learning_cells, "", "Final evaluation", "Best evaluation"),
 }

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from noeira_cli.config.compose import plain_errors, read_hydra_block
 from noeira_cli.config.hydra_block import HydraBlock, is_hydra_key
 from noeira_cli.config.load import resolve
 from noeira_cli.config.sources import SearchPath
-from noeira_cli.config.validate import Config
+from noeira_cli.config.validate import Config, choices_where
 from noeira_cli.errors import RunError, UsageError, write_line
 from noeira_cli.job.learner import try_agent_on_env
 from noeira_cli.runs.folder import is_run, new_folder, refuse_if_used, run_of, safe_name
@@ -44,7 +44,7 @@ class Request:
             return cls(arguments, sources, read_hydra_block(own, SearchPath(sources.groups_folder)) if own else None)
         if not (own or sources.folder or overrides.names_a_file("experiment", given.get("experiment", ""))):
             return cls(arguments, sources, None)
-        choices = overrides.choices(rest, sources.files)
+        choices = overrides.choices(rest, _globbed(sources, given))
         first = [values[0] for values in choices]
         block = read_hydra_block([*first, *own], sources)
         for index, values in enumerate(choices):
@@ -60,7 +60,7 @@ class Request:
         given = overrides.given(self.arguments)
         own, rest = _hydra_and_rest(self.arguments)
         params = [one for one in (self.block.params if self.block else ()) if overrides.split(one)[0] not in given]
-        swept = overrides.choices([*params, *rest], self.sources.files)
+        swept = overrides.choices([*params, *rest], _globbed(self.sources, given))
         composed = self.block is not None and overrides.resumed_run(self.arguments) is None
         return swept + [[argument] for argument in ((*own, *AS_ONE_JOB) if composed else ())]
 
@@ -71,6 +71,17 @@ class Request:
             return (
                 self.block.folder("sweep") if self.block and "run_dir" not in overrides.given(self.arguments) else None
             )
+
+
+def _globbed(sources: SearchPath, given: dict[str, str]) -> Callable[[str], list[str]]:
+    """Lists a group's choices for `glob()`. Those that need a dataset count only where one is given."""
+
+    def options(group: str) -> list[str]:
+        needs = {"agent": lambda agent: agent.needs_dataset != "no", "env": lambda task: not task.playable}.get(group)
+        left_out = choices_where(group, needs) if needs and "dataset" not in given else []
+        return [name for name in sources.files(group) if name not in left_out]
+
+    return options
 
 
 def _hydra_and_rest(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
