@@ -78,7 +78,7 @@ _SMALL = "network.hidden=[128,128] agent.batch_size=128"
 _ONLINE = f"{_SMALL} env.num_envs=4 agent.actor_lr=1e-3 agent.critic_lr=1e-3 trainer.learning_starts=5000"
 TEACHER = f"agent=sac {_ONLINE} total_steps=600_000"
 
-_RLPD = f"agent=rlpd {_ONLINE} agent.critics=2 agent.actor_q=min agent.actor_delay=2 trainer.update_ratio=4"
+_RLPD = f"agent=rlpd {_ONLINE} agent.critics=5 agent.actor_delay=4 trainer.update_ratio=4"
 _RLPD = _RLPD.replace("learning_starts=5000", "learning_starts=1000") + " total_steps=60_000"
 _COSTS = {"hopper": "agent.critic_bc=0.5", "half_cheetah": "agent.actor_bc=0.01 agent.critic_bc=0.001"}
 """ReBRAC's, as its paper has them for D4RL's medium-replay sets."""
