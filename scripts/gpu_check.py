@@ -3,7 +3,7 @@
   job      the default job as users get it: its steps a second, and whether every kernel ran as asked
   graphs   the speeds of eager code, graphs, Inductor, generated kernels and any peers, and then the tests of graphs
   tiles    the generated update's time with each tiling, and then the tests of generated kernels
-  sweep    native physics against MJX at several sizes, which decides the threshold of env.physics=auto
+  sweep    native physics against MJX and Warp at several sizes, which decides the thresholds of env.physics=auto
   profile  the time by phase and by GPU function
   nccl     a compiled update, captured with NCCL's calls in it, on one rank
 

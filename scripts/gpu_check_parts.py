@@ -143,40 +143,44 @@ def tiles(report: Report, settings: list[str], options: argparse.Namespace, dead
 
 
 def sweep(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:
-    """Acting, stepping and storing. Updates are left out, since they cost the same on both back ends."""
-    from noeira_cli.envs.physics.backends import MJX
+    """Acting, stepping and storing. Updates are left out, since they cost the same on every back end."""
+    from noeira_cli.envs.physics import backends
     from noeira_cli.system.threads import physics_cores
 
-    cores = physics_cores()
-    threshold = MJX.auto_from_envs(cores)
-    report.update(cores=cores, auto_takes_mjx_from=threshold)
+    cores, rivals = physics_cores(), [backend for backend in backends.installed() if backend.on_device]
+    absent = [name for name, backend in backends.BACKENDS.items() if not backend.installed]
+    report.update(cores=cores, auto_takes_from={one.name: one.auto_from_envs(cores) for one in rivals}, absent=absent)
     as_asked, slowest = True, 0.0
-    mjx_wins: dict[int, bool] = {}
+    wins: dict[str, dict[int, bool]] = {backend.name: {} for backend in rivals}
     for count in map(int, options.sizes.split(",")):
         began, speeds = time.monotonic(), {}
         if began + 1.5 * slowest > deadline:
             report.add("sizes", str(count), "skipped for lack of time")
             continue
-        for physics in ("mujoco", "mjx"):
+        for physics in (backends.NATIVE.name, *wins):
             chosen = [*settings, f"env.physics={physics}", f"env.num_envs={count}", "trainer.updates_per_step=1"]
             speeds[physics] = _speed([*chosen, "trainer.compile=false"], options.seconds, learn=False)
             report.add("sizes", str(count), speeds)
             print(f"{count:,} environments, {physics}: {speeds[physics]['steps_per_second']:,.0f} steps/s", flush=True)
             as_asked &= not speeds[physics]["fallbacks"]
-        mjx_wins[count] = speeds["mjx"]["steps_per_second"] > speeds["mujoco"]["steps_per_second"]
-        report.update(mjx_wins_from=crossover(mjx_wins))
+        for name, own in wins.items():
+            own[count] = speeds[name]["steps_per_second"] > speeds[backends.NATIVE.name]["steps_per_second"]
+        report.update(wins_from={name: crossover(own) for name, own in wins.items()})
         slowest = max(slowest, time.monotonic() - began)
-    start = report.found["mjx_wins_from"]
-    verdict = f"MJX is faster from {start:,} environments" if start else "MJX is slower even at the largest size"
-    rule = f"takes it from {threshold:,}" if threshold else "never takes it"
-    print(f"{verdict}. On these {cores} cores, env.physics=auto {rule}.")
+    for backend in rivals:
+        start, threshold = report.found["wins_from"][backend.name], backend.auto_from_envs(cores)
+        verdict = f"faster from {start:,} environments" if start else "slower even at the largest size"
+        rule = f"may take it from {threshold:,}" if threshold else "never takes it"
+        print(f"{backend.title} is {verdict}. On these {cores} cores, env.physics=auto {rule}.")
+    for name in absent:
+        print(f"{name} is not installed, so it was not timed.")
     return as_asked
 
 
-def crossover(mjx_wins: dict[int, bool]) -> int | None:
+def crossover(wins: dict[int, bool]) -> int | None:
     """The smallest size above all those at which native physics won."""
-    last_loss = max((count for count, won in mjx_wins.items() if not won), default=0)
-    return min((count for count in mjx_wins if count > last_loss), default=None)
+    last_loss = max((count for count, won in wins.items() if not won), default=0)
+    return min((count for count in wins if count > last_loss), default=None)
 
 
 def profile(report: Report, settings: list[str], options: argparse.Namespace, deadline: float) -> bool:

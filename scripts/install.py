@@ -1,4 +1,4 @@
-"""Installs this checkout into the running Python, with a torch and a JAX that fit the NVIDIA driver.
+"""Installs this checkout into the running Python, with a torch, a JAX and a MuJoCo Warp that fit the NVIDIA driver.
 
 usage: install.py EXTRA[,EXTRA...]. It first installs NVIDIA's small Python binding, to ask the driver with.
 """
@@ -22,10 +22,11 @@ def pip_install(*arguments: str) -> None:
 
 def plan(extras: str) -> tuple[str, list[list[str]]]:
     """What to tell the user, and the arguments of each `pip install`."""
-    from noeira_cli.system.driver import DEFAULT_BUILD, fitting_torch, nvidia_driver
+    from noeira_cli.system.driver import DEFAULT_BUILD, WARP_NEEDS_CUDA, fitting_torch, nvidia_driver
 
     driver = nvidia_driver()
-    package = ["--editable", f".[{extras}]"]
+    with_warp = bool(driver and driver.gpus and driver.cuda_major >= WARP_NEEDS_CUDA)
+    package = ["--editable", f".[{extras}{',warp' * with_warp}]"]
     pinned = ["--constraint", "constraints.txt", *package]
     if (macos := platform.mac_ver()[0]) and int(macos.partition(".")[0]) < PINNED_TORCH_NEEDS_MACOS:
         return f"The pinned torch needs macOS {PINNED_TORCH_NEEDS_MACOS}, so installing the newest for {macos}.", [
@@ -44,6 +45,7 @@ def plan(extras: str) -> tuple[str, list[list[str]]]:
     # In one call with torch, so that pip keeps the CUDA libraries that both need.
     jax = f"jax[cuda{build.cuda.partition('.')[0]}]"
     said = f"{found}: installing torch {build.version} for CUDA {build.cuda}, and {jax}."
+    said += " And MuJoCo Warp." if with_warp else f" MuJoCo Warp needs CUDA {WARP_NEEDS_CUDA}, so it is left out."
     if build == DEFAULT_BUILD:
         return said, [[*pinned, jax]]
     return said, [[build.requirement, "--index-url", build.index], [build.requirement, *package, jax]]

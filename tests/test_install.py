@@ -21,18 +21,18 @@ from noeira_cli.system.driver import NEWEST_TORCH
 PINNED = "--constraint constraints.txt --editable .[plot]"
 
 
-def other_build(build):
+def other_build(build, extras="plot"):
     index = f"https://download.pytorch.org/whl/{build.partition('+')[2]}"
-    return [f"torch=={build} --index-url {index}", f"torch=={build} --editable .[plot] jax[cuda12]"]
+    return [f"torch=={build} --index-url {index}", f"torch=={build} --editable .[{extras}] jax[cuda12]"]
 
 
 @pytest.mark.parametrize(
     ("cuda", "capability", "calls", "words"),
     [
         (None, None, [PINNED], "no NVIDIA GPU"),
-        (13000, (9, 0), [f"{PINNED} jax[cuda13]"], "CUDA 13.0, and jax[cuda13]"),
+        (13000, (9, 0), [f"{PINNED[:-1]},warp] jax[cuda13]"], "CUDA 13.0, and jax[cuda13]. And MuJoCo Warp"),
         (12040, (8, 9), other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
-        (13000, (7, 0), other_build("2.13.0+cu126"), "torch 2.13.0 for CUDA 12.6"),
+        (13000, (7, 0), other_build("2.13.0+cu126", "plot,warp"), "torch 2.13.0 for CUDA 12.6"),
         (12080, (12, 0), other_build("2.11.0+cu128"), "torch 2.11.0 for CUDA 12.8"),
         (11040, (7, 0), [PINNED], "until the driver is upgraded"),
     ],

@@ -22,7 +22,7 @@ from noeira_cli.system.yaml_files import flatten, leaves
 MAY_CHANGE = re.compile(
     r"total_steps|device|run_dir|resume|trust|name|tags|note|dataset|logger\..*"
     r"|trainer\.(?!learning_starts|processes|action_masks|dataset_share).*"
-    r"|env\.(physics|task|model|entry_point|workers|info_keys)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
+    r"|env\.(physics|task|model|entry_point|workers|info_keys|warp\..*)|network\.(_target_|shift)|agent\.(?!name|_target_).*"
     r"|replay\.reward|policies\.[\w-]+\.(frozen|agent\..*)"
 )
 

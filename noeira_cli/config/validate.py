@@ -138,6 +138,15 @@ def randomised_ranges(config: Config) -> dict[str, Any]:
     return {name: span for name, span in check_arguments("env.randomize", given, Ranges).items() if span is not None}
 
 
+def backend_options(config: Config) -> dict[str, dict[str, Any]]:
+    """By each physics back end's name, the checked keys of `env.NAME`."""
+    given = {name: config["env"].get(name) or {} for name in BACKENDS.keys() & _reserved("env", config)}
+    return {
+        name: check_arguments(f"env.{name}", check_value(f"env.{name}", keys, dict), BACKENDS[name].options)
+        for name, keys in given.items()
+    }
+
+
 def class_of(section: str, config: Config) -> Any:
     """The class that a section names."""
     key, base, _ = PARTS[section]
@@ -232,6 +241,7 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     part = class_of(section, config)
     if section == "env":
         randomised_ranges(config)
+        backend_options(config)
     if section == "replay" and check_value("replay.preload", checked.get("preload"), str | None):
         checked["preload"] = _place_of_data("replay.preload", checked["preload"])
     also = [*own, *_reserved(section, config)]

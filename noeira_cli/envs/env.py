@@ -158,7 +158,9 @@ class Env(nn.Module):
         if action.shape != shape:
             raise UsageError(f"Actions must have shape {list(shape)}, not {list(action.shape)}.")
         with self._own_stream():
-            return self.advance(action.long() if self.discrete else action.float())
+            step = self.advance(action.long() if self.discrete else action.float())
+        self.simulator.check()
+        return step
 
     @torch.no_grad()
     def advance(self, action: Tensor) -> Step:

@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from noeira_cli.envs.physics.backends import NATIVE, Backend
+from noeira_cli.envs.physics.backends import BACKENDS, NATIVE, Backend
 from noeira_cli.envs.physics.base import STATE, Physics
 from noeira_cli.envs.physics.models import NO_ACTUATORS, load_model, part_names, quiet
 from noeira_cli.envs.physics.native import NativePhysics
@@ -35,7 +35,7 @@ class MujocoTask(Task):
     """
 
     external = True
-    reserved_keys: ClassVar[tuple[str, ...]] = ("randomize",)
+    reserved_keys: ClassVar[tuple[str, ...]] = ("randomize", *(name for name, one in BACKENDS.items() if one.options))
     scales_its_space: ClassVar[bool] = False
     """Whether its argument `action_scale` sizes the action space, which a trained policy keeps."""
     physics_backend = NATIVE
@@ -54,6 +54,8 @@ class MujocoTask(Task):
         self.dt = float(self.model.opt.timestep) * frame_skip
         self.action_space = _control_space(self.model)
         self.physics: Physics = NativePhysics(self.model, num_envs, fields, torch.device("cpu"))
+        self.backend_options: dict[str, dict[str, Any]] = {}
+        """By a back end's name, its keys in the `env` section."""
         self.init_qpos = constant(self.model.qpos0)
         self.init_qvel = constant(np.zeros(self.model.nv))
 
@@ -140,13 +142,15 @@ class MujocoSimulator(Simulator):
     def build_physics(self, backend: Backend, device: torch.device) -> Physics:
         """Build the simulations on a back end, without stepping them. Raises UsageError if that lacks a feature."""
         task = self.task
-        physics = backend.load()(task.model_for(backend), task.num_envs, task.physics.derived, device)
+        options = task.backend_options.get(backend.name, {})
+        physics = backend.load()(task.model_for(backend), task.num_envs, task.physics.derived, device, **options)
         physics.fields_are_current = task.physics.fields_are_current
         physics.set_model_fields(task.physics.model_fields)
         return physics
 
     def _refuse_other_dynamics(self, physics: Physics, backend: Backend) -> None:
         differences = compare(physics, self.task.model, self.task.init_qpos, self.task.action_space, self.substeps)
+        physics.check()
         if too_large := [one for one in differences if one.tolerances > 1]:
             raise UsageError(
                 f"{backend.title} does not simulate this model as {NATIVE.title} does: "
@@ -156,6 +160,9 @@ class MujocoSimulator(Simulator):
     def before_reset(self, mask: Tensor) -> None:
         if "_randomiser" in self.task._modules:
             self.task._randomiser.draw(self.task.physics, mask)
+
+    def check(self) -> None:
+        self.task.physics.check()
 
     def traced_tensors(self) -> list[dict[str, Any]]:
         return self.task.physics.traced_tensors()

@@ -56,6 +56,9 @@ class Simulator:
     def before_reset(self, mask: Tensor) -> None:
         """Prepare the simulations that the task's `reset` is about to start."""
 
+    def check(self) -> None:
+        """Raise RunError if any step so far was not simulated in full. It may read the device."""
+
     def traced_tensors(self) -> list[dict[str, Any]]:
         """The dicts that hold its tensors, if its step is an `on_host` call that can be traced around."""
         return []

@@ -11,7 +11,7 @@ import torch
 
 from noeira_cli.checks.audit import Finding, audit, untraceable
 from noeira_cli.config import tuned
-from noeira_cli.config.validate import Config, class_arguments, class_of, randomised_ranges
+from noeira_cli.config.validate import Config, backend_options, class_arguments, class_of, randomised_ranges
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
 from noeira_cli.envs.multi_agent import MultiAgentEnv, MultiAgentTask
@@ -34,6 +34,8 @@ def build_task(config: Config, num_envs: int) -> Task:
         log.info(tuned.describe_preset(config["env"]))
     with users_code(task_class), stream(config["seed"], "task"):
         task = task_class(num_envs, **class_arguments("env", config), **time_limit_argument(task_class, config))
+        if options := backend_options(config):
+            task.backend_options = options
         if ranges := randomised_ranges(config):
             task.randomise_model(ranges)
     return task
@@ -112,13 +114,17 @@ def place(env: Env, physics: str, device: torch.device, backend: backends.Backen
         backend = choose_backend(physics, env.num_envs, device)
         if physics == "auto" and device.type == "cuda" and not backend.on_device:
             log.warning(f"{describe_auto(backend, env.num_envs)}. So its tensors are on the CPU.")
-    if backend != env.simulator.backend:
+    others = backends.candidates(env.num_envs, device, threads.physics_cores()) if physics == "auto" else []
+    chain = list(dict.fromkeys([backend, *others]))
+    for tried, fallback in zip(chain, [*chain[1:], None], strict=True):
         try:
-            env.simulator.place_on(device, backend)
+            if tried != env.simulator.backend:
+                env.simulator.place_on(device, tried)
+            break
         except UsageError as error:
-            if physics != "auto":
+            if fallback is None:
                 raise
-            log.warning(f"The physics runs in {backends.NATIVE.title}. {error}")
+            log.warning(f"The physics runs in {fallback.title}. {error}")
     return env.to(device if env.simulator.backend.on_device else CPU)
 
 

@@ -73,7 +73,7 @@ def conclude(run: Run, loop: Loop, status: str, reason: str) -> dict[str, Any]:
 def _summarise(loop: Loop, status: str, reason: str, path: Path) -> dict[str, Any]:
     progress = loop.progress
     versions = {"noeira": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("mujoco", "mujoco-mjx", "jax", "gymnasium", "numpy", "hydra-core"):
+    for package in ("mujoco", "mujoco-mjx", "mujoco-warp", "jax", "gymnasium", "numpy", "hydra-core"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

@@ -28,7 +28,7 @@ from noeira_cli.system.devices import CPU
 from noeira_cli.system.files import user_path
 from noeira_cli.system.yaml_files import unescaped
 
-_SAME_TASK = {"env.task", "env.physics", "env.max_episode_steps"}
+_SAME_TASK = {"env.task", "env.physics", "env.warp.max_contacts", "env.max_episode_steps"}
 
 
 class LoadedCheckpoint:

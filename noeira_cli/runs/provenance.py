@@ -207,7 +207,7 @@ def _git(folder: Path, *arguments: str | Path) -> str | None:
 _INCIDENTAL = (
     *("seed", "run_dir", "resume", "trust", "tuned", "name", "tags", "note", "env.workers", "env.info_keys"),
     *(f"trainer.{key}" for key in ("log_every", "checkpoint_every", "keep_every", "video_every", "best_by")),
-    "trainer.eval_workers",
+    *("trainer.eval_workers", "env.warp.max_contacts"),
 )
 
 

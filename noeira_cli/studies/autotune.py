@@ -234,7 +234,9 @@ class Autotune:
         places, cores = [], threads.physics_cores()
         for one in found:
             first = backends.choose(physics, self.start["env"]["num_envs"], torch.device(one), cores).name
-            names = dict.fromkeys([first, *backends.BACKENDS]) if physics == "auto" else [first]
+            names = (
+                dict.fromkeys([first, *(one.name for one in backends.installed())]) if physics == "auto" else [first]
+            )
             places += [{"device": one, "env.physics": name} for name in names]
         return places
 

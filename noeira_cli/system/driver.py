@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pynvml
 
+WARP_NEEDS_CUDA = 13
 NEWEST_TORCH = "2.13.0"
 
 

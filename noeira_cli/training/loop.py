@@ -169,7 +169,7 @@ class Loop:
         if outcome or self._due(self.settings.log_every) or self._due(self.settings.eval_every):
             outcome = self.ranks.share(self._report(outcome))
         if self._due(self.settings.keep_every):
-            self.learner.check_finite()
+            self._check()
             self.checkpoints.keep(self._timed_progress())
         if self.filming is not None and self._due(self.settings.video_every):
             self._film(self.filming)
@@ -269,9 +269,14 @@ class Loop:
                 self.scores.play(1, filming.capture)
                 filming.save(self.folder.path, self.progress.steps, self.logger.video)
 
+    def _check(self) -> None:
+        """Raise if anything so far went wrong unseen. It comes before each row and each checkpoint."""
+        self.env.simulator.check()
+        self.learner.check_finite()
+
     def _measure(self) -> Row:
         progress = self.progress
-        self.learner.check_finite()
+        self._check()
         totals, steps = Totals.joined(self.ranks.gather(self.env.take_totals())), progress.steps - progress.logged_at
         progress.logged_at = progress.steps
         now, (since, steps_then) = time.monotonic(), self._interval_start
@@ -310,7 +315,7 @@ class Loop:
         return self.progress
 
     def _save(self, final: bool = False) -> None:
-        self.learner.check_finite()
+        self._check()
         began = time.monotonic()
         with self.engine.timer.phase("save"):
             self.logger.flush()

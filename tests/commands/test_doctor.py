@@ -25,6 +25,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(video, "find_opengl", lambda: "egl")
         jax = {"version": "0.10", "backend": "cpu", "computes": True, "cuda_plugin": jax_plugin}
         monkeypatch.setattr(doctor, "_jax", lambda: jax)
+        monkeypatch.setattr(doctor, "_warp", lambda: None)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -95,10 +95,10 @@ def test_each_tiling_is_tried(parts, monkeypatch):
     assert "cannot be built" in tried["impossible"]
 
 
-def test_the_sweep_finds_where_mjx_begins_to_win(parts):
+def test_the_sweep_finds_where_gpu_physics_begins_to_win(parts):
     assert run_here(parts, "sweep")
     speeds = found("sweep")["sizes"]["4"]
-    assert (speeds["mjx"]["kernels"]["step"], speeds["mujoco"]["kernels"].get("step")) == ("CUDA graph", None)
+    assert [speeds[name]["kernels"].get("step") for name in ("mujoco", "mjx", "warp")] == [None, *["CUDA graph"] * 2]
     assert parts.crossover({32: False, 512: True, 1024: False, 4096: True, 2048: True}) == 2048
     assert parts.crossover({32: True, 2048: False}) is None
 

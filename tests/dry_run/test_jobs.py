@@ -12,6 +12,7 @@ import jax
 import onnxruntime
 import pytest
 import torch
+from pretend_cuda import timeline
 from pretend_cuda.memory import suspended
 from support import (
     AGENTS,
@@ -23,6 +24,7 @@ from support import (
     hosted,
     interrupt_at,
     last,
+    prepared_engine,
     run,
     summary,
     tiny,
@@ -151,8 +153,22 @@ def test_masses_that_are_drawn_inside_the_graphs_are_those_of_an_eager_run(cli, 
     assert_same_run("graphs", "eager")
 
 
+def test_on_warp_a_step_with_its_randomisation_is_one_launch_and_resumes_exactly(cli):
+    job = tiny(*PAYLOAD, "env.physics=warp", "device=cuda", "trainer.learning_starts=16", "total_steps=80")
+    assert cli("train", *job, "run_dir=whole")[::2] == (0, "")
+    assert cli("train", *job, "trainer.cuda_graph=false", "run_dir=eager")[0] == 0
+    assert run([*job, "run_dir=parts"], should_stop=interrupt_at(40))["steps"] == 40
+    assert cli("train", "resume=parts", "trust=true")[0] == 0
+    assert_same_run("whole", "parts")
+    assert_same_run("whole", "eager")
+    engine = prepared_engine(job, "cuda")
+    before = timeline.state.counts.copy()
+    engine.collect(10)
+    assert timeline.state.counts - before == {"graphs": 1}
+
+
 @pytest.mark.parametrize(
-    ("count", "cores", "physics"), [(1023, 2, "mujoco"), (1024, 2, "mjx"), (1024, 16, "mujoco"), (2048, 32, "mujoco")]
+    ("count", "cores", "physics"), [(1023, 2, "mujoco"), (1024, 2, "warp"), (1024, 16, "mujoco"), (2048, 32, "mujoco")]
 )
 def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physics, capsys):
     config = resolve(
@@ -168,7 +184,7 @@ def test_auto_weighs_environments_against_cores_and_says_why(count, cores, physi
     assert f"with {cores} cores" in notes[-1]
 
 
-@pytest.mark.parametrize(("first", "later", "physics"), [(1, 32, "mjx on cuda:0"), (32, 1, "mujoco on cpu")])
+@pytest.mark.parametrize(("first", "later", "physics"), [(1, 32, "warp on cuda:0"), (32, 1, "mujoco on cpu")])
 def test_a_resume_on_other_cores_keeps_its_physics(cli, monkeypatch, first, later, physics):
     job = tiny(*custom("Slider"), "device=cuda", "env.num_envs=1024", "replay.capacity=4096", "total_steps=1024")
     monkeypatch.setattr(threads, "physics_share", lambda processes: first)

@@ -202,9 +202,10 @@ ON_MJX = "" if os.environ.get("EVERY_MODEL") else ("ball_in_cup", "finger", "qua
 
 @pytest.mark.slow
 @pytest.mark.parametrize("id", [id for id in ONE_OF_EACH_DOMAIN if id.startswith(ON_MJX) and "dog" not in id])
-def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
+@pytest.mark.parametrize("physics", ["mjx", "warp"] if os.environ.get("EVERY_MODEL") else ["mjx"])
+def test_gpu_physics_follows_dm_control_step_by_step(id, physics, monkeypatch):
     monkeypatch.setattr(dmc, "POOL_SIZE", 16)
-    env, reference, wanted = make_env("dmc", 100, "mjx", id=id), oracle(id), []
+    env, reference, wanted = make_env("dmc", 100, physics, id=id), oracle(id), []
     assert len(env.reset(seed=0).unique(dim=0)) > 8
     actions = random_actions(env, 100)
     reference.reset()
@@ -214,7 +215,7 @@ def test_mjx_follows_dm_control_step_by_step(id, monkeypatch):
         wanted.append([*seen(timestep), timestep.reward])
     step = env.step(actions)
     errors = (np.abs(np.hstack([step.obs, step.reward[:, None]]) - wanted) / (1 + np.abs(wanted))).max(1)
-    print(f"\n| {id} | {' / '.join(f'{error:.0e}' for error in np.quantile(errors, [0.5, 0.9, 1]))} |")
+    print(f"\n| {id} on {physics} | {' / '.join(f'{error:.0e}' for error in np.quantile(errors, [0.5, 0.9, 1]))} |")
     assert (np.quantile(errors, [0.5, 0.9]) < (2e-4, 2e-3)).all()
     assert not step.diverged.any()
 

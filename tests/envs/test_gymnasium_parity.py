@@ -2,6 +2,7 @@
 
 import functools
 import os
+from itertools import product
 
 import gymnasium
 import mujoco
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import ks_2samp
-from support import slow
 
 from noeira_cli import make_env
 from noeira_cli.envs.physics.backends import BACKENDS
@@ -114,17 +114,18 @@ MJX_BOUNDS = (2e-5, 2e-4, 2e-2)
 STATES = 256 if os.environ.get("EVERY_MODEL") else 64
 # Planar contacts under Euler, a free body's under RK4, and a fluid without contact. test_dmc.py has tendons.
 ON_MJX = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah", "ant", "swimmer"]
+ON_WARP = MUJOCO if os.environ.get("EVERY_MODEL") else ["half_cheetah"]
 
 
 @functools.cache
-def mjx_env(name):
-    return make_env(name, STATES, "mjx")
+def env_on(physics, name):
+    return make_env(name, STATES, physics)
 
 
-@pytest.mark.parametrize("name", ON_MJX)
+@pytest.mark.parametrize(("physics", "name"), [*product(["mjx"], ON_MJX), *product(["warp"], ON_WARP)])
 @pytest.mark.slow
-def test_mjx_follows_gymnasium_step_by_step(name):
-    follows_step_by_step(name, mjx_env(name))
+def test_gpu_physics_follows_gymnasium_step_by_step(physics, name):
+    follows_step_by_step(name, env_on(physics, name))
 
 
 def test_the_solver_that_humanoid_gets_on_mjx_follows_gymnasiums():
@@ -154,7 +155,8 @@ def follows_step_by_step(name, env):
     measured = [errors(first, start), errors(step.final_obs, obs), errors(step.reward, reward.double())]
     disagreements = int((step.terminated != terminated).sum())
     cells = [" / ".join(f"{error:.0e}" for error in row) for row in measured[1:]]
-    print(f"\n| {name} | {' | '.join(cells)} | {disagreements} of {int(terminated.sum())} |")
+    cells.append(f"{disagreements} of {int(terminated.sum())}")
+    print(f"\n| {name} on {env.simulator.backend.name} | {' | '.join(cells)} |")
     assert (np.array(measured) < MJX_BOUNDS).all(), measured
     assert disagreements <= 1
     done = step.terminated | step.truncated
@@ -166,7 +168,7 @@ def follows_step_by_step(name, env):
 def test_the_mjx_step_lowers_for_cuda():
     import jax
 
-    physics = mjx_env("half_cheetah").task.physics
+    physics = env_on("mjx", "half_cheetah").task.physics
     rows = jax.ShapeDtypeStruct(tuple(physics._rows.shape), np.float32)
     with jax.default_matmul_precision("highest"):
         exported = jax.export.export(physics.jitted_step, platforms=["cuda"])(rows, 5, {})
@@ -175,10 +177,15 @@ def test_the_mjx_step_lowers_for_cuda():
     assert "lapack" not in module and "callback" not in module
 
 
-@pytest.mark.parametrize("physics", ["mujoco", *slow("mjx")])
-@pytest.mark.parametrize("name", ["half_cheetah", "reacher"])
+@pytest.mark.parametrize(
+    ("physics", "name"),
+    [
+        *product(["mujoco"], ["half_cheetah", "reacher"]),
+        *(pytest.param(physics, "half_cheetah", marks=pytest.mark.slow) for physics in ("mjx", "warp")),
+    ],
+)
 def test_a_blown_up_simulation_is_reset_and_spares_its_neighbours(name, physics, capfd, tmp_path):
-    env = mjx_env(name) if physics == "mjx" else make_env(name, 4, physics)
+    env = make_env(name, 4, physics) if physics == "mujoco" else env_on(physics, name)
     action = torch.zeros(env.num_envs, *env.action_space.shape)
     env.reset(seed=0)
     calm = env.step(action)

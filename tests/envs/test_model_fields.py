@@ -38,7 +38,10 @@ def stepped(physics):
     return torch.stack([physics.qpos[:, 0], physics.cacc[:, 1, 5]], dim=1)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("mujoco", 1e-12), pytest.param("mjx", 5e-3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [("mujoco", 1e-12), *(pytest.param(name, 5e-3, marks=pytest.mark.slow) for name in ("mjx", "warp"))],
+)
 def test_each_environment_follows_a_model_with_its_own_mass_and_gravity(name, tolerance):
     physics = backends.BACKENDS[name].load()(MODEL, 3, ["cacc"], CPU)
     masses = torch.tensor([[0, mass] for mass in MASSES], dtype=torch.float64)

@@ -7,6 +7,7 @@ import torch
 from support import (
     LSTM,
     ON_MJX,
+    PAYLOAD,
     SECRET,
     VARIANTS,
     custom,
@@ -20,6 +21,7 @@ from support import (
 )
 
 from noeira_cli import evaluate, make_env
+from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.evaluation.episodes import run_episodes
 from noeira_cli.evaluation.policies import GpuPlanner
 from noeira_cli.kernels.runner import capture, prepare
@@ -32,6 +34,8 @@ JOBS = VARIANTS | {
 JOBS["groups with an LSTM"] = tiny(*SECRET, *LSTM.split(), agent="ppo")
 JOBS["mjx"] = tiny(*ON_MJX)
 JOBS["mjx with derived fields"] = tiny(*ON_MJX, "env.derived=true", agent="ppo")
+if BACKENDS["warp"].installed:
+    JOBS["warp"] = tiny(*PAYLOAD, "env.physics=warp", agent="ppo")
 REFRESHED_ON_THE_HOST = [f"env.randomize.{key}=null" for key in ("mass", "trunk_mass", "com", "armature")]
 JOBS["joystick on mjx"] = tiny("env=joystick", "env.physics=mjx", *REFRESHED_ON_THE_HOST, agent="ppo")
 
@@ -65,7 +69,7 @@ def test_graphs_equal_eager_and_neither_waits_for_the_device(name, compiled):
     graphed, eager = prepared_engine(job, CUDA), make_engine(job, CUDA)
     assert graphed.preparer.fallbacks == []
     assert set(graphed.execution_modes.values()) == {"compiled + CUDA graph" if compiled else "CUDA graph"}
-    assert bool(graphed.joined) == bool(graphed.learner.usual_work() or "mjx" in name)
+    assert bool(graphed.joined) == bool(graphed.learner.usual_work() or "mjx" in name or "warp" in name)
     assert graphed.collector.env.device == CUDA
     states = [play_without_waiting(engine, job, 12) for engine in (graphed, eager)]
     torch.testing.assert_close(*states, atol=2e-3, rtol=2e-3, check_dtype=False)

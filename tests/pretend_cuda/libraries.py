@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 
 import jax
@@ -24,7 +25,7 @@ MEMORY = 80 << 30
 @functools.cache
 def install():
     """From now on, this thread has a GPU."""
-    for replace in (_cuda, _tensor_attributes, _autocast, _profiler, _tracing, _jax, _nccl, interpreter.install):
+    for replace in (_cuda, _tensor_attributes, _autocast, _profiler, _tracing, _jax, _warp, _nccl, interpreter.install):
         replace()
     state.active = True
     Placement().__enter__()
@@ -135,6 +136,45 @@ def _jax():
 
     jax.devices = lambda backend=None: real_devices("cpu" if backend == "cuda" else backend)
     jax.dlpack.from_dlpack, torch.from_dlpack = lend, borrow
+
+
+def _warp():
+    """Warp runs on the CPU, as one operator of torch's stream or graph. It is imported only when a run asks for it."""
+    from noeira_cli.envs.physics.backends import Backend
+
+    real_load = Backend.load
+
+    def load(backend):
+        if backend.name == "warp":
+            with suspended():
+                _pretend_launcher(sys.modules[real_load(backend).__module__])
+        return real_load(backend)
+
+    Backend.load = load
+
+
+@functools.cache
+def _pretend_launcher(module):
+    class Launcher(module.Launcher):
+        def __init__(self, device):
+            super().__init__(torch.device("cpu"))
+            self.on_gpu = device.type == "cuda"
+
+        def view(self, array):
+            with suspended():
+                tensor = super().view(array)
+            return label(tensor) if self.on_gpu else tensor
+
+        def run(self, *call):
+            operator = functools.partial(super().run, *call)
+            operator.namespace = "warp"
+            if state.capture is not None:
+                state.capture.operators.append((operator, (), {}, []))
+            else:
+                state.counts["warp"] += 1
+                operator()
+
+    module.Launcher = Launcher
 
 
 def _nccl():

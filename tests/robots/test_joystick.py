@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -366,12 +367,14 @@ def test_the_plain_mujoco_example_drives_an_export_as_the_task_does(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rough", [0, 0.05])
-def test_mjx_runs_the_same_task(rough):
-    native, mjx = (build(2, physics, rough_height=rough, command=[0.5, 0, 0]) for physics in ("mujoco", "mjx"))
-    mjx.task.phase.copy_(native.task.phase)
+@pytest.mark.parametrize(
+    ("physics", "rough"), [("mjx", 0), ("mjx", 0.05), *[("warp", 0), ("warp", 0.05)] * ("EVERY_MODEL" in os.environ)]
+)
+def test_gpu_physics_runs_the_same_task(physics, rough):
+    native, other = (build(2, name, rough_height=rough, command=[0.5, 0, 0]) for name in ("mujoco", physics))
+    other.task.phase.copy_(native.task.phase)
     start, ends = (native.task.physics.qpos.clone(), native.task.physics.qvel.clone()), []
-    for env in (native, mjx):
+    for env in (native, other):
         env.set_state(*start)
         ends.append([env.step(home(env) + 0.1 * math.sin(index)) for index in range(12)][-1].obs)
     for name in ("gravity", "joint_offsets", "clock"):

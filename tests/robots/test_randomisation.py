@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 
 import mujoco
 import numpy as np
@@ -68,8 +69,9 @@ def test_each_key_gives_what_the_same_edit_gives_in_plain_mujoco(name):
 
 
 @pytest.mark.slow
-def test_mjx_gives_the_same():
-    compare("mjx", EDITS, 3e-3)
+@pytest.mark.parametrize("physics", ["mjx", *["warp"] * ("EVERY_MODEL" in os.environ)])
+def test_gpu_physics_gives_the_same(physics):
+    compare(physics, EDITS, 3e-3)
 
 
 @pytest.mark.parametrize("grip", ["priority", "pair"])

@@ -38,13 +38,13 @@ def test_it_recommends_the_fastest_and_not_the_largest(cli, monkeypatch):
         count, batch = config["env"]["num_envs"], config["agent"]["batch_size"]
         if count > 700 or batch > 3000:
             return Reading(OUT_OF_MEMORY)
-        return Reading(None, min(count, 128**2 / count) * (0.1 if config["env"]["physics"] == "mjx" else 1), 1e9)
+        return Reading(None, min(count, 128**2 / count) * (1 if config["env"]["physics"] == "mujoco" else 0.1), 1e9)
 
     monkeypatch.setattr(autotune, "probe", machine)
     status, out, _ = cli("autotune", "env=hopper", "agent=redq", "device=cpu", "out=fast/mine.yaml")
     assert status == 0, out
     assert "env.num_envs=640 agent.batch_size=2816" in out
-    assert "changes the learning" in out
+    assert "changes the learning" in out and "env.physics=warp" in out
     tuned = load_config(["experiment=fast/mine.yaml"])
     assert (tuned.env.name, tuned.env.num_envs, tuned.env.physics) == ("hopper", 128, "mujoco")
     assert (tuned.agent.batch_size, tuned.trainer.updates_per_step) == (256, 20 * 128)

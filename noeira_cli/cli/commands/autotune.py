@@ -23,7 +23,7 @@ _EFFECTS = {
     "env.num_envs": "changes the learning: episodes end later in the run, and PPO's batch grows with it",
     "agent.batch_size": "changes the learning, so it is left as it is",
     "agent.bptt_horizon": "changes the learning, so it is left as it is",
-    "env.physics": "changes it a little: MJX is float32, and its contacts differ slightly",
+    "env.physics": "changes it a little: on a GPU it is float32, and its contacts differ slightly",
 }
 
 

@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     from noeira_cli.config.validate import class_of
     from noeira_cli.envs.hosted.task import HostedTask
     from noeira_cli.envs.mujoco_task import MujocoTask
-    from noeira_cli.envs.physics.backends import BACKENDS
+    from noeira_cli.envs.physics import backends
     from noeira_cli.errors import UsageError
     from noeira_cli.job.env import find_faults, reference_env
     from noeira_cli.runs.folder import env_label
@@ -50,17 +50,20 @@ def main(argv: list[str]) -> int:
     lines = [str(finding) for finding in faults]
     if env.metric_sums.ignored_because:
         lines.append(env.metric_sums.ignored_because)
-    for backend in BACKENDS.values() if env.simulator.backend else ():
-        if backend.on_device and config["env"]["physics"] in ("auto", backend.name):
-            try:
-                if config["env"]["physics"] == "auto" and isinstance(task, MujocoTask):
-                    task.find_simulator().build_physics(
-                        backend, env.device
-                    )  # comparing steps takes a compile, so only when asked
-                else:
-                    env.simulator.place_on(env.device, backend)
-            except UsageError as error:
-                lines.append(f"{name}: {error}")
+    physics = config["env"]["physics"]
+    tried = backends.installed() if physics == "auto" else [backends.BACKENDS[physics]]
+    refusals = []
+    for backend in (one for one in tried if one.on_device and env.simulator.backend):
+        try:
+            if physics == "auto" and isinstance(task, MujocoTask):  # comparing steps takes a compile
+                task.find_simulator().build_physics(backend, env.device)
+            else:
+                env.simulator.place_on(env.device, backend)
+            break  # one back end for a GPU is enough
+        except UsageError as error:
+            refusals.append(f"{name}: {error}")
+    else:
+        lines += refusals
     if on_host:
         advice = "It trains, but to stay on the GPU write it as a Task."
         lines.append(f"{name}: it steps outside torch, on the host. {advice}")

@@ -1,10 +1,11 @@
 """usage: noeira doctor [json=true]
 
-Answers "why isn't my GPU used?". It reports the driver, torch, JAX, the compiler, Python.h,
-OpenGL and the remote settings, computes something on each device, and gives the fix for each
-fault. It sends nothing over the network. The status is 1 only if a computation fails.
+Answers "why isn't my GPU used?". It reports the driver, torch, JAX, MuJoCo Warp, the compiler,
+Python.h, OpenGL and the remote settings, computes something on each device, and gives the fix
+for each fault. It sends nothing over the network. The status is 1 only if a computation fails.
 """
 
+import importlib.util
 import json
 import os
 import platform
@@ -17,7 +18,7 @@ from noeira_cli import __version__
 from noeira_cli.cli.flags import read_options
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.report.remote.client import KEY, find_server
-from noeira_cli.system.driver import NEWEST_TORCH, Fault, nvidia_driver
+from noeira_cli.system.driver import NEWEST_TORCH, WARP_NEEDS_CUDA, Fault, nvidia_driver
 
 _JAX_PROBE = """
 import importlib.metadata, json, jax, jax.numpy as jnp
@@ -28,6 +29,11 @@ print(json.dumps({
     "computes": all(float((x @ x).sum()) == 64**3 for x in ones),
     "cuda_plugin": any(e.name.startswith("xla_cuda") for e in importlib.metadata.entry_points(group="jax_plugins")),
 }))
+"""
+_WARP_PROBE = """
+import importlib.metadata, json, warp as wp
+wp.init()
+print(json.dumps({"version": importlib.metadata.version("mujoco-warp"), "gpus": wp.get_cuda_device_count()}))
 """
 
 
@@ -64,6 +70,7 @@ def examine() -> dict[str, Any]:
         "driver": asdict(driver) if driver else None,
         "torch": {"version": str(torch.__version__), "cuda": torch.version.cuda},
         "jax": jax,
+        "warp": (warp := _warp()),
         "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "compiler": compiler,
         "python_header": header and str(header),
@@ -78,8 +85,14 @@ def examine() -> dict[str, Any]:
     # If JAX has its CUDA plugin and torch cannot use the GPU either, torch's fault already explains both.
     elif driver and driver.gpus and jax["backend"] == "cpu" and (not jax["cuda_plugin"] or len(names) > 1):
         fix = "unset JAX_PLATFORMS" if os.environ.get("JAX_PLATFORMS") == "cpu" and jax["cuda_plugin"] else None
-        cause = "JAX runs without CUDA, so the physics stays on the CPU"
+        cause = "JAX runs without CUDA, so MJX stays on the CPU"
         faults.append(Fault("jax_without_cuda", cause, "Run: " + (fix or f'pip install --upgrade "jax[cuda{major}]"')))
+    if warp and "error" in warp:
+        cause = f"MuJoCo Warp does not work ({warp['error']})"
+        faults.append(Fault("warp_failed", cause, "Run: pip install --force-reinstall mujoco-warp warp-lang"))
+    elif warp and len(names) > 1 and not warp["gpus"]:
+        cause = "Warp sees no GPU, so MuJoCo Warp stays on the CPU"
+        faults.append(Fault("warp_without_cuda", cause, f"Upgrade the driver to one for CUDA {WARP_NEEDS_CUDA}."))
     if compiler is None:
         cause = "no C++ compiler works, so kernels run eagerly"
         faults.append(Fault("no_compiler", cause, "Run: sudo apt-get install g++"))
@@ -92,9 +105,17 @@ def examine() -> dict[str, Any]:
 
 
 def _jax() -> dict[str, Any]:
-    """Test JAX in a child process, because a JAX with the wrong CUDA libraries can crash."""
+    return _probe(_JAX_PROBE)
+
+
+def _warp() -> dict[str, Any] | None:
+    return _probe(_WARP_PROBE) if importlib.util.find_spec("mujoco_warp") else None
+
+
+def _probe(script: str) -> dict[str, Any]:
+    """Test a library in a child process, because one with the wrong CUDA libraries can crash."""
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    command = [sys.executable, "-P", "-c", _JAX_PROBE]
+    command = [sys.executable, "-P", "-c", script]
     try:
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
     except subprocess.TimeoutExpired:
@@ -137,6 +158,7 @@ def _remote(faults: list[Fault]) -> dict[str, Any] | None:
 
 def _text(report: dict[str, Any]) -> str:
     driver, torch, jax, remote = (report[key] for key in ("driver", "torch", "jax", "remote"))
+    warp = report["warp"] or {"error": "not installed (the `warp` extra)"}
     visible = report["cuda_visible_devices"]
     driver_text, remote_text = "none", "off"
     if driver:
@@ -150,6 +172,7 @@ def _text(report: dict[str, Any]) -> str:
         "NVIDIA driver": driver_text,
         "torch": f"{torch['version']}, " + (f"built for CUDA {torch['cuda']}" if torch["cuda"] else "a CPU-only build"),
         "JAX": jax.get("error") or f"{jax['version']}, back end {jax['backend']}",
+        "MuJoCo Warp": warp.get("error") or f"{warp['version']}, with {warp['gpus']} GPU(s)",
         "CUDA_VISIBLE_DEVICES": "not set" if visible is None else repr(visible),
         "C++ compiler": report["compiler"] or "none",
         "Python.h": report["python_header"] or "none",

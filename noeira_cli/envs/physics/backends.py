@@ -1,11 +1,15 @@
 """The physics back ends that `env.physics` can name. No code outside this package names one."""
 
+import importlib.util
 import math
 import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+
+from noeira_cli.errors import UsageError
+from noeira_cli.settings import Count
 
 if TYPE_CHECKING:
     from noeira_cli.envs.physics.base import Physics
@@ -28,6 +32,15 @@ class Backend(NamedTuple):
     """How many cores native physics needs to match its rate on a GPU, once that fixed cost is spread."""
     compiles: bool = False
     """Whether its first step is slow because it compiles."""
+    package: str | None = None
+    """What it needs beyond noeira's own dependencies. The extra of its name installs that."""
+    options: Any = None
+    """A NamedTuple of its settings, which are the keys `env.NAME.*` and further arguments of its class."""
+
+    @property
+    def installed(self) -> bool:
+        """Whether it can be loaded."""
+        return self.package is None or importlib.util.find_spec(self.package) is not None
 
     @property
     def on_device(self) -> bool:
@@ -42,7 +55,16 @@ class Backend(NamedTuple):
 
     def load(self) -> "type[Physics]":
         """Import its class."""
+        if not self.installed:
+            raise UsageError(f"{self.title} needs the `{self.name}` extra. Run: pip install {self.package}")
         return pkgutil.resolve_name(self.target)
+
+
+class WarpOptions(NamedTuple):
+    """The keys of `env.warp`."""
+
+    max_contacts: Count | None = None
+    deterministic: bool = True
 
 
 NATIVE = Backend("mujoco", "native MuJoCo", "noeira_cli.envs.physics.native:NativePhysics")
@@ -52,20 +74,39 @@ NATIVE = Backend("mujoco", "native MuJoCo", "noeira_cli.envs.physics.native:Nati
 # Published rates for a humanoid put MJX at half of 64 cores. These are estimates: `make gpu-check ARGS=sweep` measures.
 MJX = Backend("mjx", "MJX", "noeira_cli.envs.physics.mjx:MjxPhysics", envs_per_core=128, worth_cores=32, compiles=True)
 
-BACKENDS = {backend.name: backend for backend in (NATIVE, MJX)}
+# Its published rate is six times MJX's. Until a card has timed it, `auto` takes it only where it would take MJX.
+WARP = MJX._replace(
+    name="warp",
+    title="MuJoCo Warp",
+    target="noeira_cli.envs.physics.warp:WarpPhysics",
+    package="mujoco_warp",
+    options=WarpOptions,
+)
+
+BACKENDS = {backend.name: backend for backend in (NATIVE, MJX, WARP)}
+
+
+def installed() -> list[Backend]:
+    """Those that can be loaded."""
+    return [backend for backend in BACKENDS.values() if backend.installed]
+
+
+def candidates(num_envs: int, device: torch.device, cores: int) -> list[Backend]:
+    """What `auto` tries, in order. On a GPU, that is each that should beat `cores` cores, the last row first."""
+    faster = [
+        one for one in installed() if device.type == "cuda" and num_envs >= (one.auto_from_envs(cores) or math.inf)
+    ]
+    return [*reversed(faster), NATIVE]
 
 
 def choose(setting: str, num_envs: int, device: torch.device, cores: int) -> Backend:
-    """Choose the back end for `env.physics`. On a GPU, `auto` takes the last one that should beat `cores` cores."""
-    if setting != "auto":
-        return BACKENDS[setting]
-    fitting = [one for one in BACKENDS.values() if num_envs >= (one.auto_from_envs(cores) or math.inf)]
-    return fitting[-1] if fitting and device.type == "cuda" else NATIVE
+    """Choose the back end for `env.physics`."""
+    return candidates(num_envs, device, cores)[0] if setting == "auto" else BACKENDS[setting]
 
 
 def why_chosen(chosen: Backend, num_envs: int, cores: int) -> str:
     """The reason for `auto`'s choice on a GPU."""
-    rival = chosen if chosen.on_device else next(backend for backend in BACKENDS.values() if backend.on_device)
+    rival = chosen if chosen.on_device else [backend for backend in installed() if backend.on_device][-1]
     side, slower = ("from", NATIVE) if chosen.on_device else ("below", rival)
     machine = f"with {cores} {'core' if cores == 1 else 'cores'}"
     if (threshold := rival.auto_from_envs(cores)) is None:
@@ -75,8 +116,9 @@ def why_chosen(chosen: Backend, num_envs: int, cores: int) -> str:
 
 
 def that_saved(state: Mapping[str, Any]) -> Backend | None:
-    """The back end that wrote a task's extra state, if it has physics. Only native MuJoCo's is in float64."""
+    """The back end that wrote a task's extra state, if it has physics. One may sign it with its name."""
     qpos = state.get("qpos")
     if not isinstance(qpos, torch.Tensor):
         return None
-    return NATIVE if qpos.dtype == torch.float64 else MJX
+    unsigned = NATIVE if qpos.dtype == torch.float64 else MJX
+    return next((backend for name, backend in BACKENDS.items() if name in state), unsigned)

@@ -21,6 +21,9 @@ STATE: tuple[str, ...] = tuple(batch._STATE_FIELDS)
 AFTER_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 """Fields that stepping skips. As in Gymnasium they follow the last substep, and are zero after a reset."""
 
+TOO_LARGE = 1e10
+"""mjMAXVAL: a state beyond it has diverged, as in the C engine."""
+
 _SAVED_MODEL = "model."
 """In a state dict, this precedes the name of a per-environment model field."""
 
@@ -54,6 +57,8 @@ class Physics(ABC):
         """The MjModel arrays that each simulation has its own values of. Only `set_model_fields` may write them."""
         self.diverged = torch.zeros(num_envs, dtype=torch.bool, device=device)
         """True for each simulation that diverged in the last step."""
+        self.options: dict[str, Any] = {}
+        """The further arguments that it was built with."""
         self.inexact_because: str | None = None
         """Why the state that was last loaded will not go on exactly as the saved simulations would have."""
 
@@ -64,6 +69,9 @@ class Physics(ABC):
     @abstractmethod
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         """Where `mask` is true, clear the simulation, set its state and refresh its derived fields."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise RunError if any step so far was not simulated in full. It may read the device."""
 
     def traced_tensors(self) -> list[dict[str, Any]]:
         """The dicts that hold its tensors, if `step` can be traced. Otherwise none."""
@@ -136,7 +144,7 @@ class Physics(ABC):
             tensor.copy_(state[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Physics":
-        copy = type(self)(self.model, self.num_envs, self.derived, self.device)
+        copy = type(self)(self.model, self.num_envs, self.derived, self.device, **self.options)
         copy.fields_are_current = self.fields_are_current
         copy.load_state_dict(self.state_dict())
         return copy

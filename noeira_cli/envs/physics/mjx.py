@@ -18,7 +18,7 @@ import torch
 from mujoco import batch
 from torch import Tensor
 
-from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, Physics
+from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, TOO_LARGE, Physics
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.system.files import cache_dir
 from noeira_cli.system.graph_breaks import graph_break
@@ -37,7 +37,6 @@ with contextlib.redirect_stdout(io.StringIO()):  # it prints a notice about its 
     from mujoco import mjx
     from mujoco.mjx._src import collision_driver, derivative
 
-_TOO_LARGE = 1e10  # mjMAXVAL: where the C engine also gives up
 _PLANE_AND_CAPSULE = mjx.GeomType.PLANE, mjx.GeomType.CAPSULE
 _MJX_COLLIDE, _MJX_DERIVE = collision_driver._COLLISION_FUNC[_PLANE_AND_CAPSULE], derivative.deriv_smooth_vel
 """MJX's own functions, which `_as_native` replaces."""
@@ -87,7 +86,7 @@ class MjxPhysics(Physics):
         self.tensors["ctrl"].copy_(ctrl)
         graph_break(functools.partial(self._exchange, lambda rows, own: self.jitted_step(rows, substeps, own)))
         state = torch.cat([self.tensors[name] for name in ("qpos", "qvel", "qacc_warmstart")], dim=1)
-        self.diverged.copy_(~(state.abs() < _TOO_LARGE).all(dim=1))
+        self.diverged.copy_(~(state.abs() < TOO_LARGE).all(dim=1))
 
     def set_state(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         self._fresh[:, self._spans["qpos"]] = qpos

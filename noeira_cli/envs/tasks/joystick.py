@@ -40,7 +40,7 @@ class Joystick(JoystickRewards, MujocoTask):
     """
 
     versioned = scales_its_space = True
-    reserved_keys = ("randomize", "preset")
+    reserved_keys = (*MujocoTask.reserved_keys, "preset")
 
     def __init__(
         self,
