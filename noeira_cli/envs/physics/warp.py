@@ -79,14 +79,12 @@ class WarpPhysics(Physics):
         if options.solver == mjw.SolverType.NEWTON:
             options.iterations = min(options.iterations, _NEWTON_ITERATIONS)
 
-        self._blank = {name: torch.tensor(self.initial[name], device=device) for name in STATE}
         for name, value in self.initial.items():
             if name in STATE and value.size:
                 self.tensors[name] = self._field(name).view(num_envs, *value.shape)
             else:
                 self.tensors[name] = torch.zeros(num_envs, *value.shape, device=device)
-        for name, value in self._blank.items():
-            self._blank[name] = value.to(self.tensors[name].dtype)
+        self._blank = {name: self.tensors[name].new_tensor(self.initial[name]) for name in STATE}
         self._flags, self._seen = self._field("overflow"), torch.zeros(num_envs, dtype=torch.int32, device=device)
         self._expanded: dict[str, Tensor] = {}
         self._fixed_geoms = _FixedGeoms(model, device)
