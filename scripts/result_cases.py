@@ -101,7 +101,7 @@ def _from_data(task: str) -> dict[str, Case]:
 
 FROM_DATA = _from_data("hopper") | _from_data("half_cheetah")
 
-_HIDDEN = "env=pendulum env.task=examples/hidden_velocity.py:HiddenVelocity network.hidden=[64,64] total_steps=20_000"
+_HIDDEN = "env=pendulum env.task=examples/hidden_velocity.py:HiddenVelocity network.hidden=[64,64] total_steps=40_000"
 _CUE = "env.task=examples/cue_recall.py:CueRecall agent=dqn total_steps=10_000 trainer.eval_episodes=200"
 LEARNING |= {
     "lstm_dqn_recall": Case(f"{_CUE} agent.use_rnn=true"),
