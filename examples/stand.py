@@ -12,7 +12,7 @@ from noeira_cli import MujocoTask
 
 
 class Stand(MujocoTask):
-    """The same code runs on native MuJoCo and on MJX."""
+    """The same code runs on native MuJoCo, MuJoCo Warp and MJX."""
 
     def __init__(self, num_envs: int, height: float = 0.2) -> None:
         model = Path(__file__).parent / "quadruped" / "scene.xml"

@@ -52,7 +52,7 @@ _ALTERNATIVES = {
     ("logger", "neptune"): "Neptune's service closed in March 2026. Use logger=wandb, logger=tensorboard, "
     "or logger=mlflow, which you can host yourself.",
     ("hydra/sweeper", "optuna"): "Hydra's plugin needs an old Optuna. Use noeira sweep.",
-    ("network", "lstm"): "An LSTM follows whichever network you choose. Use agent=ppo agent.use_rnn=true.",
+    ("network", "lstm"): "An LSTM follows whichever network you choose. Use agent.use_rnn=true.",
 }
 
 OmegaConf.register_new_resolver("noeira.times", lambda ratio, count: max(1, round(ratio * count)), replace=True)

@@ -1,5 +1,6 @@
 """The driver's answers are made up, and torch is told which build it is."""
 
+import importlib.metadata
 import json
 import sysconfig
 import types
@@ -62,6 +63,19 @@ def test_faults_are_told_apart_and_train_says_the_same(cli, machine, settings, k
     assert (faults[0]["fix"] in err) == (kinds != ["no_gpu"])
 
 
+@pytest.mark.parametrize(
+    ("found", "kinds"),
+    [({"error": "crashed"}, ["warp_failed"]), ({"gpus": 0}, ["warp_without_cuda"]), ({"gpus": 1}, [])],
+)
+def test_it_says_why_warp_cannot_use_a_gpu_that_torch_can(cli, machine, monkeypatch, found, kinds):
+    machine({"cuda": 13000}, "13.0")
+    monkeypatch.setattr(doctor, "_warp", lambda: {"version": "4.2"} | found)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    faults = json.loads(cli("doctor", "json=true")[1])["faults"]
+    assert [fault["kind"] for fault in faults if fault["kind"].startswith("warp")] == kinds
+
+
 def test_on_this_machine(cli, monkeypatch):
     monkeypatch.setenv("NOEIRA_CLOUD_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("NOEIRA_CLOUD_API_KEY", "hunter2")
@@ -71,6 +85,7 @@ def test_on_this_machine(cli, monkeypatch):
     assert status == 0, err
     assert "hunter2" not in out + err
     assert report["devices"]["cpu"]["computes"] and report["jax"]["computes"]
+    assert report["warp"]["version"] == importlib.metadata.version("mujoco-warp")
     assert report["torch"]["version"] == torch.__version__
     assert report["remote"] == {"url": "http://127.0.0.1:1", "source": "the environment", "key_is_set": True}
     assert "no_compiler" in [fault["kind"] for fault in report["faults"]]

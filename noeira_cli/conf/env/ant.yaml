@@ -2,7 +2,7 @@
 name: ant
 task: noeira_cli.envs.tasks.runners.Ant
 num_envs: 32
-physics: auto  # mujoco, mjx, or auto: MJX on a GPU, with thousands of environments and few cores
+physics: auto  # mujoco, warp, mjx, or auto: Warp or MJX on a GPU, with thousands of environments and few cores
 max_episode_steps: 1000
 terminate_when_unhealthy: true
 frame_skip: 5

@@ -2,7 +2,7 @@
 name: dmc
 task: noeira_cli.envs.tasks.dmc.task.DeepMindControl
 num_envs: 32
-physics: auto  # mujoco, mjx, or auto: MJX on a GPU, with thousands of environments and few cores
+physics: auto  # mujoco, warp, mjx, or auto: Warp or MJX on a GPU, with thousands of environments and few cores
 max_episode_steps: null  # 1,000 control steps
 id: ???  # DOMAIN-TASK
 action_repeat: 1  # control steps for each action. TD-MPC2's paper uses 2

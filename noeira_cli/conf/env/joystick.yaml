@@ -2,7 +2,7 @@
 name: joystick
 task: noeira_cli.envs.tasks.joystick.Joystick
 num_envs: 32
-physics: auto  # mujoco, mjx, or auto: MJX on a GPU, with thousands of environments and few cores
+physics: auto  # mujoco, warp, mjx, or auto: Warp or MJX on a GPU, with thousands of environments and few cores
 max_episode_steps: 500
 model: null  # null: noeira's own quadruped
 preset: auto  # a robot's settings in preset/; auto: those named as the model's folder is; null: none
