@@ -19,9 +19,8 @@ class TQC(SAC):
         if not 0 <= dropped < quantiles:
             raise UsageError(f"agent.dropped must be from 0 to {quantiles - 1}, not {dropped}.")
         self.kept = self.critic_count * (quantiles - dropped)
-        inputs = problem.observation_size + problem.action_size
-        self.critics = ensemble([networks.critic(inputs, quantiles) for _ in range(self.critic_count)])
-        self.targets, self.critic_adam = frozen_copy(self.critics), Adam(trainable(self.critics))
+        self.critics = ensemble([networks.critic(self.critic_inputs, quantiles) for _ in range(self.critic_count)])
+        self.targets, self.critic_adam = frozen_copy(self.critics), Adam(trainable(self.critic_parts()))
         self.register_buffer("levels", torch.linspace(0.5, quantiles - 0.5, quantiles) / quantiles)
 
     def update_critics(self, batch: Batch, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:
@@ -36,7 +35,7 @@ class TQC(SAC):
         tilt = torch.where(predicted < wanted, self.levels[:, None], 1 - self.levels[:, None])
         each = (tilt * huber_loss(predicted, wanted, reduction="none")).mean((0, 2, 3))
         loss = (batch.weight * each).mean()
-        self.critic_adam.minimise(loss, self.critics, self.critic_lr(step))
+        self.critic_adam.minimise(loss, self.critic_parts(), self.critic_lr(step))
         spread, error = atoms[..., -1] - atoms[..., 0], atoms.mean((0, 2)) - target.mean(1)
         return {"critic_loss": loss, "mean_q": atoms.mean(), "spread": spread.mean(), "td_error": error.abs()}
 

@@ -147,7 +147,7 @@ class OffPolicyAgent(Agent):
         """See a step's rewards, [B], before `memory` is zeroed for the episodes that it ended. Most agents need not."""
 
     def see_dataset(self, returns: Tensor, longest_episode: int) -> None:
-        """See the return of each of a dataset's episodes, as it is built. Keep what follows from them in buffers."""
+        """See the return of each of a dataset's whole episodes, as it is built. Keep what follows in buffers."""
 
     @abstractmethod
     def update(self, batch: Any, step: Tensor, actor_turn: bool = True) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from noeira_cli.networks.heads import LOG_STD_MAX, LOG_STD_MIN, Gaussian
 from noeira_cli.networks.mlp import ensemble
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
 from noeira_cli.replay.uniform import Batch
-from noeira_cli.settings import Count, Fraction, LearningRate, Members, NonNegative, Positive, Rate
+from noeira_cli.settings import COSINE, Count, Fraction, LearningRate, Members, NonNegative, Positive, Rate
 from noeira_cli.settings.schedule import Schedule
 
 
@@ -27,6 +27,7 @@ class IQL(OffPolicyAgent):
         problem: Problem,
         networks: Networks,
         actor_lr: LearningRate = 3e-4,
+        anneal_lr: bool = True,
         critic_lr: LearningRate = 3e-4,
         gamma: Fraction = 0.99,
         tau: Rate = 0.005,
@@ -39,6 +40,7 @@ class IQL(OffPolicyAgent):
     ) -> None:
         super().__init__(problem, networks)
         self.actor_lr, self.critic_lr = Schedule(actor_lr), Schedule(critic_lr)
+        self.anneal_lr = anneal_lr and len(self.actor_lr.steps) == 1
         self.gamma, self.tau, self.batch_size = gamma, tau, batch_size
         self.expectile, self.beta, self.max_weight, self.scale_rewards = expectile, beta, max_weight, scale_rewards
         self.register_buffer("reward_scale", torch.ones(()))
@@ -55,7 +57,9 @@ class IQL(OffPolicyAgent):
         return nn.ModuleList([self.actor, self.spread])
 
     def see_dataset(self, returns: Tensor, longest_episode: int) -> None:
-        """Scale rewards so that the best and the worst episode are 1 a step apart, as the paper does for locomotion."""
+        """As the paper does for locomotion, anneal the actor, and put the best and worst episodes 1 a step apart."""
+        if self.anneal_lr:
+            self.actor_lr = Schedule([COSINE, (0, float(self.actor_lr.values[0])), (self.problem.total_steps, 0)])
         if self.scale_rewards and (spread := float(returns.max() - returns.min())):
             self.reward_scale.fill_(longest_episode / spread)
 
@@ -80,8 +84,9 @@ class IQL(OffPolicyAgent):
         with torch.no_grad():
             self.spread.log_std.clamp_(LOG_STD_MIN, LOG_STD_MAX)
 
-        target = self.reward_scale * batch.reward + batch.discount * next_value
+        scale = self.reward_scale if self.scale_rewards else torch.ones_like(self.reward_scale)
+        target = scale * batch.reward + batch.discount * next_value
         loss, logged = regression(q_values(self.critics, batch.obs, batch.action), target, batch.weight)
         self.critic_adam.minimise(loss, self.critics, self.critic_lr(step))
         polyak(self.targets, self.critics, self.tau)
-        return logged | {"value_loss": value_loss, "policy_loss": policy_loss}
+        return logged | {"value_loss": value_loss, "policy_loss": policy_loss, "reward_scale": scale}

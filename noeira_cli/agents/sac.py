@@ -124,12 +124,14 @@ class SAC(SoftActorCritic):
             problem = problem._replace(observation_size=self.cnn.outputs(problem.observation_size))
         observations, actions = problem.observation_size, problem.action_size
         self.actor = SquashedGaussian(problem.actor_network(networks.actor, 2 * actions))
-        self.critics = ensemble([networks.critic(observations + actions, 1) for _ in range(critics)])
+        self.critic_inputs = observations + actions
+        self.critics = ensemble([networks.critic(self.critic_inputs, 1) for _ in range(critics)])
         self.targets = frozen_copy(self.critics)
         self.alpha = Temperature(alpha, initial_alpha, alpha_lr, -actions if target_entropy is None else target_entropy)
-        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self._trained_as_critics()))
+        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critic_parts()))
 
-    def _trained_as_critics(self) -> nn.Module:
+    def critic_parts(self) -> nn.Module:
+        """What `critic_adam` trains: the critics, and any LSTM or image encoder before them."""
         encoder = self.recurrence or self.cnn
         return self.critics if encoder is None else nn.ModuleList([self.critics, encoder])
 
@@ -164,7 +166,7 @@ class SAC(SoftActorCritic):
             next_q = q_values(self.targets, batch.next_obs, next_action, members).amin(0)
             target = batch.reward + batch.discount * (next_q - alpha * next_log_prob)
         loss, logged = regression(q_values(self.critics, batch.obs, batch.action), target, batch.weight)
-        self.critic_adam.minimise(loss, self._trained_as_critics(), self.critic_lr(step))
+        self.critic_adam.minimise(loss, self.critic_parts(), self.critic_lr(step))
         return logged
 
     def update_actor(self, obs: Tensor, alpha: Tensor, step: Tensor) -> dict[str, Tensor]:

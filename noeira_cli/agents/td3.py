@@ -56,9 +56,10 @@ class TD3(OffPolicyAgent):
         self.actor = nn.Sequential(problem.actor_network(networks.actor, actions), nn.Tanh())
         self.critics = ensemble([networks.critic(observations + actions, 1) for _ in range(critics)])
         self.target_actor, self.targets = frozen_copy(self.actor), frozen_copy(self.critics)
-        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self._trained_as_critics()))
+        self.actor_adam, self.critic_adam = Adam(trainable(self.actor)), Adam(trainable(self.critic_parts()))
 
-    def _trained_as_critics(self) -> nn.Module:
+    def critic_parts(self) -> nn.Module:
+        """What `critic_adam` trains: the critics, and any LSTM before them."""
         return self.critics if self.recurrence is None else nn.ModuleList([self.critics, self.recurrence])
 
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ class TD3(OffPolicyAgent):
         """The rest of an update, once each `next_obs` has its value."""
         target = batch.reward + batch.discount * next_value
         loss, logged = regression(q_values(self.critics, batch.obs, batch.action), target, batch.weight)
-        self.critic_adam.minimise(loss, self._trained_as_critics(), self.critic_lr(step))
+        self.critic_adam.minimise(loss, self.critic_parts(), self.critic_lr(step))
 
         if actor_turn:
             logged["policy_loss"] = self.actor_loss(batch._replace(obs=batch.obs.detach()), step)

@@ -1,11 +1,13 @@
 """Decides which runs are seeds of one experiment, and what to call each group of them."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from noeira_cli.datasets.minari_sets import PREFIX as MINARI
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.runs.folder import env_label, is_built_in_env
 from noeira_cli.runs.provenance import distinguishing
@@ -66,7 +68,7 @@ def group(runs: Sequence[RunRecord], ignored: Collection[str] = ()) -> list[Seed
     """Group runs that differ only in their seed, and in any `ignored` keys or sections."""
     settings = [{k: v for k, v in run.distinctions.items() if not _is_among(k, ignored)} for run in runs]
     agents = [str(run.config.get("agent.name", "?")) for run in runs]
-    pairs = list(zip((run.env for run in runs), agents, strict=True))
+    pairs = list(zip(_tasks(runs, settings), agents, strict=True))
 
     _drop_copies_of_the_seed(runs, settings)
     varying, order = _varying(pairs, settings), dict.fromkeys(key for one in settings for key in one)
@@ -102,6 +104,23 @@ def relabelled(groups: Sequence[SeedSet], labels: Mapping[str, str]) -> list[See
         if uses > 1:
             raise UsageError(f"labels= would give {uses} groups on {env} the label {name}. To pool them, use ignore=.")
     return named
+
+
+def _tasks(runs: Sequence[RunRecord], settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """Each run's environment. Where one has several data sets, each of those is a task, named `ENV/FILE`."""
+    files: dict[str, dict[str, str]] = {run.env: {} for run in runs}
+    for run, one in zip(runs, settings, strict=True):
+        if "dataset" in one:
+            place = str(run.config["dataset"])
+            name = place.removeprefix(MINARI) if place.startswith(MINARI) else PurePath(place).name
+            files[run.env].setdefault(one["dataset"], re.sub(r"\.(npz|hdf5|h5|pt)$", "", name))
+
+    def task(env: str, digest: str | None) -> str:
+        if digest is None or len(names := files[env]) == 1:
+            return env
+        return f"{env}/{names[digest]}{digest * (list(names.values()).count(names[digest]) > 1)}"
+
+    return [task(run.env, one.get("dataset")) for run, one in zip(runs, settings, strict=True)]
 
 
 def _drop_copies_of_the_seed(runs: Sequence[RunRecord], settings: Sequence[dict[str, str]]) -> None:

@@ -362,10 +362,12 @@ def _refuse_misused_data(config: Config) -> None:
     if not share and config["trainer"]["dataset_share"]:
         raise UsageError("trainer.dataset_share is set, but there is no dataset. Add dataset=FILE.")
     if share and (agent.replay_kind == "rollouts" or (share < 1 and agent.replay_kind != "transitions")):
-        fitting = any_of("agent", lambda other: other.needs_dataset != "no")
+        fitting = any_of("agent", lambda other: other.replay_kind == "transitions")
         raise UsageError(f"{name} learns from {agent.replay_kind}, which a dataset cannot join. Use {fitting}.")
     if 0 < share < 1 and agent.needs_dataset == "always":
         raise UsageError(f"{name} would learn to copy its own actions. Drop trainer.dataset_share.")
+    if share == 1 and config["trainer"]["update_ratio"]:
+        raise UsageError("Each step of an offline run is one update. Drop trainer.update_ratio, and set total_steps.")
     if share == 1 and config["replay"].get("preload"):
         raise UsageError("An offline run has no replay for replay.preload to fill. Drop it.")
     if config["env"]["task"] != READY_MADE and not class_of("env", config).playable:

@@ -44,25 +44,28 @@ class Dataset:
     def __init__(self, source: Source, env: Env) -> None:
         self.source, self.env = source, env
         self.count, self.longest_episode, self.digest = 0, 0, ""
-        returns, sizes = [], []
+        episodes, sizes = [], []
         for piece in self.pieces():
             reward = piece.arrays["reward"]
-            returns.append(np.add.reduceat(reward, piece.starts, dtype=np.float64))
             lengths = np.diff(piece.starts, append=len(reward))
+            ended = piece.arrays["terminated"][piece.starts + lengths - 1]
+            episodes.append((np.add.reduceat(reward, piece.starts, dtype=np.float64), lengths, ended))
             self.count, self.longest_episode = self.count + len(reward), max(self.longest_episode, int(lengths.max()))
             sizes.append((len(reward), int(piece.arrays["done"].sum())))
         if not self.count:
             raise UsageError(f"{source.where}: it holds no transitions.")
-        self.returns = np.concatenate(returns)
-        """Each episode's."""
-        self.lanes = min(MOST_LANES, max(episodes for _, episodes in sizes))
+        returns, lengths, ended = map(np.concatenate, zip(*episodes, strict=True))
+        self.returns = returns[ended | (lengths >= self.longest_episode - 1)]  # a time limit's step may be left out
+        """Each whole episode's: one that ended, or that ran as long as any. The others were cut short."""
+        self.lanes = min(MOST_LANES, max(count for _, count in sizes))
         self.most_steps = sum(rows // self.lanes + 1 + min(self.longest_episode, _LONGEST) for rows, _ in sizes)
         """The most that a lane can be dealt, with the padding that ends each piece."""
-        self.most_starts = sum(episodes + self.lanes for _, episodes in sizes)
+        self.most_starts = sum(count + self.lanes for _, count in sizes)
         """The most times that the lanes can begin an episode, or a stretch of padding."""
+        cut = len(returns) - len(self.returns)
         log.info(
             f"{source.where.partition('=')[0]}: {self.count:,} transitions in {len(self.returns):,} episodes, "
-            f"with a mean return of {self.returns.mean():,.1f}"
+            f"with a mean return of {self.returns.mean():,.1f}{f', and {cut:,} cut short' * bool(cut)}"
         )
 
     def pieces(self) -> Iterator[Piece]:

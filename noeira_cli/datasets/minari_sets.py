@@ -38,6 +38,11 @@ def episodes(name: str) -> Iterator[Arrays]:
         raise UsageError(f"Minari cannot read it ({first_line(error)}).") from None
 
 
+def action_space(name: str) -> Space:
+    """That of a data set which `episodes` has read."""
+    return library("minari").load_dataset(name).action_space
+
+
 def refuse_unless_new(name: str) -> None:
     """Raise unless a data set of this name can be made."""
     try:

@@ -19,16 +19,22 @@ _OURS = {theirs: ours for ours, theirs in D4RL.items()}
 
 
 class Source:
-    """`chunks` reads all the rows afresh at each call. `where` is the setting that names them, for messages."""
+    """`chunks` reads all the rows afresh at each call. `where` is the setting that names them, for messages.
 
-    def __init__(self, where: str, chunks: Callable[[], Iterator[Arrays]]) -> None:
-        self.where, self._chunks, self._is_d4rl = where, chunks, False
+    `action_space` reads that, in a format that records it.
+    """
+
+    def __init__(
+        self, where: str, chunks: Callable[[], Iterator[Arrays]], action_space: Callable[[], Space] | None = None
+    ) -> None:
+        self.where, self._chunks, self._action_space, self._is_d4rl = where, chunks, action_space, False
 
     @classmethod
     def of(cls, key: str, place: str) -> "Source":
         """That of a file or of `minari:ID`, which the setting `key` names."""
         if place.startswith(minari_sets.PREFIX):
-            return cls(f"{key}={place}", lambda: minari_sets.episodes(place.removeprefix(minari_sets.PREFIX)))
+            name = place.removeprefix(minari_sets.PREFIX)
+            return cls(f"{key}={place}", lambda: minari_sets.episodes(name), lambda: minari_sets.action_space(name))
         return cls(f"{key}={place}", lambda: files.chunks(Path(place)))
 
     @contextmanager
@@ -97,8 +103,11 @@ class Source:
                 raise UsageError("it holds no transitions.")
             groups = {name.partition("/")[2]: box for name, box in boxes.items()}
             observations = boxes["obs"] if "obs" in boxes else ObservationGroups(groups)
-        actions = _action_space(np.min(lows, 0), np.max(highs, 0), action_bounds)
-        how = "as env.action_bounds says" if action_bounds else "going by the data; env.action_bounds sets others"
+        if self._action_space and not action_bounds:
+            actions, how = self._action_space(), "as the data records"
+        else:
+            actions = _action_space(np.min(lows, 0), np.max(highs, 0), action_bounds)
+            how = "as env.action_bounds says" if action_bounds else "going by the data; env.action_bounds sets others"
         log.info(f"env: none, so nothing is evaluated. Actions are in {actions} ({how})")
         return observations, actions
 

@@ -140,8 +140,7 @@ def _warn_of_unused_settings(config: Config, learner: Learner, env: Env) -> None
     if learner.first_update > total_steps:
         limit = "trainer.learning_starts" if learner.learning_starts else "the first batch"
         log.warning(
-            f"total_steps ({total_steps:,}) is below {limit} "
-            f"({learner.first_update:,}), so this run only acts at random and learns nothing."
+            f"total_steps ({total_steps:,}) is below {limit} ({learner.first_update:,}), so this run learns nothing."
         )
     if env.metric_sums.ignored_because:
         log.warning(env.metric_sums.ignored_because)

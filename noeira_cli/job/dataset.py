@@ -28,7 +28,8 @@ _RECORD = "Record episodes instead, with noeira eval checkpoint=RUN record=FILE.
 def source_for(key: str, place: str, trust: bool) -> Source:
     """The data at `place`, which the setting `key` names. With `trust`, a run may import its own agent."""
     if Path(place).is_dir() or Path(place).suffix == ".pt":
-        return Source(f"{key}={place}", functools.partial(_replay_of, Path(place), trust))
+        chunks = functools.partial(_replay_of, Path(place), trust)
+        return Source(f"{key}={place}", chunks, lambda: LoadedCheckpoint(place, (), trust).spaces_of(None)[1])
     return Source.of(key, place)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from noeira_cli.errors import UsageError
 from noeira_cli.networks import replicas
 
 # A dead unit's moments decay into denormal floats, which CPUs handle many times more slowly.
@@ -46,6 +47,11 @@ class Adam(Optimiser):
     @torch.no_grad()
     def step(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], lr: float | Tensor) -> None:
         """Move `parameters` one step against `gradients`."""
+        if hasattr(self, f"mean_{len(parameters)}"):
+            raise UsageError(
+                "An Adam was given only some of the weights that it was built for, so the rest would never learn. "
+                "In a variant of a built-in agent, give critic_adam self.critic_parts() in place of self.critics."
+            )
         means = [self.get_buffer(f"mean_{index}") for index in range(len(parameters))]
         squares = [self.get_buffer(f"square_{index}") for index in range(len(parameters))]
         grads = list(gradients)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import ROOT, last, make_engine, resumed_equals_whole, run, slow, tiny
 
-from noeira_cli import Batch, UsageError, load_config, train
+from noeira_cli import Batch, UsageError, load_agent, load_config, train
 
 TQC = f"agent._target_={ROOT / 'examples/tqc.py'}:TQC"
 HEAD = """import torch
@@ -122,3 +122,12 @@ def test_check_agent_names_each_kind_of_fault(cli, setup, line, found, absent):
     status, out, _ = cli("check-agent", variant(setup, line), "network.hidden=[8]")
     assert status == 2
     assert [words in out for words in (*found, *absent)] == [True] * len(found) + [False] * len(absent), out
+
+
+def test_a_variant_trains_the_lstm_before_its_critics_or_is_told_how():
+    job = tiny(TQC, "agent.use_rnn=true", "agent.rnn_size=4", "agent.bptt_horizon=2", "agent.burn_in=1")
+    run([*job, "total_steps=60", "run_dir=run"])
+    first, trained = make_engine(job).learner.agent, load_agent("run", trust=True)
+    assert not any(map(torch.equal, first.recurrence.parameters(), trained.recurrence.parameters()))
+    with pytest.raises(UsageError, match="critic_parts"):
+        first.critic_adam.minimise(first.critics(torch.ones(1, first.critic_inputs)).sum(), first.critics, 0.1)

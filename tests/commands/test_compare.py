@@ -53,6 +53,19 @@ def test_seeds_are_grouped_under_the_settings_that_differ(cli):
     assert all(words in drawing for words in ("agent.lr=0.1 (1 to 3 seeds)", "environment steps", "opacity: 0.2"))
 
 
+def test_each_of_an_environments_data_sets_is_a_task(cli):
+    for index, (env, data) in enumerate([("hopper", "a/medium.npz"), ("hopper", "minari:x/best-v0"), ("ant", "c.npz")]):
+        for lr in (0.1, 0.2):
+            write_run(f"runs/{index}-{lr}", 0, [10 * lr * index], lr, env, dataset=data)
+    Path("ends.yaml").write_text("hopper: [0, 10]\nant: [0, 20]")
+    out = cli("compare", "runs", "normalize=ends.yaml", "out=a.json")[1]
+    tasks = [row[0].split()[0] for row in table(out)[:6:2]]
+    assert tasks == ["env=hopper/medium", "env=hopper/x/best-v0", "env=ant"]
+    assert [one["value"] for one in json.loads(Path("a.json").read_text())["aggregates"]] == pytest.approx(
+        [0.2 / 3, 0.4 / 3]
+    )
+
+
 def test_repeats_of_a_seed_count_once(cli):
     write_run("a", 0, [10])
     write_run("b", 0, [20])

@@ -56,6 +56,12 @@ def test_the_same_data_has_one_hash_however_it_is_saved(monkeypatch):
     assert opened("other.npz").digest != first.digest
 
 
+def test_an_episode_that_was_cut_short_has_no_return():
+    np.savez("a.npz", **(arrays := made_up_episodes([9, 2, 3, 9, 1], terminated=[2])))
+    sums = [part.sum() for part in np.split(arrays["reward"], [9, 11, 14, 23])]
+    assert opened("a.npz").returns == pytest.approx([sums[0], sums[2], sums[3]], abs=1e-6)
+
+
 def test_with_no_next_observations_a_time_limit_loses_its_step_and_is_no_ending():
     both = {"terminals": OURS["terminated"] | OURS["truncated"]}
     np.savez("a.npz", **{name: array for name, array in (THEIRS | both).items() if name != "next_observations"})
@@ -130,6 +136,8 @@ def test_a_recording_is_the_same_in_minaris_format(cli, name):
     env = make_engine(VARIANTS[name]).collector.env
     assert opened("a.npz", env).digest == opened("minari:test/own-v0", env).digest
     theirs = minari.load_dataset("test/own-v0")
+    for place in ("minari:test/own-v0", *["run"] * (name == "sac")):
+        assert source_for("dataset", place, True).guess_spaces(None)[1] == env.action_space
     assert (theirs.total_episodes, theirs.total_steps) == (3, len(np.load("a.npz")["reward"]))
     assert "already" in cli("eval", "checkpoint=run", "record=minari:test/own-v0")[2]
     assert "a name and a version" in cli("eval", "checkpoint=run", "record=minari:own")[2]

@@ -104,6 +104,15 @@ def test_with_no_environment_it_learns_the_datas_rule_and_exports(cli, kind):
         assert "mean return" in cli("eval", "checkpoint=run", "env=pendulum", "episodes=1")[1]
 
 
+def test_iqls_actor_learns_on_when_a_run_is_extended():
+    run(tiny("run_dir=run", "total_steps=20", agent="iql"))
+    before = load_agent("run").actor.state_dict()
+    run(["resume=run", "total_steps=40"])
+    assert not any(torch.equal(tensor, before[name]) for name, tensor in load_agent("run").actor.state_dict().items())
+    rates = [make_engine(job("total_steps=40", "init_from=run", agent="iql")).learner.agent for job in (tiny, online)]
+    assert [float(agent.actor_lr(torch.tensor(20))) for agent in rates] == pytest.approx([1.5e-4, 3e-4])
+
+
 def test_an_offline_run_goes_on_online_with_all_its_weights():
     run(tiny("run_dir=first", "total_steps=20", agent="iql"))
     assert run(online("init_from=first", "run_dir=second", "total_steps=4", agent="iql"))["rows"][0]["mean_reward"] < 0
@@ -134,6 +143,7 @@ def test_an_actor_is_taken_alone(cli, source, more):
         (online(agent="iql"), "agent=iql learns from data. Add dataset=FILE, or go on"),
         (online(f"replay.preload={PENDULUM_DATA}", "init_from=a", agent="bc"), r"Add dataset=FILE\."),
         (tiny("trainer.dataset_share=0.5", agent="bc"), "copy its own actions"),
+        (tiny("trainer.update_ratio=4", agent="bc"), "Drop trainer.update_ratio"),
         (tiny(DATA, agent="ppo"), "a dataset cannot join"),
         (["agent=rlpd", DATA], "agent=rlpd needs an environment"),
         (["agent=bc", DATA, "trainer.stop_at_return=1"], "stop_at_return needs an environment"),

@@ -158,9 +158,10 @@ def _given_labels(file: Path) -> dict[str, str]:
 def _given_ranges(file: Path, envs: list[str]) -> dict[str, tuple[float, float]]:
     given, ranges = read_literal(file), {}
     for env in envs:
-        if env not in given:
+        entry = env if env in given else env.partition("/")[0]  # a data set's own env
+        if entry not in given:
             raise UsageError(f"{file} has no scores for {env}. Add a line such as `{env}: [0, 1000]`.")
-        low, high = check_value(f"In {file}, {env}", given[env], tuple[float, float])
+        low, high = check_value(f"In {file}, {entry}", given[entry], tuple[float, float])
         if math.isclose(low, high):
             raise UsageError(f"In {file}, {env} needs two different scores: the one for 0, and the one for 1.")
         ranges[env] = low, high

@@ -1,7 +1,8 @@
 # Implicit Q-learning, which learns continuous actions from a dataset.
 name: iql
 _target_: noeira_cli.agents.iql.IQL
-actor_lr: [cosine, [0, 3e-4], ["${total_steps}", 0]]
+actor_lr: 3e-4
+anneal_lr: true  # with a dataset: the actor's, along a cosine over total_steps, unless it is a schedule
 critic_lr: 3e-4  # the value's too
 gamma: 0.99
 tau: 0.005

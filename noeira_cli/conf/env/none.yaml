@@ -4,4 +4,4 @@ task: noeira_cli.envs.no_task.NoTask
 num_envs: 1
 physics: auto
 max_episode_steps: null
-action_bounds: null  # [low, high], each a number or a list; null: ±1 if the data fits there, and else its range
+action_bounds: null  # [low, high], each a number or a list; null: those that it records, or ±1 if it fits, or its range
