@@ -69,6 +69,7 @@ LEARNING = {
     "mlp_recall": Case(f"{_RECALL} agent.bptt_horizon=16"),
     "dqn_knapsack": Case("env.task=examples/knapsack.py:Knapsack agent=dqn total_steps=40_000"),
     "sac_quadruped": Case("env.model=examples/quadruped/scene.xml agent=sac total_steps=120_000", ONE),
+    "warp_balance": Case("env=inverted_pendulum agent=ppo env.physics=warp total_steps=200_000"),
 }
 
 DATASETS = "outputs/datasets"

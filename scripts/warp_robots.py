@@ -52,7 +52,7 @@ def errors(model: mujoco.MjModel, substeps: int, qpos: np.ndarray, home: np.ndar
     native.set_state(torch.ones(STATES, dtype=torch.bool), torch.tensor(qpos), torch.zeros(STATES, model.nv))
 
     def controls() -> torch.Tensor:
-        return torch.tensor(home) + 0.1 * torch.randn(STATES, model.nu) * (model.actuator_ctrlrange[:, 1] > 0.1)
+        return torch.tensor(home + 0.1 * torch.randn(STATES, model.nu).numpy() * (model.actuator_ctrlrange[:, 1] > 0.1))
 
     def after(physics: Physics, ctrl: torch.Tensor) -> torch.Tensor:
         physics.step(ctrl, substeps)

@@ -170,6 +170,7 @@ class Loop:
             outcome = self.ranks.share(self._report(outcome))
         if self._due(self.settings.keep_every):
             self._check()
+            self.ranks.highest(0)  # which every rank reaches only if its own check passed
             self.checkpoints.keep(self._timed_progress())
         if self.filming is not None and self._due(self.settings.video_every):
             self._film(self.filming)
@@ -303,6 +304,7 @@ class Loop:
 
     def _evaluate_unlogged(self) -> None:
         """Score a run that ends where no row is due."""
+        self._check()
         self._finish_evaluations()
         self.scores.save_if_best(self._evaluate(), self._timed_progress())
 

@@ -91,6 +91,24 @@ def test_a_model_that_it_lacks_is_refused_and_auto_tries_the_next(monkeypatch, l
     ]
 
 
+@pytest.mark.slow
+def test_it_finds_the_blow_ups_that_native_mujoco_does():
+    model, speeds = make_env("half_cheetah").task.model, torch.tensor([[1.0], [1e4], [1e9]])
+    for kind in (NativePhysics, backends.WARP.load()):
+        physics = kind(model, 3, (), CPU)
+        physics.set_state(torch.ones(3, dtype=torch.bool), torch.zeros(3, 9), speeds.expand(3, 9))
+        physics.step(torch.zeros(3, 6), 5)
+        assert physics.diverged.tolist() == [False, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "shape"), [("opt.density", (2,)), ("actuator_armature", (2, 1))])
+def test_a_field_that_it_would_ignore_is_refused(name, shape):
+    physics = backends.WARP.load()(mujoco.MjModel.from_xml_string(XML.format("")), 2, (), CPU)
+    with pytest.raises(UsageError, match=f"MuJoCo Warp .* {name}"):
+        physics.set_model_fields({name: torch.ones(shape)})
+
+
 def test_without_its_extra_it_is_named_and_auto_passes_over_it(monkeypatch):
     monkeypatch.setitem(backends.BACKENDS, "warp", backends.WARP._replace(package="not_installed"))
     assert backends.choose("auto", 1024, torch.device("cuda"), 2) == backends.MJX

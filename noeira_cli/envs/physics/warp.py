@@ -1,6 +1,7 @@
 """The MuJoCo Warp back end. Importing this module starts Warp, so nothing else imports it until it is needed."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,18 +19,27 @@ from noeira_cli.envs.physics.base import AFTER_CONSTRAINT, STATE, TOO_LARGE, Phy
 from noeira_cli.errors import RunError, UsageError, log
 from noeira_cli.spaces.batches import leading
 from noeira_cli.system.files import cache_dir
+from noeira_cli.system.processes import collector_paused
 
 _FLAG = mjw.OverflowType
 _FULL_BUFFERS = _FLAG.NEFC | _FLAG.NJMAX_NNZ | _FLAG.BROADPHASE | _FLAG.NARROWPHASE | _FLAG.CCD
-_FULL_SENSORS = _FLAG.CONTACT_MATCH | _FLAG.TACTILE
-_FIXED_LIMITS = {
-    _FLAG.HFIELD: "a geom touched a height field at more points than MuJoCo keeps. Use a coarser field",
-    _FLAG.EPA_HORIZON: "the depth of a contact between convex shapes could not be found. Use simpler meshes",
+_OTHER_LIMITS = {
+    _FLAG.CONTACT_MATCH: "A sensor met more contacts than MuJoCo Warp has room for. In the model's <custom>, raise "
+    '<numeric name="contact_sensor_maxmatch" data="64"/>, which is the default.',
+    _FLAG.TACTILE: "A tactile sensor met more contacts than MuJoCo Warp can read. Use env.physics=mujoco.",
+    _FLAG.EPA_HORIZON: "MuJoCo Warp ran out of room to find a contact between convex shapes, and dropped it. "
+    "Use simpler meshes, or env.physics=mujoco.",
 }
-"""What no setting can raise, with its cause and fix."""
 
-_NEWTON_ITERATIONS = 20
-"""A graph holds every iteration that the solver may take, and Newton's method converges in far fewer than 100."""
+_MOST_DENSE = 60
+"""Warp has a dense Jacobian up to so many degrees of freedom. A sparse one needs far more memory for determinism."""
+_SWITCHED = """
+    opt.wind opt.density opt.viscosity geom_surfacevel geom_adhesion pair_adhesion tendon_stiffness tendon_stiffnesspoly
+    tendon_damping tendon_dampingpoly
+"""
+"""The model's arrays that Warp never reads if they were all zero as it started."""
+_SWITCHED_BY_ENTRY = "geom_fluid actuator_armature actuator_damping actuator_dampingpoly sensor_delay sensor_interval"
+"""And those of which it may never read an entry that was."""
 _MATRICES = {"xmat": "xquat", "ximat": "xiquat", "geom_xmat": "geom_xquat", "site_xmat": "site_xquat"}
 """Warp keeps these orientations only as quaternions."""
 _KINEMATIC = {"xpos", "xipos", "geom_xpos", "site_xpos", "subtree_com", "cinert", "cvel", *_MATRICES, "xquat"}
@@ -63,6 +73,9 @@ class WarpPhysics(Physics):
         super().__init__(model, num_envs, fields, device)
         self.options = {"max_contacts": max_contacts, "deterministic": deterministic}
         self._launcher, self._room = Launcher(device), capacities.for_model(model, num_envs, max_contacts)
+        if deterministic and model.nv <= _MOST_DENSE:
+            model = copy.copy(model)
+            model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
         try:
             _refuse_what_it_would_ignore(model, self.derived)
             with self._launcher.in_order():
@@ -74,10 +87,6 @@ class WarpPhysics(Physics):
         options = self._model.opt
         options.warn_overflow = 0
         options.deterministic = int(mjw.DeterminismType.ALL if deterministic else mjw.DeterminismType.NONE)
-        # A conditional node ends a capture and begins another, whose memory and random numbers torch would not manage.
-        options.graph_conditional = device.type == "cpu"
-        if options.solver == mjw.SolverType.NEWTON:
-            options.iterations = min(options.iterations, _NEWTON_ITERATIONS)
 
         for name, value in self.initial.items():
             if name in STATE and value.size:
@@ -87,6 +96,7 @@ class WarpPhysics(Physics):
         self._blank = {name: self.tensors[name].new_tensor(self.initial[name]) for name in STATE}
         self._flags, self._seen = self._field("overflow"), torch.zeros(num_envs, dtype=torch.int32, device=device)
         self._expanded: dict[str, Tensor] = {}
+        self._warned = False
         self._fixed_geoms = _FixedGeoms(model, device)
         sliding = np.flatnonzero(model.body_simple[model.dof_bodyid] == _ONLY_SLIDES)
         self._sliders = [
@@ -98,7 +108,8 @@ class WarpPhysics(Physics):
         self._launcher.run(self._advance, substeps)
         for name in self.derived:
             self.tensors[name].copy_(self._derived(name))
-        state = torch.cat([self.tensors[name] for name in ("qpos", "qvel", "qacc_warmstart")], dim=1)
+        # Once a simulation has blown up, the solver's acceleration may be small, but the unconstrained one is not.
+        state = torch.cat([self._field(name) for name in ("qpos", "qvel", "qacc_warmstart", "qacc_smooth")], dim=1)
         self.diverged.copy_(~(state.abs() < TOO_LARGE).all(dim=1) | (self._flags & _FLAG.BADQACC.value != 0))
         self._take_flags()
 
@@ -143,19 +154,18 @@ class WarpPhysics(Physics):
                 f"MuJoCo Warp ran out of room, at {self._room.contacts:,} contacts for each environment, and dropped "
                 f"some. Raise env.warp.max_contacts, to {2 * self._room.contacts} say."
             )
-        if seen & _FULL_SENSORS:
-            raise RunError(
-                "A sensor met more contacts than MuJoCo Warp has room for. In the model's <custom>, raise "
-                '<numeric name="contact_sensor_maxmatch" data="64"/>.'
-            )
-        for cause in (cause for flag, cause in _FIXED_LIMITS.items() if seen & flag):
-            log.warning(f"MuJoCo Warp left out contacts: {cause}.")
+        for message in (message for flag, message in _OTHER_LIMITS.items() if seen & flag):
+            raise RunError(message)
+        if seen & _FLAG.HFIELD and not self._warned:  # native MuJoCo has this limit too
+            self._warned = True
+            log.warning("A geom touched a height field at more points than MuJoCo keeps. Use a coarser field.")
 
     def state_dict(self) -> dict[str, Tensor]:
         return super().state_dict() | {"warp": torch.empty(0)}  # which tells `backends.that_saved`
 
     def bytes_per_simulation(self) -> int:
-        return super().bytes_per_simulation() + 16 * self._room.rows * self.model.nv
+        sorts = self.options["deterministic"] and self.device.type == "cuda"  # each sum has buffers of its own
+        return super().bytes_per_simulation() + (80 if sorts else 16) * self._room.rows * self.model.nv
 
     def _field(self, name: str) -> Tensor:
         return self._launcher.view(getattr(self._data, name))
@@ -167,8 +177,11 @@ class WarpPhysics(Physics):
     def _expand(self, name: str, nominal: np.ndarray) -> Tensor:
         holder, _, field = name.rpartition(".")
         kinds = {one.name: one.type for one in dataclasses.fields(mjw.Option if holder else mjw.Model)}
-        if getattr(kinds.get(field), "shape", ())[:1] != ("*",) or self._own(name)[0].numel() != nominal.size:
+        batches = getattr(kinds.get(field), "shape", ())[:1] == ("*",) and name not in _SWITCHED_BY_ENTRY.split()
+        if not batches or self._own(name)[0].numel() != nominal.size:
             raise UsageError(f"MuJoCo Warp cannot give each simulation its own {name}. Use env.physics=mujoco.")
+        if name in _SWITCHED.split() and not nominal.any():
+            raise UsageError(f"MuJoCo Warp would ignore {name}, which is 0 in the model. Give it another value there.")
         return self._own(name).view(self.num_envs, *nominal.shape)
 
     def _own(self, name: str) -> Tensor:
@@ -210,6 +223,7 @@ class Launcher:
                 "Upgrade the driver, or use env.physics=mjx."
             )
         self._torch_device, self._device = device, wp.device_from_torch(device)
+        self._own_stream = self._device.stream if self._device.is_cuda else None
         self._graphs: dict[tuple[Any, ...], Any] = {}
         self._held: list[Any] = []
         """What the graphs that torch has captured may still use."""
@@ -229,23 +243,30 @@ class Launcher:
             yield
 
     def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call it. The first call is direct, so that Warp compiles and allocates outside any graph."""
+        """Call it. The first call is direct, so that Warp compiles and allocates outside any graph.
+
+        The solver's loop pauses a capture and resumes it. The capture keeps its id, by which torch knows it.
+        """
         key = function.__name__, *arguments
         if self._device.is_cuda and torch.cuda.is_current_stream_capturing():
             with self.in_order(), wp.ScopedCapture(external=True) as capture:
                 function(*arguments)
             self._held.append(capture.graph)
         elif key not in self._graphs:
-            with self.in_order():
-                function(*arguments)
+            self._call_directly(function, *arguments)
             self._graphs[key] = None
         else:
             if self._graphs[key] is None:  # on Warp's own stream, since torch's default one cannot be captured
-                with wp.ScopedDevice(self._device), wp.ScopedCapture() as capture:
+                with collector_paused(), wp.ScopedDevice(self._device), wp.ScopedCapture() as capture:
                     function(*arguments)
                 self._graphs[key] = capture.graph
             with self.in_order():
                 wp.capture_launch(self._graphs[key])
+
+    def _call_directly(self, function: Callable[..., None], *arguments: Any) -> None:
+        """On Warp's own stream, since it frees its temporaries without waiting for torch's."""
+        with self.in_order(), wp.ScopedStream(self._own_stream, sync_enter=True, sync_exit=True):
+            function(*arguments)
 
     def forget(self, keeping: Any) -> None:
         """Drop its own graphs, because the array `keeping`, which they read, has been replaced."""
