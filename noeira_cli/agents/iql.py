@@ -1,5 +1,7 @@
 """Implicit Q-learning (Kostrikov et al., 2022). It never asks its critics about an action that the data lacks."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +42,10 @@ class IQL(OffPolicyAgent):
     ) -> None:
         super().__init__(problem, networks)
         self.actor_lr, self.critic_lr = Schedule(actor_lr), Schedule(critic_lr)
-        self.anneal_lr = anneal_lr and len(self.actor_lr.steps) == 1
+        self.anneal_lr = anneal_lr and not isinstance(actor_lr, Sequence)
+        if self.anneal_lr:  # it stays level until there is a dataset
+            rate = float(self.actor_lr.values[0])
+            self.actor_lr = Schedule([COSINE, (0, rate), (problem.total_steps, rate)])
         self.gamma, self.tau, self.batch_size = gamma, tau, batch_size
         self.expectile, self.beta, self.max_weight, self.scale_rewards = expectile, beta, max_weight, scale_rewards
         self.register_buffer("reward_scale", torch.ones(()))
@@ -59,7 +64,7 @@ class IQL(OffPolicyAgent):
     def see_dataset(self, returns: Tensor, longest_episode: int) -> None:
         """As the paper does for locomotion, anneal the actor, and put the best and worst episodes 1 a step apart."""
         if self.anneal_lr:
-            self.actor_lr = Schedule([COSINE, (0, float(self.actor_lr.values[0])), (self.problem.total_steps, 0)])
+            self.actor_lr.values[-1] = 0
         if self.scale_rewards and (spread := float(returns.max() - returns.min())):
             self.reward_scale.fill_(longest_episode / spread)
 
