@@ -81,7 +81,7 @@ class TD3(OffPolicyAgent):
 
     def smoothed_action(self, next_obs: Tensor, step: Tensor) -> Tensor:
         """The target actor's action, with clipped noise."""
-        noise = self.target_noise(step) * torch.randn(len(next_obs), self.problem.action_size, device=step.device)
+        noise = self.target_noise(step) * torch.randn((len(next_obs), self.problem.action_size), device=step.device)
         noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
         return (self.target_actor(next_obs) + noise).clamp(-1, 1)
 

@@ -68,9 +68,9 @@ def fits(agent_class: type[Agent], env: Env) -> bool:
     return ("discrete" if env.discrete else "continuous") in agent_class.actions
 
 
-def fitting_agents(env: Env) -> list[str]:
-    """List the `agent=` choices that can act in `env`."""
-    return choices_where("agent", lambda agent: fits(agent, env))
+def fitting_agents(env: Env, has_data: bool = True) -> list[str]:
+    """List the `agent=` choices that can act in `env`. Without data, those that need some are left out."""
+    return choices_where("agent", lambda agent: fits(agent, env) and (has_data or agent.needs_dataset == "no"))
 
 
 def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
@@ -179,7 +179,7 @@ def refuse_misfit(config: Config, env: Env) -> None:
         raise UsageError(
             f"agent={config['agent']['name']} does not fit env={config['env']['name']}, "
             f"{'which has many agents' if isinstance(env, MultiAgentEnv) else why}. "
-            f"Use {' or '.join(f'agent={name}' for name in fitting_agents(env))}."
+            f"Use {' or '.join(f'agent={name}' for name in fitting_agents(env, bool(config['dataset'])))}."
         )
 
 

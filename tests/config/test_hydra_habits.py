@@ -95,7 +95,7 @@ def test_a_saved_launcher_file_reaches_sbatch(cli, monkeypatch, head, choice):
     [
         ("noeira che", ["check-env", "check-agent"]),
         ("noeira train ag", ["agent.", "agent="]),
-        ("noeira train agent=t", ["td3", "tdmpc2"]),
+        ("noeira train agent=t", ["td3", "td3_bc", "tdmpc2"]),
         ("noeira train -m agent=sac,pp", ["sac,ppo"]),
         ("noeira train agent=ppo agent.gae", ["agent.gae_lambda="]),
         ("noeira train agent=sac agent.gae", []),

@@ -69,7 +69,8 @@ def test_graphs_equal_eager_and_neither_waits_for_the_device(name, compiled):
     graphed, eager = prepared_engine(job, CUDA), make_engine(job, CUDA)
     assert graphed.preparer.fallbacks == []
     assert set(graphed.execution_modes.values()) == {"compiled + CUDA graph" if compiled else "CUDA graph"}
-    assert bool(graphed.joined) == bool(graphed.learner.usual_work() or "mjx" in name or "warp" in name)
+    several_updates = any(run[1:] for run in graphed.learner.usual_work())
+    assert bool(graphed.joined) == (several_updates or "mjx" in name or "warp" in name)
     assert graphed.collector.env.device == CUDA
     states = [play_without_waiting(engine, job, 12) for engine in (graphed, eager)]
     torch.testing.assert_close(*states, atol=2e-3, rtol=2e-3, check_dtype=False)

@@ -10,10 +10,24 @@ import time
 import types
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
-from support import ROOT, VARIANTS, assert_same_run, custom, interrupt_at, last, run, spawn, summary, tiny, wait_for
+from support import (
+    PENDULUM_DATA,
+    ROOT,
+    VARIANTS,
+    assert_same_run,
+    custom,
+    interrupt_at,
+    last,
+    run,
+    spawn,
+    summary,
+    tiny,
+    wait_for,
+)
 from tasks import Match
 
 from noeira_cli import RunError, UsageError, evaluate
@@ -68,7 +82,8 @@ def test_a_run_on_two_ranks_resumes_exactly(name):
     assert_same_run("whole", "parts")
     saved = last("whole")
     assert saved["state"]["learner.step"] == saved["ranks"][0]["learner.step"] == whole["steps"] == 240
-    assert saved["state"]["learner.agent.normaliser.count"] == pytest.approx(240, abs=1e-3)
+    seen = 2 * len(np.load(PENDULUM_DATA)["reward"]) if name == "td3_bc" else 240  # each rank reads all the data
+    assert saved["state"]["learner.agent.normaliser.count"] == pytest.approx(seen, abs=1e-3)
     assert not torch.equal(saved["state"]["env.obs"], saved["ranks"][0]["env.obs"])
     assert evaluate("whole", episodes=2, seed=0)["mean_return"] == whole["eval_return"]
     with pytest.raises(UsageError, match=r"trainer\.processes=1 cannot apply"):

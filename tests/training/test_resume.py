@@ -267,7 +267,10 @@ def test_rows_after_the_checkpoint_are_kept_aside_each_time(part):
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 @pytest.mark.slow
-def test_writes_that_the_system_cuts_short_leave_whole_files(whole, part):
+def test_writes_that_the_system_cuts_short_leave_whole_files():
+    job, whole, part = tiny("trainer.log_every=8"), "whole", Path("part")  # rows enough to outgrow config.yaml
+    run([*job, "run_dir=whole"])
+    run([*job, "run_dir=part", "total_steps=160"])
     limit = (part / "metrics.jsonl").stat().st_size + 50
     process = spawn(
         *("train", "resume=part", "total_steps=240"),
