@@ -99,7 +99,7 @@ def run(arguments, **options):
     return train(load_config(arguments), **options)
 
 
-def make_engine(arguments, device="cpu", way=None):
+def make_engine(arguments, device="cpu", way=None, reset=True):
     """A run's tensors, reset and ready to collect. `way` prepares each kernel."""
     config, device = validate(to_plain(load_config(arguments))), torch.device(device)
     env, physics = reference_env(config, config["env"]["num_envs"]), config["env"]["physics"]
@@ -109,14 +109,15 @@ def make_engine(arguments, device="cpu", way=None):
     engine = Engine(collector, Settings(**config["trainer"]), config["seed"], dataset=dataset)
     for name in engine.execution_modes if way else ():
         engine.kernels[name] = way(collector, engine.kernels[name])
-    engine.learner.clear()
-    engine.reset()
+    if reset:
+        engine.learner.clear()
+        engine.reset()
     return engine
 
 
 def prepared_engine(arguments, device):
     """One whose kernels are compiled and captured as in a run."""
-    engine = make_engine(arguments, device)
+    engine = make_engine(arguments, device, reset=False)
     engine.prepare(240, Display(SILENT))
     engine.reset()
     return engine

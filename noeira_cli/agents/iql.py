@@ -41,11 +41,10 @@ class IQL(OffPolicyAgent):
         scale_rewards: bool = True,
     ) -> None:
         super().__init__(problem, networks)
+        self.anneal_lr = False
+        if anneal_lr and not isinstance(actor_lr, Sequence):  # it stays level until there is a dataset
+            self.anneal_lr, actor_lr = True, [COSINE, (0, actor_lr), (problem.total_steps, actor_lr)]
         self.actor_lr, self.critic_lr = Schedule(actor_lr), Schedule(critic_lr)
-        self.anneal_lr = anneal_lr and not isinstance(actor_lr, Sequence)
-        if self.anneal_lr:  # it stays level until there is a dataset
-            rate = float(self.actor_lr.values[0])
-            self.actor_lr = Schedule([COSINE, (0, rate), (problem.total_steps, rate)])
         self.gamma, self.tau, self.batch_size = gamma, tau, batch_size
         self.expectile, self.beta, self.max_weight, self.scale_rewards = expectile, beta, max_weight, scale_rewards
         self.register_buffer("reward_scale", torch.ones(()))

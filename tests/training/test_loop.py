@@ -57,7 +57,7 @@ def test_a_run_writes_its_folder():
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent):
+def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent, logged):
     job = tiny("total_steps=160", agent=agent)
     run([*job, "run_dir=a"])
     torch.manual_seed(99)
@@ -71,6 +71,7 @@ def test_one_seed_gives_one_result_whatever_else_draws_or_evaluates(agent):
         assert_same_run("a", "c")
         run([*job, "run_dir=d", "seed=1"])
         assert not torch.equal(last("a")["state"]["env.obs"], last("d")["state"]["env.obs"])
+    assert not [line for line in logged if "not estimated" in line]
 
 
 def test_neighbouring_seeds_and_streams_share_no_draws():
