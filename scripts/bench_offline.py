@@ -1,4 +1,4 @@
-"""Learning from a file of make_datasets.py, on one thread: the cost of loading it, and IQL beside d3rlpy's.
+"""Learning from a file of make_datasets.py: the cost of loading it, and IQL beside d3rlpy's.
 
 d3rlpy pins an old Gymnasium, so install it apart, and put that folder on PYTHONPATH:
 pip install --no-deps --target FOLDER d3rlpy gym gym-notices structlog colorama dataclasses-json "marshmallow<4" \\
@@ -23,7 +23,7 @@ from noeira_cli.report.display import Display
 
 TASK, EPISODES = "half_cheetah", 10
 FILE = f"{DATASETS}/{TASK}-medium.npz"
-JOB = ["agent=iql", f"env={TASK}", f"dataset={FILE}", "device=cpu", "trainer.threads=1", "logger=none"]
+JOB = ["agent=iql", f"env={TASK}", f"dataset={FILE}", "device=cpu", "logger=none"]
 
 
 def loading() -> None:
@@ -42,6 +42,7 @@ def ours(seed: int, updates: int) -> tuple[float, float]:
     """The return, and updates a second."""
     with tempfile.TemporaryDirectory() as folder:
         job = [*JOB, f"seed={seed}", f"total_steps={updates}", "trainer.eval_every=0", f"run_dir={folder}"]
+        job.append(f"trainer.threads={torch.get_num_threads()}")
         speed = train(load_config(job), quiet=True)["steps_per_second"]
         return evaluate(folder, EPISODES)["mean_return"], speed
 
@@ -74,9 +75,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--updates", type=int, default=20_000)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     flags = parser.parse_args()
-    torch.set_num_threads(1)
+    torch.set_num_threads(flags.threads)
     loading()
     for seed in flags.seeds:
         for name, run in (("noeira", ours), ("d3rlpy", theirs)):
+            torch.set_num_threads(flags.threads)
             print("seed {}, {}: return {:,.0f} at {:,.0f} updates/s".format(seed, name, *run(seed, flags.updates)))
