@@ -25,7 +25,8 @@ from noeira_cli.runs.rows import last_score, read_rows, score_of
 from noeira_cli.studies.experiment import write_experiment
 from noeira_cli.studies.finals import Finals, merits
 from noeira_cli.studies.pool import Child, Pool
-from noeira_cli.studies.sweep_plan import SweepPlan, nearest_point
+from noeira_cli.studies.search_space import nearest_point
+from noeira_cli.studies.sweep_plan import SweepPlan
 from noeira_cli.system.randomness import derive_seed
 from noeira_cli.system.yaml_files import command_line, flatten
 

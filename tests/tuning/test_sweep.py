@@ -13,7 +13,7 @@ from support import AGENTS, DATA_AGENTS, ROOT, custom, last, spawn, summary, tin
 from noeira_cli import load_config
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.validate import to_plain, validate
-from noeira_cli.studies import sweep, sweep_plan
+from noeira_cli.studies import search_space, sweep
 from noeira_cli.studies.experiment import write_experiment
 from noeira_cli.studies.sweep import hopeless
 from noeira_cli.studies.sweep_plan import Options, new_plan
@@ -25,7 +25,7 @@ POOR += " total_steps=5000 agent.learning_rate=1e-7 trainer.eval_episodes=32"
 
 def draws(entry, count=200):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    return [sweep_plan.parse_space({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
+    return [search_space.parse_space({"a": entry})["a"].suggest(study.ask(), "a") for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_rounding_never_leaves_the_range(ends, kind):
     ],
 )
 def test_the_start_is_told_to_optuna_as_the_nearest_point_of_the_space(entry, start, nearest):
-    dimensions, study = sweep_plan.parse_space({"a": entry}), optuna.create_study()
-    study.enqueue_trial(sweep_plan.nearest_point(dimensions, {"a": start}))
+    dimensions, study = search_space.parse_space({"a": entry}), optuna.create_study()
+    study.enqueue_trial(search_space.nearest_point(dimensions, {"a": start}))
     assert dimensions["a"].suggest(study.ask(), "a") == nearest
 
 
@@ -104,7 +104,7 @@ def test_trials_are_scored_on_each_seed_and_task_and_fresh_seeds_pick_the_winner
 
     configs = instantly(monkeypatch, score)
     taus = iter([0.2, 0.3, 0.4])
-    monkeypatch.setattr(sweep_plan.Dimension, "suggest", lambda self, *given: self.parameter(*given) and next(taus))
+    monkeypatch.setattr(search_space.Dimension, "suggest", lambda self, *given: self.parameter(*given) and next(taus))
     Path("space.yaml").write_text("agent.tau: [0.1, 0.2, 0.3, 0.4]")
     job = (
         "env=pendulum,reacher seed=0,1 agent.tau=0.1 sweep.space=space.yaml sweep.trials=4 sweep.finalists=2 run_dir=s"
@@ -227,7 +227,7 @@ def test_a_pareto_sweep_prunes_survives_failures_and_writes_its_front(cli, monke
         fallback = {"agent.batch_size": 16, "replay.capacity": 100, "total_steps": 240}
         return chosen[trial.number].get(key, fallback[key])
 
-    monkeypatch.setattr(sweep_plan.Dimension, "suggest", suggest)
+    monkeypatch.setattr(search_space.Dimension, "suggest", suggest)
     Path("space.yaml").write_text("agent.batch_size: [16, 140]\nreplay.capacity: [100, 200]\ntotal_steps: [240, 1e8]\n")
     status, out, _ = cli(
         "sweep",
