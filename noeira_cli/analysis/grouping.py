@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from noeira_cli.datasets.minari_sets import PREFIX as MINARI
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.runs.folder import env_label, is_built_in_env
 from noeira_cli.runs.provenance import distinguishing
 from noeira_cli.runs.rows import Row
 from noeira_cli.system import imports
-from noeira_cli.system.files import MENAGERIE
+from noeira_cli.system.files import MENAGERIE, MINARI
 from noeira_cli.system.yaml_files import typed
 
 

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from noeira_cli.errors import UsageError
+from noeira_cli.system.files import MINARI
 from noeira_cli.system.yaml_files import MAX_DEPTH, literal, refuse_oversized
 
 TEXT_KEYS = frozenset(
@@ -129,7 +130,7 @@ def _choices(argument: str, options: Callable[[str], Iterable[str]]) -> list[str
         paths = [part.rpartition(":")[0] for part in parts] if key.endswith((".task", "._target_")) else parts
         swept = (
             key == "env.id"
-            or all(part.startswith("minari:") for part in parts)
+            or all(part.startswith(MINARI) for part in parts)
             or (key == "agent._target_" and len(parts) > 1 and not os.path.exists(value.rpartition(":")[0]))
         )
         swept = swept or (

@@ -19,7 +19,6 @@ from noeira_cli.config.arguments import MISSING, check_arguments, check_value, i
 from noeira_cli.config.hydra_block import referred_to
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.config.tuned import FOR_IMAGES
-from noeira_cli.datasets import minari_sets
 from noeira_cli.envs.physics.backends import BACKENDS
 from noeira_cli.envs.randomisation import Ranges
 from noeira_cli.envs.task import Task
@@ -31,7 +30,7 @@ from noeira_cli.runs import upgrade
 from noeira_cli.runs.trust import READY_MADE
 from noeira_cli.settings import Count, Device, Seed, Settings
 from noeira_cli.system import imports
-from noeira_cli.system.files import user_path
+from noeira_cli.system.files import MINARI, user_path
 from noeira_cli.system.yaml_files import flatten, read_literal, refuse_runaway_interpolations
 
 Config = dict[str, Any]
@@ -214,8 +213,8 @@ def _settle_labels(config: Config) -> None:
 
 def _place_of_data(key: str, given: str) -> str:
     if not given:
-        raise UsageError(f"{key}= needs an .npz or .hdf5 file, a run's folder or {minari_sets.PREFIX}ID.")
-    return given if given.startswith(minari_sets.PREFIX) else str(user_path(given).absolute())
+        raise UsageError(f"{key}= needs an .npz or .hdf5 file, a run's folder or {MINARI}ID.")
+    return given if given.startswith(MINARI) else str(user_path(given).absolute())
 
 
 def agent_name(name: str, target: str) -> str:

@@ -11,8 +11,7 @@ from gymnasium import Space, spaces
 from noeira_cli.datasets.files import Arrays, library
 from noeira_cli.errors import UsageError, first_line
 from noeira_cli.spaces.parts import groups_in, observation_size, parts_of
-
-PREFIX = "minari:"
+from noeira_cli.system.files import MINARI
 
 
 def episodes(name: str) -> Iterator[Arrays]:
@@ -48,9 +47,9 @@ def refuse_unless_new(name: str) -> None:
     try:
         library("minari.dataset.minari_dataset").parse_dataset_id(name)
     except UsageError as error:
-        raise UsageError(f"record={PREFIX}{name}: {error}") from None
+        raise UsageError(f"record={MINARI}{name}: {error}") from None
     except (ValueError, TypeError):
-        raise UsageError(f"record={PREFIX}{name} needs a name and a version, as in {PREFIX}robot/walk-v0.") from None
+        raise UsageError(f"record={MINARI}{name} needs a name and a version, as in {MINARI}robot/walk-v0.") from None
     if library("minari.storage").get_dataset_path(name).exists():
         raise UsageError(f"Minari has a data set named {name} already. Raise its version.")
 

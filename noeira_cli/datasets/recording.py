@@ -11,16 +11,16 @@ from noeira_cli.datasets import files, minari_sets
 from noeira_cli.datasets.files import MASKS, Arrays
 from noeira_cli.envs.env import Env, Step
 from noeira_cli.errors import RunError, UsageError
-from noeira_cli.system.files import user_path, writable
+from noeira_cli.system.files import MINARI, user_path, writable
 
 
 def check_target(given: str) -> str:
     """Return where `record=given` writes, or raise if it cannot."""
-    if given.startswith(minari_sets.PREFIX):
-        minari_sets.refuse_unless_new(given.removeprefix(minari_sets.PREFIX))
+    if given.startswith(MINARI):
+        minari_sets.refuse_unless_new(given.removeprefix(MINARI))
         return given
     if not given.lower().endswith(".npz"):
-        raise UsageError(f"record={given} must end in .npz, or be {minari_sets.PREFIX}ID.")
+        raise UsageError(f"record={given} must end in .npz, or be {MINARI}ID.")
     return str(writable("record", user_path(given)))
 
 
@@ -60,8 +60,8 @@ class Recorder:
         """Write the transitions to what `check_target` gave, and return their number."""
         arrays, spaces = self.arrays(), (self.env.observation_space, self.env.action_space)
         try:
-            if target.startswith(minari_sets.PREFIX):
-                minari_sets.write(target.removeprefix(minari_sets.PREFIX), arrays, *spaces, algorithm)
+            if target.startswith(MINARI):
+                minari_sets.write(target.removeprefix(MINARI), arrays, *spaces, algorithm)
             else:
                 files.write(Path(target), arrays)
         except OSError as error:

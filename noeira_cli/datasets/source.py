@@ -12,6 +12,7 @@ from noeira_cli.datasets import files, minari_sets
 from noeira_cli.datasets.files import D4RL, Arrays
 from noeira_cli.errors import UsageError, log
 from noeira_cli.spaces.parts import ObservationGroups
+from noeira_cli.system.files import MINARI
 
 PIECE_BYTES = 16 << 20
 """Data is held in pieces of about this size, so that loading needs little more memory than the replay."""
@@ -32,8 +33,8 @@ class Source:
     @classmethod
     def of(cls, key: str, place: str) -> "Source":
         """That of a file or of `minari:ID`, which the setting `key` names."""
-        if place.startswith(minari_sets.PREFIX):
-            name = place.removeprefix(minari_sets.PREFIX)
+        if place.startswith(MINARI):
+            name = place.removeprefix(MINARI)
             return cls(f"{key}={place}", lambda: minari_sets.episodes(name), lambda: minari_sets.action_space(name))
         return cls(f"{key}={place}", lambda: files.chunks(Path(place)))
 

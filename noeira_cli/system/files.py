@@ -80,6 +80,8 @@ def read_text(path: Path, errors: str = "strict") -> str:
 CONF = Path(__file__).parents[1] / "conf"
 MENAGERIE = "menagerie:"
 """In place of a path, this precedes the name of a robot in MuJoCo Menagerie."""
+MINARI = "minari:"
+"""Begins the id of a Minari data set, where a path could stand."""
 
 
 def user_path(text: str | Path) -> Path:
