@@ -57,7 +57,7 @@ def load_policy(
     """Load a policy: a module, on the CPU, that maps raw observations [B, O] to actions in the env's units.
 
     It also takes a Gymnasium environment's own observation, and then returns one action. A policy with an LSTM,
-    stacked frames or a planner has a memory: call its `reset(mask)` where episodes end.
+    stacked frames, a history or a planner has a memory: call its `reset(mask)` where episodes end.
     With `sample`, it explores as it did in training.
     """
     return LoadedCheckpoint(checkpoint, (), trust).policy(network, sample)
@@ -111,7 +111,9 @@ def make_env(name: str, num_envs: int = 1, physics: str = "auto", device: str = 
     settings = {"images": False} | settings if "images" in config["env"] else settings
     settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     if "preset" in config["env"]:
-        config["env"] |= tuned.preset_settings(settings.pop("preset", "auto"), settings.get("model"))
+        for key, value in tuned.preset_settings(settings.pop("preset", "auto"), settings.get("model")).items():
+            terms, _, name = key.rpartition(".")  # as in rewards.alive
+            (config["env"][terms] if terms else config["env"])[name] = value
     config["env"] |= {"num_envs": num_envs, "physics": physics} | settings
     config["env"] = validate_section("env", config)
     chosen, _, _ = devices.choose(check_value("device", str(device), Device))

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     processes: int = 1
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
     observations: Observations = Observations()
-    """How the agent's input is laid out. `observation_size` counts any action mask and stacked frames."""
+    """How the agent's input is laid out. `observation_size` counts any action mask, stacked frames and history."""
 
     @property
     def actor_observation_size(self) -> int:
@@ -106,7 +106,8 @@ class Agent(nn.Module, ABC):
         self.normaliser: Normaliser | Unchanged = Unchanged()
         if networks.normalize_obs and size > raw:
             self.normaliser = TailNormaliser(raw, size - raw) if raw else Normaliser(size)
-        copies, groups = problem.num_envs * problem.agents, () if raw else problem.observations.groups
+        is_rearranged = raw or problem.observations.earlier_size
+        copies, groups = problem.num_envs * problem.agents, () if is_rearranged else problem.observations.groups
         self.layout = Layout(copies, size, problem.action_size, groups=groups, observations=problem.observations)
 
     def image_encoders(self) -> list[CNN]:

@@ -18,6 +18,8 @@ from pydantic import AllowInfNan, PydanticUserError, TypeAdapter, ValidationErro
 
 from noeira_cli.config.sources import SearchPath
 from noeira_cli.errors import MissingError, UsageError, suggest
+from noeira_cli.settings import Called
+from noeira_cli.system.imports import is_noeiras
 from noeira_cli.system.yaml_files import read_literal
 
 MISSING = "???"
@@ -35,11 +37,13 @@ def check_arguments(
     prefix = f"{section}." if section else ""
     parameters = list(inspect.signature(target).parameters.values())[positional:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        for key in given:
-            if key not in named:
-                hint = suggest(str(key), [*named, *also], prefix) if named or also else "It takes none."
-                raise UsageError(f"There is no setting {prefix}{key}. {hint}")
+    known: Collection[str] | None = named
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):  # noeira's own classes pass those on to a parent
+        read = keys_read(target) if is_noeiras(target.__module__) else None
+        known = read and read - {"self", *list(inspect.signature(target).parameters)[:positional]}
+    for key in (key for key in given if known is not None and key not in known):
+        hint = suggest(str(key), [*(known or ()), *also], prefix) if known or also else "It takes none."
+        raise UsageError(f"There is no setting {prefix}{key}. {hint}")
     for name, parameter in named.items():
         if given.get(name, MISSING if parameter.default is parameter.empty else None) == MISSING:
             raise MissingError(f"{prefix}{name} has no value. Add {prefix}{name}=... to the command.")
@@ -141,6 +145,8 @@ def _wording(constraint: Any) -> str:
 def describe(kind: Any) -> str:
     """Describe in words the values that the annotation `kind` accepts."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated and isinstance(parts[-1], Called):
+        return parts[-1].words
     if origin is Annotated:
         return " ".join([describe(parts[0]), *filter(None, map(_wording, parts[1:]))])
     if origin in (Union, types.UnionType):

@@ -1,8 +1,8 @@
 """Settings that apply unless the user sets them: an agent's tuned ones, and a robot's preset.
 
 conf/tuned/AGENT.yaml has an entry for each task, and one named `default` for all of them. An agent or env file gets the
-tuning of the built-in one that it extends. conf/preset/NAME.yaml has the `env` settings that suit one robot. Both win
-over the built-in groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
+tuning of the built-in one that it extends. conf/preset/NAME.yaml has the `env` settings that suit one robot, and a
+table's entry TASK_PRESET replaces its entry TASK for that robot. Both win over the built-in groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
 A run stores their values, so it never depends on these files.
 """
 
@@ -47,8 +47,10 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     composed = {key: value for layer in layers for key, value in layer.settings.items()} | given
     agent, asked = _agent_table(layers, composed), composed.get("tuned", "auto")
     table = read_literal(SearchPath().files("tuned")[agent]) if agent else {}
+    preset = _preset(layers, composed)
     if asked == "auto":
         task = _task(layers, composed)
+        task = next((entry for entry in (f"{task}_{name}" for name in _lineage(preset)) if entry in table), task)
     else:
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
         if task == FAST and FAST_ON_CPU in table:
@@ -64,7 +66,7 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     # A network that the user chose keeps its own size, and a replay gets only the keys that it has.
     settings = {k: v for k, v in entry.items() if k not in own and not ("network" in own and k.startswith("network."))}
     settings = {k: v for k, v in settings.items() if k in composed or not k.startswith("replay.")}
-    settings |= _preset(layers, composed, own) | _for_images(layers, composed, own)
+    settings |= _left_alone(preset, own) | _for_images(layers, composed, own)
     settings |= _for_update_ratio(composed, own, given)
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
@@ -99,13 +101,12 @@ def _for_images(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]
     return {key: keys} if keys else {}
 
 
-def _preset(layers: Sequence[Layer], composed: dict[str, Any], own: set[str]) -> dict[str, Any]:
-    """The settings of the robot's preset that the user left alone, for a config that extends an env with presets."""
+def _preset(layers: Sequence[Layer], composed: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the robot's preset, for a config that extends an env with presets."""
     if not any("env.preset" in layer.settings and layer.name in SearchPath().files("env") for layer in layers):
         return {}
     asked, model = (overrides.unquote(str(composed.get(f"env.{key}"))) for key in ("preset", "model"))
-    chosen = preset_settings(None if asked in ("None", "null") else asked, model)
-    return _left_alone(chosen, own)
+    return preset_settings(None if asked in ("None", "null") else asked, model)
 
 
 def _on_gpu(device: str) -> bool:
@@ -145,11 +146,19 @@ def describe(config: dict[str, Any]) -> str:
     return f"tuned settings ({config['tuned']}): {'; '.join(filter(None, parts))}"
 
 
-_UNTUNED = "untuned"
-
-
 def _presets() -> dict[str, dict[str, Any]]:
     return {file.stem: read_literal(file) for file in sorted(CONF.glob("preset/*.yaml"))}
+
+
+def _lineage(chosen: dict[str, Any]) -> list[str]:
+    """The name under `preset`, and then those of the presets that it extends."""
+    name = chosen.get("preset")
+    return [name, *_lineage({"preset": _presets()[name].get("extends")})] if name in _presets() else []
+
+
+def _whole_preset(name: str) -> dict[str, Any]:
+    layers = [_presets()[one] for one in reversed(_lineage({"preset": name}))]
+    return {key: value for layer in layers for key, value in layer.items() if key != "extends"}
 
 
 def preset_settings(asked: Any, model: Any) -> dict[str, Any]:
@@ -167,7 +176,7 @@ def preset_settings(asked: Any, model: Any) -> dict[str, Any]:
         return {"preset": None}
     if not isinstance(asked, str) or asked not in presets:
         raise UsageError(f"There is no env.preset named {asked!r}. {suggest(str(asked), presets)}")
-    return {key: value for key, value in presets[asked].items() if key != _UNTUNED} | {"preset": asked}
+    return _whole_preset(asked) | {"preset": asked}
 
 
 def _left_alone(chosen: dict[str, Any], own: set[str]) -> dict[str, Any]:
@@ -175,21 +184,21 @@ def _left_alone(chosen: dict[str, Any], own: set[str]) -> dict[str, Any]:
 
     A gain for some joints, such as `env.kp.ankle`, replaces the preset's for all those joints, and keeps the rest.
     """
-    settings = {"env.preset": chosen["preset"]}
+    settings = {}
     for name, value in chosen.items():
         key = f"env.{name}"
         parts = [one.removeprefix(f"{key}.") for one in own if one.startswith(f"{key}.")]
         if key not in own and parts:
             by_joint = value if isinstance(value, dict) else {"default": value}
             settings |= {f"{key}.{n}": gain for n, gain in by_joint.items() if not any(part in n for part in parts)}
-        elif key not in own:
+        elif key not in own or name == "preset":
             settings |= dict(leaves({key: value}))
     return settings
 
 
 def describe_preset(env: dict[str, Any]) -> str:
     """Say which preset a run's `env` section names, and which of its settings hold there."""
-    preset, actual = _presets().get(env["preset"], {}), flatten(env)
+    preset, actual = _whole_preset(env["preset"]), flatten(env)
     kept = (key for key, value in leaves(preset) if value in (actual.get(key), actual.get(f"{key}.default")))
     keys = ", ".join(dict.fromkeys(f"env.{key.partition('.')[0]}" for key in kept)) or "nothing"
-    return f"preset: {env['preset']}{', which is UNTUNED' if preset.get(_UNTUNED) else ''} (env.preset), for {keys}"
+    return f"preset: {env['preset']} (env.preset), for {keys}"

@@ -28,7 +28,7 @@ from noeira_cli.replay.base import ExperienceStore
 from noeira_cli.report.logger import Logger
 from noeira_cli.runs import upgrade
 from noeira_cli.runs.trust import READY_MADE
-from noeira_cli.settings import Count, Device, Seed, Settings
+from noeira_cli.settings import Count, Device, Seed, Settings, varies
 from noeira_cli.system import imports
 from noeira_cli.system.files import MINARI, user_path
 from noeira_cli.system.yaml_files import flatten, read_literal, refuse_runaway_interpolations
@@ -98,7 +98,8 @@ def _reserved(section: str, config: Config) -> set[str]:
     if section != "env":
         return {"network": {FOR_IMAGES}, "replay": {"preload"}}.get(section, set())
     task = class_of("env", config)
-    return set(task.reserved_keys) - inspect.signature(task).parameters.keys()
+    own = {"history"} - (keys_read(task) or set())
+    return {*task.reserved_keys, *own} - inspect.signature(task).parameters.keys()
 
 
 def unread_keys(section: str, config: Config) -> list[str]:
@@ -134,7 +135,17 @@ def randomised_ranges(config: Config) -> dict[str, Any]:
         return {}
     if not isinstance(given, dict):
         raise UsageError("env.randomize takes ranges, as in env.randomize.mass=[0.8,1.2], or false for none.")
-    return {name: span for name, span in check_arguments("env.randomize", given, Ranges).items() if span is not None}
+    ranges = {name: span for name, span in check_arguments("env.randomize", given, Ranges).items() if span is not None}
+    for name in () if class_of("env", config).varies_in_training else filter(lambda n: varies(ranges[n]), ranges):
+        raise UsageError(f"env.randomize.{name} can follow a schedule or a curriculum only on a robot task. Give one range.")
+    return ranges
+
+
+def history_length(config: Config) -> int:
+    """How many of the latest observations an agent is given together: `env.history`, unless the task reads that."""
+    if "history" not in config["env"] or (config["env"]["task"] != READY_MADE and "history" not in _reserved("env", config)):
+        return 1
+    return check_value("env.history", config["env"]["history"], Annotated[int, Interval(ge=1, le=64)])
 
 
 def backend_options(config: Config) -> dict[str, dict[str, Any]]:
@@ -241,6 +252,7 @@ def validate_section(section: str, config: Config) -> dict[str, Any]:
     if section == "env":
         randomised_ranges(config)
         backend_options(config)
+        history_length(config)
     if section == "replay" and check_value("replay.preload", checked.get("preload"), str | None):
         checked["preload"] = _place_of_data("replay.preload", checked["preload"])
     also = [*own, *_reserved(section, config)]

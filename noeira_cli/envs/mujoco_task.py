@@ -38,6 +38,8 @@ class MujocoTask(Task):
     reserved_keys: ClassVar[tuple[str, ...]] = ("randomize", *(name for name, one in BACKENDS.items() if one.options))
     scales_its_space: ClassVar[bool] = False
     """Whether its argument `action_scale` sizes the action space, which a trained policy keeps."""
+    varies_in_training: ClassVar[bool] = False
+    """Whether its `env.randomize` may follow a schedule or a curriculum."""
     physics_backend = NATIVE
 
     def __init__(
@@ -92,9 +94,13 @@ class MujocoTask(Task):
             key = f"env.randomize.{randomiser.fields[field][0]}"
             raise UsageError(f"{key} would change {field}, which {type(self).__name__} sets itself. Set {key}=null.")
         self._randomiser = randomiser
-        randomiser.draw(self.physics, everywhere)
+        randomiser.draw(self.physics, everywhere, self.model_ranges())
         for name in randomiser.without_effect:
             log.warning(f"env.randomize.{name} has no effect: what it scales is 0 or switched off in this model.")
+
+    def model_ranges(self) -> Mapping[str, Sequence[Any]]:
+        """The present ranges of `env.randomize`."""
+        return self._randomiser.ranges
 
     def diverged(self) -> Tensor:
         return self.physics.diverged
@@ -159,7 +165,7 @@ class MujocoSimulator(Simulator):
 
     def before_reset(self, mask: Tensor) -> None:
         if "_randomiser" in self.task._modules:
-            self.task._randomiser.draw(self.task.physics, mask)
+            self.task._randomiser.draw(self.task.physics, mask, self.task.model_ranges())
 
     def check(self) -> None:
         self.task.physics.check()

@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.errors import UsageError
-from noeira_cli.settings import ASCENDING, NonNegative, NonNegativeSpan, Positive, Span
+from noeira_cli.settings import ASCENDING, NonNegative, NonNegativeSpan, Positive, Span, Varying
 
-_Scale = Positive | Annotated[tuple[Positive, Positive], ASCENDING] | None
-_ScaleOrZero = NonNegative | NonNegativeSpan | None
+_Scale = Positive | Annotated[tuple[Positive, Positive], ASCENDING]
+_ScaleOrZero = NonNegative | NonNegativeSpan
 _GAIN = mujoco.mjtGain
 
 
 class Ranges(NamedTuple):
     """The keys of `env.randomize`. Each is a range, or one number to fix it. All but `com` scale the model's value."""
 
-    mass: _Scale = None
-    trunk_mass: _Scale = None
-    com: float | Span | None = None
-    friction: _Scale = None
-    damping: _ScaleOrZero = None
-    armature: _ScaleOrZero = None
-    gains: _ScaleOrZero = None
-    gravity: _ScaleOrZero = None
+    mass: Varying[_Scale] | None = None
+    trunk_mass: Varying[_Scale] | None = None
+    com: Varying[float | Span] | None = None
+    friction: Varying[_Scale] | None = None
+    damping: Varying[_ScaleOrZero] | None = None
+    armature: Varying[_ScaleOrZero] | None = None
+    gains: Varying[_ScaleOrZero] | None = None
+    gravity: Varying[_ScaleOrZero] | None = None
 
 
 class _Effect(NamedTuple):
@@ -97,11 +97,12 @@ class Randomiser(nn.Module):
             if _unused(model, name) or not any(name in names for names in self.fields.values()):
                 self.without_effect.append(name)
 
-    def draw(self, physics: Physics, mask: Tensor) -> None:
-        """Give the simulations where `mask` is true new values."""
+    def draw(self, physics: Physics, mask: Tensor, ranges: Mapping[str, Sequence[Any]]) -> None:
+        """Give the simulations where `mask` is true new values. The ends of `ranges` are numbers or tensors."""
         count, drawn, values = len(mask), {}, {}
-        for name, (low, high) in self.ranges.items():
-            make = torch.rand if low < high else torch.zeros  # so a fixed value leaves the task's own draws as they are
+        for name, (low, high) in ranges.items():
+            is_fixed = not isinstance(low, Tensor) and low == high  # it then leaves the task's own draws as they are
+            make = torch.zeros if is_fixed else torch.rand
             drawn[name] = low + (high - low) * make(count, self._draws[name], dtype=torch.float64, device=mask.device)
         for field, names in self.fields.items():
             value = nominal = self.get_buffer(_buffer(field))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from noeira_cli.envs.physics.backends import Backend
 from noeira_cli.errors import UsageError, describe_error
 from noeira_cli.spaces.batches import leading
+from noeira_cli.spaces.mirror import Symmetry
 from noeira_cli.system import imports
 from noeira_cli.system.fingerprints import Fingerprint
 from noeira_cli.system.sums import NamedSums
@@ -171,6 +172,13 @@ class Task(nn.Module):
 
     def render(self) -> np.ndarray | None:
         """Optional, for a task with no scene: the first copy as [height, width, 3] bytes."""
+        return None
+
+    def set_training_stride(self, stride: int | None) -> None:
+        """Optional: told before it is trained on how many of the run's steps each of its own counts for, and after, None."""
+
+    def find_symmetry(self) -> Symmetry | None:
+        """Optional: a mirror symmetry of its observation groups and actions, on which agents then train too."""
         return None
 
     def find_simulator(self) -> Simulator:

@@ -78,7 +78,7 @@ class Policy(nn.Module):
     """Maps raw observations, [B, O] or a dict of [B, ...], to actions in the task's units, with no exploration.
 
     It also takes a Gymnasium environment's own observations. One of those alone gives one action, in NumPy.
-    It takes no critic-only group. With an LSTM, stacked frames or a planner it keeps a memory for each row, until
+    It takes no critic-only group. With an LSTM, a history or a planner it keeps a memory for each row, until
     `reset`. One that was trained with action masks needs `action_mask`, unless that is part of the observation.
     """
 
@@ -91,6 +91,7 @@ class Policy(nn.Module):
         self.normaliser, self.greedy = agent.normaliser, agent.greedy()
         self.actions = actions_for(action_space).to(self.device)
         self._memory: Tensor | None = None
+        self._earlier = self.inputs.stack_size + self.inputs.past_size
 
     @property
     def device(self) -> torch.device:
@@ -99,8 +100,8 @@ class Policy(nn.Module):
 
     @property
     def memory_size(self) -> int:
-        """The width of what it remembers of an episode: the earlier frames, and then a recurrent state."""
-        return self.inputs.history_size + (self.greedy.memory_size if isinstance(self.greedy, Recurrent) else 0)
+        """The width of what it remembers of an episode: the earlier observations, and then a recurrent state."""
+        return self._earlier + (self.greedy.memory_size if isinstance(self.greedy, Recurrent) else 0)
 
     @property
     def takes_mask(self) -> bool:
@@ -130,12 +131,11 @@ class Policy(nn.Module):
 
     def step(self, flat: Tensor, memory: Tensor, mask: Tensor | None, explore: bool = False) -> tuple[Tensor, Tensor]:
         """Return the actions for flat observations, and the next memory. It keeps nothing."""
-        frames = self.inputs.history_size
-        stacked, history = self.inputs.stack(self.inputs.arrange(flat, mask), memory[:, :frames])
+        stacked, history = self.inputs.remember(self.inputs.arrange(flat, mask), memory)
         if not isinstance(self.greedy, Recurrent):
             return self.actions(self.greedy(self.normaliser(stacked))), history
-        action, state = self.greedy(self.normaliser(stacked), memory[:, frames:], explore)
-        return self.actions(action), torch.cat([history, state], dim=1) if frames else state
+        action, state = self.greedy(self.normaliser(stacked), memory[:, self._earlier :], explore)
+        return self.actions(action), torch.cat([history, state], dim=1) if self._earlier else state
 
     def reset(self, mask: Any = None) -> None:
         """Clear the memory of the rows where `mask`, [B], is true, or of all rows. Call it when episodes end."""
@@ -157,15 +157,15 @@ class SampledPolicy(Policy):
 
     @property
     def memory_size(self) -> int:
-        return super().memory_size if self.agent is None else self.inputs.history_size + self.agent.layout.memory_size
+        return super().memory_size if self.agent is None else self._earlier + self.agent.layout.memory_size
 
     def step(self, flat: Tensor, memory: Tensor, mask: Tensor | None, explore: bool = False) -> tuple[Tensor, Tensor]:
         if self.agent is None:
             return super().step(flat, memory, mask, explore=True)
-        frames, problem = self.inputs.history_size, self.agent.problem
-        stacked, history = self.inputs.stack(self.inputs.arrange(flat, mask), memory[:, :frames])
+        problem = self.agent.problem
+        stacked, history = self.inputs.remember(self.inputs.arrange(flat, mask), memory)
         whole = pad(stacked, (0, problem.observation_size - problem.actor_observation_size))  # its actor reads no more
-        state = memory[:, frames:].clone()
+        state = memory[:, self._earlier :].clone()
         action = self.agent.act(self.normaliser(whole), self.steps, state)
         return self.actions(action), torch.cat([history, state], dim=1)
 
@@ -227,12 +227,12 @@ class GpuPlanner(nn.Module):
     def __init__(self, policy: Policy, env: Env) -> None:
         super().__init__()
         assert isinstance(policy.greedy, Recurrent)
-        self.policy, self.planner, self.device = policy, policy.greedy, policy.device
+        self.policy, self.device = policy, policy.device
         self._starting = torch.ones(env.num_envs, dtype=torch.bool)
         obs = torch.zeros(env.num_envs, policy.observation_size)
         self._upload = Upload({"obs": obs, "starting": self._starting}, self.device)
         buffers = self._upload.on_device | {
-            "memory": torch.zeros(env.num_envs, self.planner.memory_size, device=self.device),
+            "memory": torch.zeros(env.num_envs, policy.memory_size, device=self.device),
             "action": torch.zeros(env.num_envs, *(env.action_space.shape or ()), device=self.device),
         }
         for name, tensor in buffers.items():
@@ -245,9 +245,9 @@ class GpuPlanner(nn.Module):
     def plan(self) -> None:
         """Kernel: choose the actions."""
         memory = self.memory.masked_fill(self.starting[:, None], 0)
-        action, memory = self.planner(self.policy.normaliser(self.obs), memory)
+        action, memory = self.policy.step(self.obs, memory, None)
         self.memory.copy_(memory)
-        self.action.copy_(self.policy.actions(action))
+        self.action.copy_(action)
 
     def forward(self, obs: Any) -> Tensor:
         self._upload.send({"obs": flatten(self.policy.observation_space, obs), "starting": self._starting})

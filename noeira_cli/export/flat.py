@@ -26,10 +26,12 @@ class Flat:
         inputs = policy.inputs
         if inputs.images:
             raise UsageError("format=bin has no step for convolutions. Use format=onnx or format=torch.")
-        self._observation_size, self._action_size = policy.observation_size, policy.actions.width
+        self._observation_size, self._action_size = policy.observation_size + inputs.earlier_size, policy.actions.width
         self.steps = self.steps_of(policy.normaliser, "policy")
         if inputs.mask_size:
             self.steps.append({"op": "prepend_mask"})
+        if inputs.earlier_size:
+            self.steps.insert(0, {"op": "prepend_earlier", "count": inputs.history - 1})
         if inputs.mask_start is not None:
             self.steps.insert(0, {"op": "read_mask", "start": inputs.mask_start, "size": inputs.mask_size})
         self.steps += [step for part in (policy.greedy, policy.actions) for step in self.steps_of(part, "policy")]

@@ -182,7 +182,7 @@ def _draw_inputs(policy: Policy, size: int, generator: torch.Generator) -> dict[
         columns = slice(image.start, image.start + image.size)
         obs[:, columns], others[columns] = torch.rand(size, image.size, generator=generator) / image.scale, False
     if isinstance(normaliser := policy.normaliser, Normaliser):
-        count = int(others.sum())
+        count = int(others.sum())  # with a history, these are the oldest step's statistics, which are alike
         obs[:, others] = (normaliser.mean[:count] + obs[:, others] * normaliser.variance[:count].sqrt()).float()
     mask = (torch.rand(size, layout.mask_size, generator=generator) < 0.7).float()
     if layout.mask_start is not None:

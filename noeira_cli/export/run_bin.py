@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class BinPolicy:
-    """`policy(obs)` returns actions for raw observations [B, O]. With an LSTM, `policy(obs, state)` adds the state.
+    """`policy(obs)` returns actions for raw observations [B, O]. With a memory, `policy(obs, state)` adds the state.
 
     Where the layout's `inputs` name it, give `action_mask` too.
     """
@@ -45,9 +45,14 @@ class BinPolicy:
         mask = None if action_mask is None else np.asarray(action_mask) != 0
         if mask is None and "action_mask" in self.layout["inputs"]:
             raise ValueError("This policy needs an action_mask.")
+        state, past = np.zeros((len(x), self.layout["state_size"])) if state is None else state, x[:, :0]
         for step in self.steps:
-            if step["op"] == "lstm":
-                x, state = _lstm(step, x, np.zeros((len(x), self.layout["state_size"])) if state is None else state)
+            if step["op"] == "prepend_earlier":  # the state starts with 1 once an episode has begun, and then those
+                width, end = x.shape[1], 1 + step["count"] * x.shape[1]
+                x = np.hstack([np.where(state[:, :1] > 0, state[:, 1:end], np.tile(x, step["count"])), x])
+                state, past = state[:, end:], np.hstack([np.ones((len(x), 1)), x[:, width:]])
+            elif step["op"] == "lstm":
+                x, state = _lstm(step, x, state)
             elif step["op"] == "keep":  # for a later step, as at the start of a residual block
                 kept = x
             elif step["op"] == "add_kept":
@@ -62,7 +67,7 @@ class BinPolicy:
                 x = _apply(step, np.where(_legal(step, mask), x, -np.inf))
             else:
                 x = _apply(step, x)
-        return (x, state) if self.layout["state_size"] else x
+        return (x, np.hstack([past, state])) if self.layout["state_size"] else x
 
 
 def _legal(step: dict[str, Any], mask: np.ndarray) -> np.ndarray:

@@ -87,6 +87,8 @@ def built(
         if env is not given.env:
             stack.callback(env.close)
         env.masked = job.masked
+        env.task.set_training_stride(env.num_envs * config["trainer"]["processes"])
+        stack.callback(env.task.set_training_stride, None)
         if env.recipe is not None:  # make_env has placed it already
             check_task(env, env.device)
         elif dataset_share(config) < 1:

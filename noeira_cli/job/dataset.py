@@ -71,8 +71,8 @@ def _replay_of(path: Path, trust: bool) -> Iterator[Arrays]:
     if trained.replay is None or not trained.checkpoint["replay"]["bytes"]:
         raise UsageError(f"it has no replay of its own beside {trained.path.name}. {_RECORD}")
     layout = trained.agent().layout
-    if layout.observations.images:
-        raise UsageError(f"a replay of images cannot be read as transitions. {_RECORD}")
+    if layout.observations.images or layout.observations.earlier_size:
+        raise UsageError(f"a replay of images or with env.history cannot be read as transitions. {_RECORD}")
     replay = replay_class(layout, **class_arguments("replay", config))
     if replay.span > 1 and (trained.checkpoint["progress"]["diverged"] or config["replay"].get("preload")):
         raise UsageError(f"its {replay.span}-step transitions have gaps, so they cannot be taken apart. {_RECORD}")

@@ -20,6 +20,7 @@ from noeira_cli.config.validate import (
     class_arguments,
     class_of,
     dataset_share,
+    history_length,
     validate_section,
 )
 from noeira_cli.datasets.dataset import Dataset
@@ -35,6 +36,7 @@ from noeira_cli.replay.base import GoalReplay, Goals
 from noeira_cli.replay.experience import Experience
 from noeira_cli.replay.frames import with_frame_numbers
 from noeira_cli.settings import Settings
+from noeira_cli.spaces.mirror import Mirror
 from noeira_cli.spaces.observations import Observations
 from noeira_cli.spaces.parts import Part, find_part, observation_size, seen_by_actor, source_of
 from noeira_cli.system import imports
@@ -85,6 +87,7 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
             config = policies.own_config(config, role.tag)
             config |= {section: validate_section(section, config) for section in ("agent", "network")}
         inputs = Observations.of(observations, role.spaces[1] if role.masked else None)
+        inputs = inputs._replace(history=history_length(config))
         networks = _networks(config, network, inputs, source_of(observations) or seen_by_actor(observations))
         if networks.cnn is not None:
             inputs = inputs._replace(images=networks.cnn.layout.images, frame_stack=networks.cnn.layout.frame_stack)
@@ -140,7 +143,8 @@ def _networks(config: Config, given: Network | None, inputs: Observations, space
             raise UsageError(
                 f"network={config['network']['name']} needs images, and the observation is {space}. Use network=mlp."
             )
-        cnn = critic(images, inputs.mask_size)
+        frames = max(inputs.history, config["network"].get("frame_stack", 1))
+        cnn = critic(images, inputs.mask_size, **({"frame_stack": frames} if inputs.history > 1 else {}))
         critic = cnn.head
     actor = critic if actor_hidden is None else functools.partial(critic, hidden=actor_hidden)
     if cnn is not None or imports.is_noeiras(config["network"]["_target_"]):
@@ -209,7 +213,12 @@ def build_learner(
         if config.get("policies"):
             name = config["env"]["name"]
             raise UsageError(f"policies is for tasks with many agents, and env={name} has one. Drop it.")
-        return build_one(Role((env.observation_space, env.action_space), env.max_episode_steps, masked=env.masked))
+        learner = build_one(Role((env.observation_space, env.action_space), env.max_episode_steps, masked=env.masked))
+        if (symmetry := env.task.find_symmetry()) is not None:
+            if isinstance(learner, OnPolicyLearner) and learner.agent.layout.memory_size:
+                raise UsageError("An LSTM's saved state has no mirror image. Set env.mirror=false, or use env.history.")
+            learner.mirror = Mirror(symmetry, learner.inputs).to(device)
+        return learner
     lineup = line_up(config, env.groups)
     if all(side.frozen for side in lineup.sides.values()):
         raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
@@ -222,6 +231,8 @@ def _off_policy_learner(
 ) -> OffPolicyLearner:
     replay_class, name = class_of("replay", config), config["replay"]["name"]
     relabels = issubclass(replay_class, GoalReplay)
+    if relabels and agent.layout.observations.history > 1:
+        raise UsageError(f"replay={name} cannot change the goals of earlier observations. Drop env.history.")
     if relabels:
         agent.layout = agent.layout._replace(groups=())  # its goals are columns of flat rows
     if agent.layout.window and not replay_class.gives_steps:

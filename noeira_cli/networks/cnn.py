@@ -64,7 +64,7 @@ class CNN(nn.Module):
     network_kind = "images"
     misfit_advice = (
         ", which reads images, and which network.frame_stack, shift, channels, features and convolutions select. "
-        "To stack a Gymnasium environment's vectors, use env.wrappers=[{FrameStackObservation:{stack_size:4}}]"
+        "To stack vectors, use env.history=4"
     )
 
     pixel_scales: Tensor

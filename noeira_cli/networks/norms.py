@@ -128,6 +128,10 @@ class Normaliser(nn.Module):
         centred = x - mean.to(x.dtype) if self.centre else x
         return (centred * (variance + self.EPS).rsqrt().to(x.dtype)).clamp(-self.CLIP, self.CLIP)
 
+    def undo(self, x: Tensor) -> Tensor:
+        """The raw values that give `x`, but for clipping."""
+        return x * (self.variance + self.EPS).sqrt().to(x.dtype) + self.centre * self.mean.to(x.dtype)
+
     def observe(self, x: Tensor, counted: Tensor) -> None:
         """Update the statistics from the rows of `x`, [B, width], where `counted` is true, over all replicas."""
         deviation = torch.where(counted[:, None], x.double() - self.mean, 0)
@@ -156,6 +160,10 @@ class TailNormaliser(Normaliser):
 
 class Unchanged(nn.Identity):
     """Stands in for a `Normaliser` that is switched off."""
+
+    def undo(self, x: Tensor) -> Tensor:
+        """There is nothing to undo."""
+        return x
 
     def observe(self, x: Tensor, counted: Tensor) -> None:
         """Do nothing: there are no statistics to update."""

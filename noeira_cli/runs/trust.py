@@ -32,7 +32,9 @@ _KNOWN_TEXT = {
     r"env\.(model|kwargs\.xml_file)|policies\.[\w-]+\.checkpoint|init_from|replay\.preload|dataset": _ANY,  # only read
     r"init_only": _WORD,
     r"policies\.[\w-]+(\.agents)?|env\.info_keys": _ANY,
-    r"env\.(body|keyframe|forward|feet|preset)": _ANY,  # names within a model
+    r"env\.(body|keyframe|forward|feet|preset|hold|gripper|object)": _ANY,  # names within a model
+    r"env\.(action_mode|terrain|spread|(observations|events)\.\w+)": _WORD,
+    r"env\.(?!task|id|entry_point)\w+|env\.(rewards|noise|randomize)\.\w+": "cosine|curriculum",
     r"logger\.[\w-]+\.(project|group|mode|experiment)": _ANY,  # places within the user's own account
 }
 _CODE_OR_SERVER = re.compile(r"env\.(task|id|entry_point|kwargs\.env_id)|[\w.-]+\.(_target_|tracking_uri|entity)")

@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar
 
 from annotated_types import Interval, Predicate
 from pydantic import AllowInfNan
 
 COSINE: Final = "cosine"
+CURRICULUM: Final = "curriculum"
+_T = TypeVar("_T")
 
 
 def is_schedule(entries: Sequence[Any]) -> bool:
@@ -18,6 +20,24 @@ def is_schedule(entries: Sequence[Any]) -> bool:
     cosine = len(entries) > 2 and entries[0] == COSINE
     points = entries[cosine:]
     return len(points) > 0 and COSINE not in points and all(a[0] <= b[0] for a, b in pairwise(points))
+
+
+def varies(setting: Any) -> bool:
+    """Whether a `Varying` setting is a schedule or a curriculum, rather than a number or a range."""
+    return isinstance(setting, Sequence) and len(setting) > 0 and isinstance(setting[0], Sequence)
+
+
+def values_of(setting: Any) -> list[Any]:
+    """The numbers or ranges that a `Varying` setting moves between."""
+    if not varies(setting):
+        return [setting]
+    return list(setting[1:]) if setting[0] == CURRICULUM else [point[1] for point in setting if point != COSINE]
+
+
+class Called(NamedTuple):
+    """For `Annotated`: the words by which errors describe the whole type."""
+
+    words: str
 
 
 def rule(holds: Callable[[Any], Any], wording: str) -> Predicate:
@@ -51,6 +71,15 @@ _Points = Annotated[Sequence[tuple[Natural, NonNegative] | Literal["cosine"]], _
 LearningRate = Positive | _Points
 Amount = NonNegative | _Points
 Probability = Fraction | Annotated[Sequence[tuple[Natural, Fraction] | Literal["cosine"]], _SCHEDULE]
+_MOVING = Called("a schedule of those, as [[STEP, VALUE], ...], or a curriculum, as [curriculum, EASY, HARD]")
+Varying = (
+    _T
+    | Annotated[
+        Annotated[Sequence[tuple[Natural, _T] | Literal["cosine"]], _SCHEDULE] | tuple[Literal["curriculum"], _T, _T],
+        _MOVING,
+    ]
+)
+"""A robot task's weight or range, which may move with the run's step or with the robots' success."""
 Device = Annotated[str, rule(re.compile(r"(auto|cpu|cuda(:\d+)?)\Z").match, "that is auto, cpu, cuda or cuda:N")]
 Members = Annotated[int, Interval(ge=1, le=1000)]
 

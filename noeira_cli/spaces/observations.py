@@ -1,7 +1,8 @@
 """The one description of a task's observations, from the environment's own arrays to an agent's input.
 
-That input is [action mask | frames, oldest first | the observation's other columns]. Only the last part is normalised,
-and what only critics see stays at its end. With no mask and no images, it is the flat observation itself.
+That input is [action mask | frames, oldest first | earlier steps' other columns, oldest first | the other columns].
+Only the last two parts are normalised, and what only critics see stays at the end. With no mask, no images and no
+history, it is the flat observation itself.
 """
 
 import math
@@ -61,6 +62,8 @@ class Observations(NamedTuple):
     images: tuple[Image, ...] = ()
     """Those that go to an image encoder."""
     frame_stack: int = 1
+    history: int = 1
+    """How many steps' other columns the actor is given."""
 
     @classmethod
     def of(cls, space: Space, masked_actions: Space | None = None) -> "Observations":
@@ -99,10 +102,25 @@ class Observations(NamedTuple):
     @property
     def added_size(self) -> int:
         """How much wider the agent's input is than the flat observation."""
-        return self.prefix_size - self.frame_size
+        return self.prefix_size - self.frame_size + self.earlier_size
 
     @property
-    def history_size(self) -> int:
+    def recalled_size(self) -> int:
+        """The width of one step's columns that are neither images nor for critics alone."""
+        return sum(part.size for part in self.parts if not part.critic_only) - self.frame_size
+
+    @property
+    def earlier_size(self) -> int:
+        """The width of the earlier steps' columns."""
+        return (self.history - 1) * self.recalled_size
+
+    @property
+    def past_size(self) -> int:
+        """The width of what `recall` remembers: 1 once an episode has begun, and then the earlier steps' columns."""
+        return self.earlier_size and 1 + self.earlier_size
+
+    @property
+    def stack_size(self) -> int:
         """The width of what `stack` remembers: 1 once an episode has begun, and then the earlier frames."""
         return 1 + (self.frame_stack - 1) * self.frame_size if self.frame_stack > 1 else 0
 
@@ -125,19 +143,34 @@ class Observations(NamedTuple):
         assert self.mask_start is not None
         return flat[:, self.mask_start : self.mask_start + self.mask_size]
 
-    def stack(self, arranged: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-        """Insert the earlier frames, and return the next `history` too. An episode's first frame is repeated."""
-        if self.frame_stack == 1:
-            return arranged, history
-        mask, frame, rest = self.split(arranged)
-        earlier = torch.where(history[:, :1] > 0, history[:, 1:], frame.repeat(1, self.frame_stack - 1))
-        begun = torch.ones_like(history[:, :1])
-        return torch.cat([mask, earlier, frame, rest], 1), torch.cat([begun, earlier[:, self.frame_size :], frame], 1)
+    def recall(self, arranged: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        """Insert the earlier steps' other columns, and return the next `past` too. An episode's first are repeated."""
+        return _insert_earlier(arranged, past, self.mask_size + self.frame_size, self.recalled_size)
+
+    def stack(self, arranged: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Insert the earlier frames, and return the next `frames` too. Call it after `recall`."""
+        return _insert_earlier(arranged, frames, self.mask_size, self.frame_size)
+
+    def remember(self, arranged: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Both `recall` and `stack`. `memory` starts with the frames and then the past, whose next values it returns."""
+        recalled, past = self.recall(arranged, memory[:, self.stack_size : self.stack_size + self.past_size])
+        stacked, frames = self.stack(recalled, memory[:, : self.stack_size])
+        return stacked, torch.cat([frames, past], 1) if self.past_size else frames
 
     def split(self, inputs: Tensor, frames: int = 1) -> tuple[Tensor, Tensor, Tensor]:
         """Cut inputs that hold this many frames into the mask, the frames and the rest."""
         end = self.mask_size + frames * self.frame_size
         return inputs[..., : self.mask_size], inputs[..., self.mask_size : end], inputs[..., end:]
+
+
+def _insert_earlier(row: Tensor, memory: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Put the remembered values of the `width` columns from `start` before those columns."""
+    if not memory.shape[1]:
+        return row, memory
+    newest, begun = row[:, start : start + width], memory[:, :1]
+    earlier = torch.where(begun > 0, memory[:, 1:], newest.repeat(1, (memory.shape[1] - 1) // width))
+    wider = [part for part in (row[:, :start], earlier, row[:, start:]) if part.shape[1]]
+    return torch.cat(wider, 1), torch.cat([torch.ones_like(begun), torch.cat([earlier, newest], 1)[:, width:]], 1)
 
 
 def is_picture(space: Space) -> bool:

@@ -1,9 +1,8 @@
-# Menagerie's G1. UNTUNED: it builds and steps, but has not been trained to walk. The gains are MuJoCo Playground's.
-untuned: true
-kp: {default: 75, ankle_pitch: 20, ankle_roll: 2, wrist: 2}
-kd: {default: 2, ankle_pitch: 1, ankle_roll: 0.2, wrist: 0.2}
+# Menagerie's G1. The legs' gains and the bent knees are Holosoma's.
+extends: humanoid
+feet: [left_ankle_roll_link, right_ankle_roll_link]
+hold: [waist, shoulder, elbow, wrist]
+home: {hip_pitch: -0.312, knee: 0.669, ankle_pitch: -0.363}
+kp: {default: 40, hip_roll: 99, knee: 99, ankle: 28.5, waist: 200, wrist: 17}
+kd: {default: 2.56, hip_roll: 6.3, knee: 6.3, ankle: 1.8, waist: 6, wrist: 1}
 joint_damping: 0
-timestep: 0.004
-action_scale: 0.5
-gait_frequency: 1.4
-step_height: 0.1

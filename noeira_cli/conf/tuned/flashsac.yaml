@@ -58,7 +58,7 @@ fast_gpu_untuned:  # for tuned=: the published settings for a GPU simulator. The
   replay.capacity: 10_000_000
   replay.n_step: 3
   replay.horizon: ${noeira.times:2000,${env.num_envs}}
-joystick:
+joystick: &joystick
   total_steps: 1_600_000
   env.num_envs: 64
   trainer.updates_per_step: 3
@@ -76,6 +76,8 @@ joystick:
   network.hidden: [128, 128]
   network.actor_hidden: [128, 128]
   network.widening: null
+joystick_humanoid:
+  <<: *joystick
 paper:  # the authors' settings for a simulator on a CPU, and so uniform replay
   total_steps: 1_000_000
   env.num_envs: 1

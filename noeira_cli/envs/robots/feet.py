@@ -148,3 +148,8 @@ def gait_phases(robot: Robot, feet: Sequence[Foot]) -> list[float]:
     on_left = left > left.mean()
     ranks = [int(((on_left == side) & (ahead > own)).sum()) for own, side in zip(ahead, on_left, strict=True)]
     return [0.5 * ((rank + int(side)) % 2) for rank, side in zip(ranks, on_left, strict=True)]
+
+
+def geoms_of(feet: Sequence[Foot]) -> list[int]:
+    """The geoms of all these feet."""
+    return [geom for foot in feet for geom in foot.geoms]

@@ -1,12 +1,10 @@
-"""Edits a robot's model for `joystick`: a servo on each driven joint, rough ground, and cheaper physics."""
+"""Edits a robot's model for a task: a servo on each driven joint, and cheaper physics."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
-import torch
-from torch.nn.functional import interpolate
 
 from noeira_cli.envs.physics.models import compile_spec, part_names, quiet
 from noeira_cli.envs.robots.ground import colliding_geoms, ground_geoms
@@ -17,8 +15,6 @@ from noeira_cli.errors import UsageError, suggest
 ByJoint = float | Mapping[str, float] | None
 Edits = dict[str, Callable[[mujoco.MjSpec], None]]
 """Changes to a model, by their descriptions."""
-ROUGH_WIDTH = 24.0
-_BUMP_WIDTH, _ROUGH_CELL = 0.4, 0.1
 _STIFFNESS_PER_TORQUE = 1.5
 """A motor's servo reaches its limit 0.67 rad from its target, as Go1's does with the usual gain of 35."""
 _DAMPING_SECONDS = 0.02
@@ -31,6 +27,8 @@ class Servos(NamedTuple):
     """What a robot's own controller must be told, for each driven joint."""
 
     joints: list[int]
+    controls: list[int]
+    """Their places in the edited model's `ctrl`."""
     kp: np.ndarray
     kd: np.ndarray
     limits: np.ndarray
@@ -41,42 +39,50 @@ class Servos(NamedTuple):
     """The actuators that were not already position servos in their joint's own units, with no lag."""
 
 
-def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJoint, damping: ByJoint) -> Servos:
-    """Make each actuator of `spec`, which compiled to `model`, a servo whose control is its joint's position."""
-    joints, joint_names = model.actuator_trnid[:, 0], part_names(model)["joints"]
-    for index, joint in enumerate(joints):
+def fit_servos(
+    spec: mujoco.MjSpec,
+    model: mujoco.MjModel,
+    kp: ByJoint,
+    kd: ByJoint,
+    damping: ByJoint,
+    only: Sequence[int] | None = None,
+) -> Servos:
+    """Make each actuator of `spec`, or `only` those, a servo of its joint's position. `spec` compiled to `model`."""
+    own = np.arange(model.nactuator) if only is None else np.array(only)
+    joints, joint_names = model.actuator_trnid[own, 0], part_names(model)["joints"]
+    for count, (index, joint) in enumerate(zip(own, joints, strict=True)):
         on_joint = model.actuator_trntype[index] == mujoco.mjtTrn.mjTRN_JOINT
-        if not on_joint or model.jnt_type[joint] not in (HINGE, SLIDE) or joint in joints[:index]:
+        if not on_joint or model.jnt_type[joint] not in (HINGE, SLIDE) or joint in joints[:count]:
             name = model.actuator(index).name or f"number {index}"
             raise UsageError(
-                f"env=joystick needs each actuator to drive a hinge or slide joint of its own, and {name} does not. "
+                f"This task needs each actuator to drive a hinge or slide joint of its own, and {name} does not. "
                 "Remove that actuator, or use env=locomotion."
             )
-    names, first = [joint_names[joint] for joint in joints], model.actuator_ctrladr
-    gear, bias = model.actuator_gear[model.actuator_outadr, 0], model.actuator_biasprm
+    names, first = [joint_names[joint] for joint in joints], model.actuator_ctrladr[own]
+    gear, bias = model.actuator_gear[model.actuator_outadr[own], 0], model.actuator_biasprm[own]
     with quiet():
         controls = measure_controls(model, model.qpos0)
     is_servo = controls.is_servo[first]
-    plain = is_servo & (model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED) & (gear == 1) & (bias[:, 0] == 0)
-    plain &= np.isclose(model.actuator_gainprm[:, 0], -bias[:, 1])
-    plain &= (model.actuator_dyntype == mujoco.mjtDyn.mjDYN_NONE) & (model.actuator_history[:, 0] == 0)
+    plain = is_servo & (model.actuator_gaintype[own] == mujoco.mjtGain.mjGAIN_FIXED) & (gear == 1) & (bias[:, 0] == 0)
+    plain &= np.isclose(model.actuator_gainprm[own, 0], -bias[:, 1])
+    plain &= (model.actuator_dyntype[own] == mujoco.mjtDyn.mjDYN_NONE) & (model.actuator_history[own, 0] == 0)
 
-    torque = _torque_limits(model, is_servo, gear)
+    torque = _torque_limits(model, own, is_servo, gear)
     for_motors = _STIFFNESS_PER_TORQUE * np.abs(torque).max(1)
     own_kp = np.where(is_servo, controls.stiffness[first] * gear**2, for_motors).round(6)
-    stiffness = _by_joint("kp", kp, names, own_kp)
+    stiffness = by_joint("kp", kp, names, own_kp)
     if (unknown := ~np.isfinite(stiffness)).any():
         name = names[unknown.argmax()]
         raise UsageError(f"The motor of {name} has no limit from which to choose a servo gain. Give env.kp=NUMBER.")
-    viscosity = _by_joint("kd", kd, names, np.where(is_servo, -bias[:, 2] * gear**2, _DAMPING_SECONDS * stiffness))
-    own_damping = model.dof_damping[model.jnt_dofadr[joints]] + model.actuator_damping * gear**2
-    passive = _by_joint("joint_damping", damping, names, own_damping)
+    viscosity = by_joint("kd", kd, names, np.where(is_servo, -bias[:, 2] * gear**2, _DAMPING_SECONDS * stiffness))
+    own_damping = model.dof_damping[model.jnt_dofadr[joints]] + model.actuator_damping[own] * gear**2
+    passive = by_joint("joint_damping", damping, names, own_damping)
     limits = _common(
         (model.jnt_range[joints], model.jnt_limited[joints]),
         (controls.reach[first] / gear[:, None], is_servo & model.actuator_ctrllimited[first]),
     )
 
-    for index, actuator in enumerate(spec.actuators):
+    for index, actuator in enumerate(spec.actuators[number] for number in own):
         if not plain[index]:
             _make_plain(actuator, torque[index])
         actuator.gainprm[0], actuator.biasprm[1:3] = stiffness[index], (-stiffness[index], -viscosity[index])
@@ -86,7 +92,9 @@ def fit_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, kp: ByJoint, kd: ByJo
     for key in spec.keys if not plain.all() else ():  # theirs are in the old actuators' units
         key.ctrl, key.act = [], []
     replaced = [name for name, kept in zip(names, plain, strict=True) if not kept]
-    return Servos(joints.tolist(), stiffness, viscosity + 0.0, limits, torque, replaced)
+    counts = np.where(np.isin(np.arange(model.nactuator), own), 1, model.actuator_ctrlnum)
+    places = (counts.cumsum() - counts)[own].tolist()
+    return Servos(joints.tolist(), places, stiffness, viscosity + 0.0, limits, torque, replaced)
 
 
 def _common(*candidates: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
@@ -95,12 +103,12 @@ def _common(*candidates: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     return np.stack([ranges[..., 0].max(0), ranges[..., 1].min(0)], axis=1)
 
 
-def _torque_limits(model: mujoco.MjModel, is_servo: np.ndarray, gear: np.ndarray) -> np.ndarray:
-    joints, first, gain = model.actuator_trnid[:, 0], model.actuator_ctrladr, model.actuator_gainprm[:, :1]
-    is_motor = ~is_servo & (model.actuator_biastype == mujoco.mjtBias.mjBIAS_NONE)
+def _torque_limits(model: mujoco.MjModel, own: np.ndarray, is_servo: np.ndarray, gear: np.ndarray) -> np.ndarray:
+    joints, first, gain = model.actuator_trnid[own, 0], model.actuator_ctrladr[own], model.actuator_gainprm[own, :1]
+    is_motor = ~is_servo & (model.actuator_biastype[own] == mujoco.mjtBias.mjBIAS_NONE)
     return _common(
         (gear[:, None] * gain * model.actuator_ctrlrange[first], is_motor & model.actuator_ctrllimited[first]),
-        (gear[:, None] * model.actuator_forcerange, model.actuator_forcelimited),
+        (gear[:, None] * model.actuator_forcerange[own], model.actuator_forcelimited[own]),
         (model.jnt_actfrcrange[joints], model.jnt_actfrclimited[joints]),
     )
 
@@ -116,51 +124,37 @@ def _make_plain(actuator: Any, torque: np.ndarray) -> None:
     actuator.forcerange = torque if np.isfinite(torque).all() else (0, 0)
 
 
-def _by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -> np.ndarray:
+def joints_named(key: str, part: str, names: Sequence[str]) -> list[bool]:
+    """A mask of the `names` that contain `part`, which the setting `key` gives."""
+    if not part or not any(matches := [part in name for name in names]):
+        raise UsageError(f"{key}: {part!r} is part of no driven joint's name. {suggest(part, names)}")
+    return matches
+
+
+def by_joint(key: str, given: ByJoint, names: Sequence[str], own: np.ndarray) -> np.ndarray:
     """A setting for each joint. A mapping's keys are `default` or parts of joints' names, and the longest one wins."""
     if not isinstance(given, Mapping):
         return own if given is None else np.full(len(names), float(given))
     values = np.full(len(names), float(given["default"])) if "default" in given else own.copy()
     for part in sorted(given.keys() - {"default"}, key=lambda part: (len(part), part)):
-        if not any(matches := [part in name for name in names]):
-            raise UsageError(f"env.{key}.{part} is part of no driven joint's name. {suggest(part, names)}")
-        values[matches] = given[part]
+        values[joints_named(f"env.{key}", part, names)] = given[part]
     return values
 
 
-def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, height: float) -> None:
-    """Lay a square of smooth bumps, up to `height`, on the model's floor. They are the same in every run."""
-    floors = ground_geoms(model, bodies)
-    is_plane = model.geom_type[floors].tolist() == [mujoco.mjtGeom.mjGEOM_PLANE]
-    if not is_plane or model.geom_bodyid[floors[0]] or abs(model.geom_quat[floors[0], 1:3]).max() > 1e-6:
-        raise UsageError(
-            "env.rough_height lays its bumps on a level plane in the worldbody, and starts robots all over them, so "
-            "that plane must be the scene's only ground. Use a scene with a plain floor, or drop env.rough_height."
-        )
-    floor, cells, bumps = spec.geoms[floors[0]], round(ROUGH_WIDTH / _ROUGH_CELL) + 1, round(ROUGH_WIDTH / _BUMP_WIDTH)
-    coarse = torch.rand(1, 1, bumps + 1, bumps + 1, generator=torch.Generator().manual_seed(0))
-    relief = interpolate(coarse, (cells, cells), mode="bilinear", align_corners=True).flatten().tolist()
-    size = (ROUGH_WIDTH / 2, ROUGH_WIDTH / 2, height, 0.1)
-    spec.add_hfield(name="noeira_rough", size=size, nrow=cells, ncol=cells, userdata=relief)
-    like_floor = ("friction", "condim", "priority", "solref", "solimp", "margin", "gap", "contype", "conaffinity")
-    rough = spec.worldbody.add_geom(
-        name="noeira_rough",
-        type=mujoco.mjtGeom.mjGEOM_HFIELD,
-        hfieldname="noeira_rough",
-        pos=(0, 0, floor.pos[2]),
-        rgba=(0.55, 0.5, 0.42, 1),
-        **{name: getattr(floor, name) for name in like_floor},
-    )
-    for pair in list(spec.pairs):
-        if floor.name in (names := {pair.geomname1, pair.geomname2}):
-            like_pair = ("friction", "condim", "solref", "solreffriction", "solimp", "margin", "gap")
-            settings = {name: getattr(pair, name) for name in like_pair}
-            spec.add_pair(geomname1=rough.name, geomname2=min(names - {floor.name}), **settings)
+def home_overrides(model: mujoco.MjModel, servos: Servos, given: Mapping[str, float] | None) -> dict[int, float]:
+    """The positions that `env.home` gives, by each servo's control."""
+    names = [part_names(model)["joints"][joint] for joint in servos.joints]
+    values = by_joint("home", given, names, np.full(len(names), np.nan))
+    for name, value, (low, high) in zip(names, values, servos.limits, strict=True):
+        if value < low or value > high:
+            raise UsageError(f"env.home puts {name} at {value:g}, and it reaches only from {low:.3g} to {high:.3g}.")
+    return {at: float(value) for at, value in zip(servos.controls, values, strict=True) if not np.isnan(value)}
 
 
-def edits_for(model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int], converge: bool) -> Edits:
-    """The edits of `env.simplify` that would change `model`, whose robot is `bodies`, and stands on the geoms `feet`.
+def edits_for(model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int], converge: bool, colliding: str) -> Edits:
+    """The edits of `env.simplify` that would change `model`, whose robot is `bodies`, and touches with the geoms `feet`.
 
+    `colliding` says which those are.
     An implicit integrator reads the constraint forces, so it blows up unless the solver has converged. With `converge`,
     that edit therefore gives the solver at least MuJoCo's default iterations.
     """
@@ -181,7 +175,7 @@ def edits_for(model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int], co
         for joint in joints:
             spec.joints[joint].frictionloss = 0
 
-    edits: Edits = {"only the feet collide, with the ground": lambda spec: _keep_feet(spec, model, bodies, feet)}
+    edits: Edits = {colliding: lambda spec: _keep_feet(spec, model, bodies, feet)}
     if model.dof_frictionloss[np.isin(model.dof_jntid, joints)].any():
         edits["joints have no dry friction"] = drop_dry_friction
     if option.noslip_iterations:

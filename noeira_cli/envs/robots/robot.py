@@ -1,7 +1,7 @@
 """A robot as a task sees it: which bodies it is, its home, its forward direction and the ground."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple
 
 import mujoco
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.envs.physics.base import Physics
-from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.physics.models import control_owners, quiet
 from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.servos import Controls, held, measure_controls, set_controls
 from noeira_cli.envs.robots.tree import FREE, HINGE, SLIDE, Tree, find_named, find_tree, name_of, names_of
@@ -36,16 +36,19 @@ _NEAR = 0.1
 
 
 class Robot(nn.Module):
-    """Makes the automatic choices. Each of `body`, `keyframe` and `forward` that is not None overrides one."""
+    """Makes the automatic choices. Each of `body`, `keyframe` and `forward` that is not None overrides one.
+
+    `pose` moves joints from the keyframe's positions, by the control that is each one's servo.
+    """
 
     def __init__(
-        self, model: mujoco.MjModel, body: str | None, keyframe: str | None, forward: Direction | None
+        self, model: mujoco.MjModel, body: str | None, keyframe: str | None, forward: Direction | None, pose: Mapping[int, float] = {}
     ) -> None:
         super().__init__()
         with quiet():
             self.tree = find_tree(model, body)
             self.ground = Ground(model, self.tree.bodies)
-            self.home = _find_home(model, self.tree, self.ground, keyframe)
+            self.home = _find_home(model, self.tree, self.ground, keyframe, pose)
         self.body, self.body_name = self.tree.body, name_of(model, "body", self.tree.body)
         self.heading = _find_forward(self.tree, self.home.start, forward)
         """Forward at home, as a level unit vector in the world."""
@@ -105,7 +108,7 @@ class Home(NamedTuple):
     """How far the start was moved down to stand on the ground."""
 
 
-def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str | None) -> Home:
+def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str | None, pose: Mapping[int, float]) -> Home:
     """Choose the pose, put it on the ground, and let it settle."""
     falls = model.opt.gravity.any() and (model.jnt_type[tree.joints] == FREE).any()
     if falls and not len(ground_geoms(model, tree.bodies)):
@@ -113,10 +116,10 @@ def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str 
             "The model has no floor for the robot. Add a plane that it collides with, or give its scene.xml."
         )
     key, why = _choose_key(model, tree, ground, keyframe)
-    start, touching = _pose(model, key), _touching(model, tree, _pose(model, key))
+    start, touching = posed(model, key, pose), _touching(model, tree, posed(model, key, pose))
     gap = float(start.xpos[tree.body, 2] - touching.xpos[tree.body, 2])
     height = height_of(touching, tree, ground)
-    lowered_by = gap if abs(gap) > _NEAR * height else 0.0
+    lowered_by = gap if pose or abs(gap) > _NEAR * height else 0.0
     if lowered_by:
         start.qpos[:] = touching.qpos
 
@@ -125,6 +128,7 @@ def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str 
         low, high = model.actuator_ctrlrange.T
         targets = np.where(low < high, start.ctrl.clip(low, high), start.ctrl)
         controls = controls._replace(home=np.where(controls.is_servo, targets, controls.home))
+    controls.home[list(pose)] = list(pose.values())
     set_controls(model, start, controls.home)
     if not start.act.any():
         start.act[:] = held(model, start.qpos, controls.home).act
@@ -136,7 +140,7 @@ def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str 
     upright = settled.xmat[tree.body, 6:] @ start.xmat[tree.body, 6:] > 0.9
     stands = upright and 0.6 * height < height_of(settled, tree, ground) < 1.5 * height
     name = "the model's own pose" if key is None else f"keyframe {name_of(model, 'key', key)}"
-    return Home(name + why, start, settled if stands else touching, controls, lowered_by)
+    return Home(name + why + ", with env.home" * bool(pose), start, settled if stands else touching, controls, lowered_by)
 
 
 def height_of(data: mujoco.MjData, tree: Tree, ground: Ground) -> float:
@@ -150,26 +154,31 @@ def _choose_key(model: mujoco.MjModel, tree: Tree, ground: Ground, given: str | 
 
     With none given or named as a home, a model's only keyframe is taken unless it crouches, and else the tallest pose.
     """
-    names = names_of(model, "key")
-    if given is not None:
-        return None if given == OWN_POSE and given not in names else find_named(model, "key", given, "env.keyframe"), ""
-    for name in _HOME_NAMES:
-        if name in (lower := [one.lower() for one in names]):
-            return lower.index(name), ""
-    if not model.nkey:
-        return None, ""
+    if (named := named_key(model, given)) is not None or given is not None or not model.nkey:
+        return named, ""
     keys: list[int | None] = [*range(model.nkey), None]
-    heights = [round(height_of(_touching(model, tree, _pose(model, key)), tree, ground), 3) for key in keys]
+    heights = [round(height_of(_touching(model, tree, posed(model, key)), tree, ground), 3) for key in keys]
     if model.nkey == 1 and heights[0] >= 0.55 * heights[1]:
         return 0, ""
     return keys[heights.index(max(heights))], ", which stands tallest"
 
 
-def _pose(model: mujoco.MjModel, key: int | None) -> mujoco.MjData:
-    """A keyframe or the model's own pose, at rest, with its joints inside their limits."""
+def named_key(model: mujoco.MjModel, given: str | None) -> int | None:
+    """The keyframe that `env.keyframe` gives, or else one that is named as a home."""
+    names = names_of(model, "key")
+    if given is not None:
+        return None if given == OWN_POSE and given not in names else find_named(model, "key", given, "env.keyframe")
+    lower = [name.lower() for name in names]
+    return next((lower.index(name) for name in _HOME_NAMES if name in lower), None)
+
+
+def posed(model: mujoco.MjModel, key: int | None, pose: Mapping[int, float] = {}) -> mujoco.MjData:
+    """A keyframe or the model's own pose, at rest, with its joints inside their limits. `pose` is as `Robot`'s."""
     data = mujoco.MjData(model)
     if key is not None:
         mujoco.mj_resetDataKeyframe(model, data, key)
+    for control, position in pose.items():
+        data.qpos[model.jnt_qposadr[model.actuator_trnid[control_owners(model)[control], 0]]] = position
     limited = model.jnt_limited.astype(bool) & np.isin(model.jnt_type, (HINGE, SLIDE))
     entries = model.jnt_qposadr[limited]
     data.qpos[entries] = data.qpos[entries].clip(*model.jnt_range[limited].T)

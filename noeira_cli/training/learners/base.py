@@ -17,6 +17,7 @@ from noeira_cli.kernels.runner import Kernel
 from noeira_cli.replay.base import ExperienceStore
 from noeira_cli.settings import Settings
 from noeira_cli.spaces.batches import as_vector, without_mask
+from noeira_cli.spaces.mirror import Mirror
 from noeira_cli.system.sums import NamedSums
 
 MOST_UNLISTED = 64
@@ -183,6 +184,8 @@ class AgentLearner(Learner):
     action: Tensor
     history: Tensor
     """The earlier frames of each episode, for frame stacking."""
+    past: Tensor
+    """Its earlier steps' other columns, for `env.history`."""
 
     def __init__(self, agent: Agent, replay: ExperienceStore, spaces: tuple[Space, Space], settings: Settings) -> None:
         super().__init__()
@@ -193,7 +196,10 @@ class AgentLearner(Learner):
         self.register_buffer("action", torch.zeros(layout.copies, layout.action_size), persistent=False)
         self.inputs = agent.problem.observations
         stacks = self.inputs.frame_stack > 1
-        self.register_buffer("history", torch.zeros(layout.copies, self.inputs.history_size), persistent=stacks)
+        self.register_buffer("history", torch.zeros(layout.copies, self.inputs.stack_size), persistent=stacks)
+        self.register_buffer("past", torch.zeros(layout.copies, self.inputs.past_size), self.inputs.past_size > 0)
+        self.mirror: Mirror | None = None
+        """If the task is symmetric: what mirrors half of each batch."""
         self.augment: Callable[[Tensor], Tensor] = next(
             (cnn.augment for cnn in agent.image_encoders()), lambda obs: obs
         )
@@ -219,10 +225,24 @@ class AgentLearner(Learner):
 
     def look(self, obs: Any) -> Tensor:
         """Return the agent's input for the observations that it is about to act on, and remember their frames."""
-        stacked, history = self.inputs.stack(self.vector(obs), self.history)
-        if self.inputs.history_size:
+        stacked, history = self.inputs.stack(self.inputs.recall(self.vector(obs), self.past)[0], self.history)
+        if self.inputs.stack_size:
             self.history.copy_(history)
         return self.agent.normaliser(stacked)
+
+    def vectors(self, outcome: Outcome, past: Tensor) -> tuple[Tensor, Tensor]:
+        """A step's observation and the next, arranged and with their history. It moves `past` on by that step."""
+        obs, following = self.inputs.recall(self.vector(outcome.obs), past)
+        next_obs, _ = self.inputs.recall(self.vector(outcome.next_obs), following)
+        if self.inputs.past_size:
+            past.copy_(following.masked_fill(outcome.done[:, None], 0))
+        return obs, next_obs
+
+    def count_inputs(self, vector: Tensor, counted: Tensor) -> None:
+        """Show the normaliser these rows, and any mirror images that it will be given."""
+        if self.mirror is not None:
+            vector, counted = torch.cat([vector, self.mirror.inputs(vector)]), torch.cat([counted, counted])
+        self.agent.normaliser.observe(vector, counted)
 
     def count_step(self, done: Tensor) -> None:
         """Advance the step count, and clear the memory of the episodes that ended."""
@@ -234,6 +254,7 @@ class AgentLearner(Learner):
     def end_episodes(self) -> None:
         self.memory.zero_()
         self.history.zero_()
+        self.past.zero_()
 
     def agent_learners(self) -> list["AgentLearner"]:
         return [self]

@@ -22,6 +22,7 @@ def fill(experience: Experience, dataset: Dataset, learner: OffPolicyLearner) ->
     """
     device, lanes = learner.step.device, experience.copies
     memory = torch.zeros(lanes, learner.agent.layout.memory_size, device=device)
+    past = torch.zeros(lanes, learner.inputs.past_size, device=device)
     for piece in dataset.pieces():
         arrays = {name: torch.from_numpy(array).to(device) for name, array in piece.arrays.items()}
         first, end = piece.lanes(lanes)
@@ -33,10 +34,12 @@ def fill(experience: Experience, dataset: Dataset, learner: OffPolicyLearner) ->
             obs, next_obs = map(functools.partial(_observation, taken), ("obs", "next_obs"), MASKS)
             # Padding is one episode that has terminated, and so needs no frames.
             ending = taken["terminated"] | ~valid, taken["done"] & valid, valid
-            learner.keep(experience, Outcome(obs, taken["reward"] * valid, next_obs, *ending), taken["action"], memory)
+            outcome = Outcome(obs, taken["reward"] * valid, next_obs, *ending)
+            learner.keep(experience, outcome, taken["action"], memory, past)
             memory.masked_fill_(taken["done"][:, None], 0)
         experience.end_episodes()
         memory.zero_()
+        past.zero_()
 
 
 def _observation(taken: dict[str, Tensor], kind: str, mask: str) -> Any:

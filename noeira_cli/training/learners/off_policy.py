@@ -62,15 +62,15 @@ class OffPolicyLearner(AgentLearner):
         return self.actions(self.action)
 
     def store(self, outcome: Outcome) -> None:
-        self.keep(self.own, outcome, self.action, self.memory)
+        self.keep(self.own, outcome, self.action, self.memory, self.past)
         self.count_step(outcome.done)
 
-    def keep(self, experience: Experience, outcome: Outcome, action: Tensor, memory: Tensor) -> None:
+    def keep(self, experience: Experience, outcome: Outcome, action: Tensor, memory: Tensor, past: Tensor) -> None:
         """Add one step of each of the experience's environments to it, and show it to the agent."""
-        obs, next_obs = outcome.obs, outcome.next_obs
-        self.agent.normaliser.observe(vector := self.vector(obs), outcome.valid)
-        if not self.agent.layout.groups:
-            obs, next_obs = vector, self.vector(next_obs)
+        obs, next_obs = self.vectors(outcome, past)
+        self.count_inputs(obs, outcome.valid)
+        if self.agent.layout.groups:
+            obs, next_obs = outcome.obs, outcome.next_obs
         experience.add(Transitions(obs, action, outcome.reward, next_obs, *outcome[3:]))
         self.agent.observe(outcome.reward, outcome.valid, memory)
 
@@ -85,11 +85,22 @@ class OffPolicyLearner(AgentLearner):
 
     def _as_agents_batch(self, drawn: list[Drawn]) -> Any:
         batch = drawn[0].batch._make(map(_joined, *(one.batch for one in drawn)))
+        starts = _joined(*(one.starts for one in drawn))
+        batch = self._half_mirrored(batch, 1 if starts is None else starts.shape[1])
         obs, next_obs = self.augment(batch.obs), self.augment(batch.next_obs)
         batch = batch._replace(obs=self.agent.normaliser(obs), next_obs=self.agent.normaliser(next_obs))
-        if (starts := _joined(*(one.starts for one in drawn))) is None:
+        if starts is None:
             return batch
         return Windows._make([*(field.unflatten(0, starts.shape) for field in batch), starts])
+
+    def _half_mirrored(self, batch: Any, together: int) -> Any:
+        """Mirror every second draw, which is `together` rows. Rows lie on each field's last axis but one."""
+        if (mirror := self.mirror) is None:
+            return batch
+        chosen = (torch.arange(len(batch.obs), device=self.step.device) // together % 2 == 1)[:, None]
+        images = {"obs": mirror.inputs(batch.obs), "next_obs": mirror.inputs(batch.next_obs)}
+        images["action"] = mirror.actions(batch.action)
+        return batch._replace(**{name: torch.where(chosen, one, getattr(batch, name)) for name, one in images.items()})
 
     def _prioritise(self, drawn: list[Drawn], logged: dict[str, Tensor]) -> None:
         """Give each source the errors of its own draws. A window's is the mean size of its steps'."""

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from noeira_cli.agents.base import OnPolicyAgent
 from noeira_cli.networks.optim import gradients, trainable
-from noeira_cli.replay.rollout import Minibatches, Record, Rollout
+from noeira_cli.replay.rollout import Chunk, Minibatches, Record, Rollout
 from noeira_cli.settings import Settings
+from noeira_cli.spaces.batches import where
 from noeira_cli.training.learners.base import HEAVY, LIGHT, MEDIUM, AgentLearner, Outcome, Work
 
 HEAVY_CHUNK = 4_096
@@ -74,10 +75,11 @@ class OnPolicyLearner(AgentLearner):
 
     def store(self, outcome: Outcome) -> None:
         agent, counted = self.agent, None if self.frozen else outcome.valid
+        obs, next_obs = self.vectors(outcome, self.past)
         if counted is not None:
-            agent.normaliser.observe(self.vector(outcome.obs), counted)
+            self.count_inputs(obs, counted)
         reward = agent.scale_reward(outcome.reward[:, None], self.discounted, outcome.done, counted)
-        next_obs, _ = self.inputs.stack(self.vector(outcome.next_obs), self.history)
+        next_obs, _ = self.inputs.stack(next_obs, self.history)
         next_value = agent.value(agent.normaliser(next_obs), self.next_memory)
         next_value = next_value.masked_fill(outcome.terminated, 0)
         record = Record(self.action, self.log_prob, self.value, reward, next_value, outcome.done, outcome.valid)
@@ -129,13 +131,21 @@ class OnPolicyLearner(AgentLearner):
         self.metric_sums.count_update(self.agent.descend(self._gradient_sums(), self.step), self.step)
 
     def _differentiate(self) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-        chunk = self.minibatches.chunk()
+        chunk = self._half_mirrored(self.minibatches.chunk())
         chunk = chunk._replace(obs=self.augment(chunk.obs.flatten(0, 1)).view_as(chunk.obs))
         with torch.enable_grad(), self.precision():  # and in evaluation mode, as when it acted
             loss, logged, ratio, value = self.agent.loss(chunk, self.step)
             grads = gradients(loss, trainable(self.agent.policy))
         self.minibatches.finish_chunk(ratio, value)
         return grads, logged
+
+    def _half_mirrored(self, chunk: Chunk) -> Chunk:
+        """A mirror image keeps its original's probability and advantage, as in Mittal et al. (2024)."""
+        if self.mirror is None:
+            return chunk
+        normaliser, chosen = self.agent.normaliser, torch.arange(len(chunk.obs), device=self.step.device) % 2 == 1
+        obs, action = normaliser(self.mirror.inputs(normaliser.undo(chunk.obs))), self.mirror.actions(chunk.action)
+        return chunk._replace(obs=where(chosen, obs, chunk.obs), action=where(chosen, action, chunk.action))
 
     def _gradient_sums(self) -> list[Tensor]:
         return [tensor for name, tensor in self.named_buffers(recurse=False) if name.startswith("gradient_")]

@@ -1,0 +1,100 @@
+"""Spreads legged robots over uneven ground, and moves each between its rows of difficulty."""
+
+import copy
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from noeira_cli.envs.physics.models import quiet
+from noeira_cli.envs.robots.ground import ground_geoms
+from noeira_cli.envs.robots.robot import Robot
+from noeira_cli.envs.task import constant
+from noeira_cli.errors import UsageError
+
+_PLACES, _TRIES = 128, 30
+_MOST_RELIEF, _LEEWAY = 0.5, 0.15
+"""As shares of the robot's height: how far the ground under its feet may differ, and be from where it is mapped."""
+
+
+class Starts(nn.Module):
+    """A table of poses, facing any way, in which the robot stands on the ground of `model` and hits nothing.
+
+    `middles` is [rows, areas, 2]. A row's poses lie within `reach`, along x and y, of its areas' middles.
+    `feet` is [feet, 3], at home.
+    """
+
+    def __init__(
+        self, num_envs: int, model: mujoco.MjModel, robot: Robot, feet: np.ndarray, middles: np.ndarray, reach: np.ndarray
+    ) -> None:
+        super().__init__()
+        self.address, self.rows = robot.tree.floor_qpos[0], len(middles)
+        surveyor, random = _Surveyor(model, robot, feet), np.random.default_rng(0)
+        table = []
+        for areas in middles:
+            poses: list[np.ndarray] = []
+            for _ in range(_PLACES * _TRIES):
+                place = areas[len(poses) % len(areas)] + random.uniform(-reach, reach)
+                poses += surveyor.poses_at(place, random.uniform(-np.pi, np.pi))
+                if len(poses) == _PLACES:
+                    break
+            if not poses:
+                raise UsageError("The robot can stand nowhere within env.spread. Raise it, or set it to 0.")
+            table.append(np.resize(poses, (_PLACES, 7)))
+        self.poses = constant(np.concatenate(table))
+        self.row: Tensor = nn.Buffer(torch.zeros(num_envs, dtype=torch.int64))
+
+    def move(self, up: Tensor, down: Tensor) -> None:
+        """One that passes the hardest row goes to any, so that the easier ones are not forgotten."""
+        row = (self.row + up.long() - down.long()).clamp(min=0)
+        self.row = torch.where(row < self.rows, row, self._draw(self.rows))
+
+    def place(self, qpos: Tensor, hardest: bool) -> None:
+        """Write a pose from each robot's row, or from the hardest, into `qpos`."""
+        row = self.rows - 1 if hardest else self.row
+        qpos[:, self.address : self.address + 7] = self.poses.index_select(0, row * _PLACES + self._draw(_PLACES))
+
+    def _draw(self, count: int) -> Tensor:
+        return (count * torch.rand(len(self.row), device=self.row.device)).long().clamp(max=count - 1)
+
+
+class _Surveyor:
+    """Tries the robot in one place after another."""
+
+    def __init__(self, model: mujoco.MjModel, robot: Robot, feet: np.ndarray) -> None:
+        self.model, self.robot, self.data = model, robot, mujoco.MjData(model)
+        self.data.qpos[:] = robot.home.start.qpos
+        self.root = self.data.qpos[robot.tree.floor_qpos[0] :][:7]
+        self.home, self.feet = copy.copy(self.root), feet[:, :2] - self.root[:2]
+        self.home_ground = self._ground(feet).max()
+        self.own = np.isin(model.geom_bodyid, robot.tree.bodies)
+        self.fixed = np.isin(np.arange(model.ngeom), ground_geoms(model, robot.tree.bodies))
+        mapped = robot.ground.layers[robot.ground.layers.isfinite()].tolist()
+        heights, spacing = [self.home_ground, *mapped], _MOST_RELIEF * robot.height
+        self.storeys = np.arange(min(heights), max(heights) + spacing, spacing)
+
+    def _ground(self, points: np.ndarray) -> np.ndarray:
+        return self.robot.ground(torch.tensor(points, dtype=torch.float32)).numpy()
+
+    def poses_at(self, place: np.ndarray, yaw: float) -> list[np.ndarray]:
+        """The pose on the lowest storey that has room there, or none."""
+        cos, sin, leeway = np.cos(yaw), np.sin(yaw), _LEEWAY * self.robot.height
+        points = np.zeros((len(self.storeys), len(self.feet), 3))
+        points[..., :2], points[..., 2] = place + self.feet @ [[cos, sin], [-sin, cos]], self.storeys[:, None]
+        under = self._ground(points)
+        self.root[:2] = place
+        mujoco.mju_mulQuat(self.root[3:], np.array([np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]), self.home[3:])
+        for top in np.unique(under.max(1)[np.ptp(under, axis=1) < _MOST_RELIEF * self.robot.height]):
+            height = self.home[2] + top - self.home_ground
+            if not self._touches(height + leeway) and self._touches(height - leeway):
+                return [np.array([*place, height, *self.root[3:]])]
+        return []
+
+    def _touches(self, height: float) -> bool:
+        self.root[2] = height
+        with quiet():
+            mujoco.mj_kinematics(self.model, self.data)
+            mujoco.mj_collision(self.model, self.data)
+        pairs = self.data.contact.geom[(self.data.contact.dist < 0) & (self.data.contact.geom >= 0).all(1)]
+        return bool((self.own[pairs].any(1) & self.fixed[pairs].any(1)).any())
