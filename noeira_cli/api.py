@@ -25,6 +25,9 @@ from noeira_cli.envs.multi_agent import Group as Group
 from noeira_cli.envs.multi_agent import MultiAgentTask as MultiAgentTask
 from noeira_cli.envs.task import Task
 from noeira_cli.envs.tasks.joystick import Joystick as Joystick
+from noeira_cli.envs.tasks.lift import Lift as Lift
+from noeira_cli.envs.tasks.locomotion import Locomotion as Locomotion
+from noeira_cli.envs.tasks.reach import Reach as Reach
 from noeira_cli.errors import Printer, UsageError
 from noeira_cli.evaluation.episodes import UNSEEN_SEED, run_episodes
 from noeira_cli.evaluation.policies import Acting

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from omegaconf import OmegaConf
 
+CALM = {"noise": {}, "push_speed": 0, "action_delay": [0, 0], "randomize": None, "reset_noise_scale": 0}
 BENT = "0.5 -1 " * 4
 FLOOR = '<geom type="plane" size="0 0 .1"/>'
 

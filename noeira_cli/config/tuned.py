@@ -2,8 +2,9 @@
 
 conf/tuned/AGENT.yaml has an entry for each task, and one named `default` for all of them. An agent or env file gets the
 tuning of the built-in one that it extends. conf/preset/NAME.yaml has the `env` settings that suit one robot, and a
-table's entry TASK_PRESET replaces its entry TASK for that robot. Both win over the built-in groups, and lose to the user's own files, to `trainer=`, to an experiment and to the command line.
-A run stores their values, so it never depends on these files.
+table's entry TASK_PRESET replaces its entry TASK for that robot. Both win over the built-in groups, and lose to the
+user's own files, to `trainer=`, to an experiment and to the command line. A run stores their values, so it never
+depends on these files.
 """
 
 import json

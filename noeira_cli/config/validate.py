@@ -137,13 +137,17 @@ def randomised_ranges(config: Config) -> dict[str, Any]:
         raise UsageError("env.randomize takes ranges, as in env.randomize.mass=[0.8,1.2], or false for none.")
     ranges = {name: span for name, span in check_arguments("env.randomize", given, Ranges).items() if span is not None}
     for name in () if class_of("env", config).varies_in_training else filter(lambda n: varies(ranges[n]), ranges):
-        raise UsageError(f"env.randomize.{name} can follow a schedule or a curriculum only on a robot task. Give one range.")
+        raise UsageError(
+            f"env.randomize.{name} can follow a schedule or a curriculum only on a robot task. Give one range."
+        )
     return ranges
 
 
 def history_length(config: Config) -> int:
     """How many of the latest observations an agent is given together: `env.history`, unless the task reads that."""
-    if "history" not in config["env"] or (config["env"]["task"] != READY_MADE and "history" not in _reserved("env", config)):
+    if "history" not in config["env"] or (
+        config["env"]["task"] != READY_MADE and "history" not in _reserved("env", config)
+    ):
         return 1
     return check_value("env.history", config["env"]["history"], Annotated[int, Interval(ge=1, le=64)])
 

@@ -175,7 +175,7 @@ class Task(nn.Module):
         return None
 
     def set_training_stride(self, stride: int | None) -> None:
-        """Optional: told before it is trained on how many of the run's steps each of its own counts for, and after, None."""
+        """Optional: told as training begins how many of the run's steps each of its own is, and None as it ends."""
 
     def find_symmetry(self) -> Symmetry | None:
         """Optional: a mirror symmetry of its observation groups and actions, on which agents then train too."""

@@ -78,6 +78,7 @@ def describe(portable: Portable, policy: Policy, task: dict[str, Any], origin: d
         "observation_layout": [_describe_part(part) for part in policy.reader.parts],
         "state_size": portable.state_size,
         "action_space": action,
+        "max_episode_steps": task["max_episode_steps"],
         **{key: task.get(key) for key in ("actuators", "joints", "control_period", "control_limits", "robot")},
     }
 

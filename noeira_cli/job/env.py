@@ -11,6 +11,7 @@ import torch
 
 from noeira_cli.checks.audit import Finding, audit, untraceable
 from noeira_cli.config import tuned
+from noeira_cli.config.arguments import explain_unknown_argument
 from noeira_cli.config.validate import Config, backend_options, class_arguments, class_of, randomised_ranges
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.hosted.task import HostedTask
@@ -33,7 +34,11 @@ def build_task(config: Config, num_envs: int) -> Task:
     if "preset" in task_class.reserved_keys and config["env"].get("preset"):
         log.info(tuned.describe_preset(config["env"]))
     with users_code(task_class), stream(config["seed"], "task"):
-        task = task_class(num_envs, **class_arguments("env", config), **time_limit_argument(task_class, config))
+        try:
+            task = task_class(num_envs, **class_arguments("env", config), **time_limit_argument(task_class, config))
+        except TypeError as error:
+            explain_unknown_argument("env", task_class, error)
+            raise
         if options := backend_options(config):
             task.backend_options = options
         if ranges := randomised_ranges(config):

@@ -19,7 +19,10 @@ Saved = dict[str, Any]
 VERSIONED = {"env": "task", "replay": "_target_"}
 """The sections that may have a `version`, each with the key that names its class."""
 HOSTED = ("noeira_cli.envs.gymnasium_task.GymnasiumTask", "noeira_cli.envs.pettingzoo_task.PettingZooTask")
-_LATER_BUFFERS = re.compile(r"(^|\.)(pixel_scales|steps_explored|_following\.margins)$")
+_LATER_BUFFERS = re.compile(
+    r"(^|\.)(pixel_scales|steps_explored|_following\.margins)$"
+    r"|^env\.task\.(action_change|foot_velocities|landing_speeds|forward_speed|scaled_action)$"  # each step rewrites them
+)
 _LATER_AGENT_SETTINGS = {"use_rnn": False, "rnn_size": 64, "bptt_horizon": 16, "burn_in": 8}
 _PHYSICS = "env.task._extra_state"
 _LATER_PHYSICS, _THEN_UNWRITTEN = ("history", "plugin_state", "plastic"), ("eq_active", "userdata")

@@ -152,7 +152,7 @@ class Observations(NamedTuple):
         return _insert_earlier(arranged, frames, self.mask_size, self.frame_size)
 
     def remember(self, arranged: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Both `recall` and `stack`. `memory` starts with the frames and then the past, whose next values it returns."""
+        """Both `recall` and `stack`. `memory` starts with the frames and then the past. Returns their next values."""
         recalled, past = self.recall(arranged, memory[:, self.stack_size : self.stack_size + self.past_size])
         stacked, frames = self.stack(recalled, memory[:, : self.stack_size])
         return stacked, torch.cat([frames, past], 1) if self.past_size else frames

@@ -11,15 +11,15 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from robot_models import FLOOR, biped, cart, dog, key
+from robot_models import CALM, FLOOR, biped, cart, dog, key
 from support import ROOT, last, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_config, load_policy, make_env
+from noeira_cli.envs.robots.disturbances import ActionDelay
 from noeira_cli.envs.tasks.joystick import QUADRUPED
-from noeira_cli.envs.tasks.joystick_terms import ActionDelay, Commands
+from noeira_cli.envs.tasks.joystick_commands import Commands
 from noeira_cli.evaluation import player
 
-CALM = {"noise": {}, "push_speed": 0, "action_delay": [0, 0], "randomize": None, "reset_noise_scale": 0}
 ENDS, SIDES = ("front", "rear"), ("left", "right")
 JOB = tiny("env=joystick", agent="ppo")
 
@@ -93,22 +93,24 @@ def test_a_robot_that_faces_another_way_feels_the_same():
 
 @pytest.mark.parametrize("steps", [0, 0.25, 1, 2.5])
 def test_a_delay_is_the_mean_of_the_delayed_signal_over_each_step(steps):
-    delay, actions = ActionDelay(1, 1, [steps, steps]), torch.randn(9)
-    delay.reset(torch.tensor([True]))
+    delay, actions = ActionDelay(1, 1, steps), torch.randn(9)
+    delay.reset(torch.tensor([True]), steps, steps)
     fine = np.concatenate([np.zeros(round(4 * steps)), actions.repeat_interleave(4)])[:36]
     np.testing.assert_allclose([delay(a.view(1, 1)).item() for a in actions], fine.reshape(9, 4).mean(1), atol=1e-6)
 
 
 def test_commands_cover_their_ranges_and_change_at_their_rate():
     torch.manual_seed(0)
-    commands = Commands(20_000, [(0.2, 1), (-0.5, 0.5), (-1, 1)], 0.1)
-    commands.reset(torch.ones(20_000, dtype=torch.bool))
+    ranges = [(0.2, 1), (-0.5, 0.5), (-1, 1)]
+    commands = Commands(20_000, ranges)
+    commands.draw(torch.ones(20_000, dtype=torch.bool), ranges)
     before = commands.current.clone()
     assert before.amin(0).tolist() == pytest.approx([0.2, -0.5, -1], abs=0.01)
     assert before.amax(0).tolist() == pytest.approx([1, 0.5, 1], abs=0.01)
     assert (before == 0).float().mean(0).tolist() == pytest.approx([0, 0.5, 0.5], abs=0.02)
-    commands.advance()
-    assert (commands.current != before).any(1).float().mean() == pytest.approx(0.1, abs=0.01)
+    env = build(400, command_seconds=0.08, forward_speed=[0.2, 1])
+    before = env.observe()["command"].clone()
+    assert (env.step(home(env)).obs["command"] != before).any(1).float().mean() == pytest.approx(0.25, abs=0.06)
 
 
 def test_pushes_change_the_trunks_velocity_at_their_rate():
@@ -287,7 +289,7 @@ def test_a_run_resumes_exactly_and_eval_gives_its_errors(cli):
         ({"feet": ["front_left", "paw"]}, "env.feet: .* 'paw'"),
         ({"feet": ["front_left"]}, "two or more"),
         ({"feet": ["front_left", "front_left_shin"]}, "the same foot"),
-        ({"kp": {"elbow": 3}}, "env.kp.elbow is part of no driven joint's name"),
+        ({"kp": {"elbow": 3}}, "env.kp: 'elbow' is part of no driven joint's name"),
         ({"forward_speed": [1, -1]}, "lower first"),
         ({"preset": "unitree_go"}, "no env.preset named 'unitree_go'"),
         ({"model": "menagerie:unitree_go11"}, "unitree_go1"),
@@ -320,7 +322,7 @@ def test_a_menagerie_robot_comes_from_its_root_with_its_preset(monkeypatch, cli)
     assert load_config([*go1, "env.preset=null"]).env.kp is None
     g1 = ["env=joystick", "env.model=menagerie:unitree_g1"]
     assert load_config([*g1, "env.kp=9"]).env.kp == 9
-    assert load_config([*g1, "env.kp.ankle=9"]).env.kp == {"default": 75, "ankle": 9, "wrist": 2}
+    assert load_config([*g1, "env.kp.ankle=9"]).env.kp == dict(load_config(g1).env.kp) | {"ankle": 9}
     assert "not found under MENAGERIE_ROOT" in cli("train", *g1)[2]
     monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
     assert "pip install mujoco-menagerie" in cli("eval", "checkpoint=r")[2]

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from support import ROOT, last, run, tiny
 
 from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env, train
 from noeira_cli.envs.tasks.joystick import QUADRUPED
-from noeira_cli.envs.tasks.joystick_terms import Following, Motion
+from noeira_cli.envs.tasks.joystick_commands import Following
 from noeira_cli.runs import upgrade
 
 CALM = {"noise": {}, "push_speed": 0, "randomize": None, "reset_noise_scale": 0}
@@ -53,9 +54,7 @@ def test_success_is_judged_over_the_whole_episode():
         fell = torch.tensor([False] * 4 + [step == 9])
         fields = {"command": command, "velocity": actual, "angular_velocity": actual, "fell": fell}
         errors = actual - command
-        verdict = following(
-            Motion(**dict.fromkeys(Motion._fields) | fields), errors[:, :2].norm(dim=1), errors[:, 2].abs()
-        )
+        verdict = following(SimpleNamespace(**fields), errors[:, :2].norm(dim=1), errors[:, 2].abs())
     assert verdict.tolist() == [True, False, False, False, False]
     following.reset(torch.arange(5) == 1)
     assert following.margins.any(1).tolist() == [True, False, True, True, True]

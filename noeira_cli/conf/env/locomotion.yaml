@@ -18,3 +18,4 @@ healthy_reward: 0.5
 healthy_z_range: null  # metres above the ground; null: 0.3 to 2 times the settled height
 healthy_tilt: 1.0  # radians away from the home orientation's up
 reset_noise_scale: 0.02
+# It also takes the keys of joystick.yaml that choose terms, and those for noise, delay, pushes and curricula.

@@ -76,6 +76,18 @@ joystick: &joystick
   network.hidden: [128, 128]
   network.actor_hidden: [128, 128]
   network.widening: null
+reach: &arm
+  <<: *joystick
+  total_steps: 300_000
+  env.num_envs: 32
+  trainer.updates_per_step: 4
+  trainer.learning_starts: 5_000
+  trainer.eval_every: 50_000
+  agent.gamma: 0.95
+lift:
+  <<: *arm
+  total_steps: 1_000_000
+  trainer.eval_every: 100_000
 joystick_humanoid:
   <<: *joystick
 paper:  # the authors' settings for a simulator on a CPU, and so uniform replay

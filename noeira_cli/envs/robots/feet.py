@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.robot import Robot
-from noeira_cli.envs.robots.tree import names_of
+from noeira_cli.envs.robots.tree import ancestors, names_of
 from noeira_cli.envs.task import constant
 from noeira_cli.errors import UsageError, suggest
 
@@ -45,7 +45,7 @@ def find_feet(model: mujoco.MjModel, robot: Robot, given: Sequence[str] | None) 
         limbs: dict[int, list[int]] = {}
         for geom in (geom for geom in own if gaps[geom] < np.clip(min(gaps.values()), 0, robot.height) + near):
             body = int(model.body_weldid[model.geom_bodyid[geom]])
-            limb = next((other for other in limbs if other in _ancestors(model, body)), body)  # a toe joins its foot
+            limb = next((other for other in limbs if other in ancestors(model, body)), body)  # a toe joins its foot
             limbs.setdefault(limb, []).append(geom)
         groups = {_label(model, geoms): geoms for geoms in limbs.values()}
         if model.body_weldid[robot.body] in limbs or len(groups) < 2:
@@ -106,11 +106,6 @@ def _sole(model: mujoco.MjModel, robot: Robot, outlines: dict[int, np.ndarray]) 
 def _label(model: mujoco.MjModel, geoms: list[int]) -> str:
     body = int(model.geom_bodyid[geoms[0]])
     return (model.geom(geoms[0]).name if len(geoms) == 1 else "") or model.body(body).name or f"body {body}"
-
-
-def _ancestors(model: mujoco.MjModel, body: int) -> list[int]:
-    """The body itself and all above it."""
-    return [body, *_ancestors(model, int(model.body_parentid[body]))] if body else []
 
 
 def _named_geoms(model: mujoco.MjModel, name: str, own: list[int]) -> list[int]:

@@ -152,9 +152,9 @@ def home_overrides(model: mujoco.MjModel, servos: Servos, given: Mapping[str, fl
 
 
 def edits_for(model: mujoco.MjModel, bodies: np.ndarray, feet: Sequence[int], converge: bool, colliding: str) -> Edits:
-    """The edits of `env.simplify` that would change `model`, whose robot is `bodies`, and touches with the geoms `feet`.
+    """The edits of `env.simplify` that would change `model`, whose robot is `bodies`.
 
-    `colliding` says which those are.
+    Only its geoms `feet` go on colliding, as the words `colliding` say.
     An implicit integrator reads the constraint forces, so it blows up unless the solver has converged. With `converge`,
     that edit therefore gives the solver at least MuJoCo's default iterations.
     """

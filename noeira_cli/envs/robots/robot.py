@@ -42,7 +42,12 @@ class Robot(nn.Module):
     """
 
     def __init__(
-        self, model: mujoco.MjModel, body: str | None, keyframe: str | None, forward: Direction | None, pose: Mapping[int, float] = {}
+        self,
+        model: mujoco.MjModel,
+        body: str | None,
+        keyframe: str | None,
+        forward: Direction | None,
+        pose: Mapping[int, float] = {},
     ) -> None:
         super().__init__()
         with quiet():
@@ -108,7 +113,9 @@ class Home(NamedTuple):
     """How far the start was moved down to stand on the ground."""
 
 
-def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str | None, pose: Mapping[int, float]) -> Home:
+def _find_home(
+    model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str | None, pose: Mapping[int, float]
+) -> Home:
     """Choose the pose, put it on the ground, and let it settle."""
     falls = model.opt.gravity.any() and (model.jnt_type[tree.joints] == FREE).any()
     if falls and not len(ground_geoms(model, tree.bodies)):
@@ -140,7 +147,9 @@ def _find_home(model: mujoco.MjModel, tree: Tree, ground: Ground, keyframe: str 
     upright = settled.xmat[tree.body, 6:] @ start.xmat[tree.body, 6:] > 0.9
     stands = upright and 0.6 * height < height_of(settled, tree, ground) < 1.5 * height
     name = "the model's own pose" if key is None else f"keyframe {name_of(model, 'key', key)}"
-    return Home(name + why + ", with env.home" * bool(pose), start, settled if stands else touching, controls, lowered_by)
+    return Home(
+        name + why + ", with env.home" * bool(pose), start, settled if stands else touching, controls, lowered_by
+    )
 
 
 def height_of(data: mujoco.MjData, tree: Tree, ground: Ground) -> float:

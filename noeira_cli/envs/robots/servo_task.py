@@ -83,7 +83,7 @@ class ServoTask(RobotTask):
         self.ctrl_sources = constant(sources, torch.int64)
         self.joint_qpos = constant(self.model.jnt_qposadr[joints], torch.int64)
         self.joint_dofs = constant(self.model.jnt_dofadr[joints], torch.int64)
-        self.action_change: Tensor = nn.Buffer(torch.zeros(self.num_envs, len(centre)), persistent=False)
+        self.action_change: Tensor = nn.Buffer(torch.zeros(self.num_envs, len(centre)))
         self._delays = self._delays or (0.0, 0.0)  # its queue also remembers the last targets
 
     def actuate(self, action: Tensor) -> None:
@@ -101,6 +101,12 @@ class ServoTask(RobotTask):
     def reset(self, mask: Tensor) -> None:
         super().reset(mask)
         self.action_change = self.action_change.masked_fill(mask[:, None], 0)
+        if self.action_mode == "change":
+            self.delay.queue = torch.where(mask[:, None, None], self.start_targets()[:, None], self.delay.queue)
+
+    def start_targets(self) -> Tensor:
+        """What the first changes are added to, less the home pose: the joints' present positions."""
+        return self.physics.qpos.index_select(1, self.joint_qpos).float() - self.home_pose
 
     def measure_joints(self) -> dict[str, Tensor]:
         """The fields of `JointState`."""

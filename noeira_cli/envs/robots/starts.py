@@ -13,7 +13,7 @@ from noeira_cli.envs.robots.robot import Robot
 from noeira_cli.envs.task import constant
 from noeira_cli.errors import UsageError
 
-_PLACES, _TRIES = 128, 30
+_PLACES, _TRIES, _STRIDE = 128, 30, 0.1
 _MOST_RELIEF, _LEEWAY = 0.5, 0.15
 """As shares of the robot's height: how far the ground under its feet may differ, and be from where it is mapped."""
 
@@ -26,7 +26,13 @@ class Starts(nn.Module):
     """
 
     def __init__(
-        self, num_envs: int, model: mujoco.MjModel, robot: Robot, feet: np.ndarray, middles: np.ndarray, reach: np.ndarray
+        self,
+        num_envs: int,
+        model: mujoco.MjModel,
+        robot: Robot,
+        feet: np.ndarray,
+        middles: np.ndarray,
+        reach: np.ndarray,
     ) -> None:
         super().__init__()
         self.address, self.rows = robot.tree.floor_qpos[0], len(middles)
@@ -77,19 +83,28 @@ class _Surveyor:
     def _ground(self, points: np.ndarray) -> np.ndarray:
         return self.robot.ground(torch.tensor(points, dtype=torch.float32)).numpy()
 
+    def _storey_at(self, place: np.ndarray) -> float:
+        """The ground that it would be on after walking straight there from home, through any walls. So no roof is."""
+        if len(self.storeys) == 1:
+            return self.storeys[0]
+        line = np.linspace(self.home[:2], place, 2 + int(np.linalg.norm(place - self.home[:2]) / _STRIDE))
+        points = np.zeros((len(line), len(self.storeys), 3))
+        points[..., :2], points[..., 2] = line[:, None], self.storeys
+        height = self.home_ground
+        for under in self._ground(points):
+            height = under[np.searchsorted(self.storeys, height + self.robot.height, "right") - 1]
+        return height
+
     def poses_at(self, place: np.ndarray, yaw: float) -> list[np.ndarray]:
-        """The pose on the lowest storey that has room there, or none."""
+        """Its pose there, or none if it has no room."""
         cos, sin, leeway = np.cos(yaw), np.sin(yaw), _LEEWAY * self.robot.height
-        points = np.zeros((len(self.storeys), len(self.feet), 3))
-        points[..., :2], points[..., 2] = place + self.feet @ [[cos, sin], [-sin, cos]], self.storeys[:, None]
-        under = self._ground(points)
-        self.root[:2] = place
+        relief = _MOST_RELIEF * self.robot.height
+        above = np.full(len(self.feet), self._storey_at(place) + relief)
+        under = self._ground(np.column_stack([place + self.feet @ [[cos, sin], [-sin, cos]], above]))
+        self.root[:2], height = place, self.home[2] + under.max() - self.home_ground
         mujoco.mju_mulQuat(self.root[3:], np.array([np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]), self.home[3:])
-        for top in np.unique(under.max(1)[np.ptp(under, axis=1) < _MOST_RELIEF * self.robot.height]):
-            height = self.home[2] + top - self.home_ground
-            if not self._touches(height + leeway) and self._touches(height - leeway):
-                return [np.array([*place, height, *self.root[3:]])]
-        return []
+        stands = np.ptp(under) < relief and not self._touches(height + leeway) and self._touches(height - leeway)
+        return [np.array([*place, height, *self.root[3:]])] if stands else []
 
     def _touches(self, height: float) -> bool:
         self.root[2] = height

@@ -140,7 +140,9 @@ def mirror_terms(task: ServoTask, actions: Swap, mirrored: Callable[[Any], Any])
     for key, names in (("rewards", task.weighted_terms), ("endings", task.ending_terms)):
         for name in names:
             if (pair := values(key, name)) is None:
-                log.warning(f"env.mirror takes env.{key}.{name} to be symmetric. It reads the physics, so is unchecked.")
+                log.warning(
+                    f"env.mirror takes env.{key}.{name} to be symmetric. It reads the physics, so is unchecked."
+                )
             elif not torch.allclose(*pair, rtol=1e-3, atol=1e-6):
                 raise refusal(f"env.{key}.{name} tells left from right")
     return Symmetry({name: _swap_of(task, name, values("observations", name)) for name in task.observed_terms}, actions)

@@ -102,7 +102,9 @@ class _Floor:
     def add(self, name: str, place: Sequence[float], **shape: Any) -> None:
         like_plane = ("friction", "condim", "priority", "solref", "solimp", "margin", "gap", "contype", "conaffinity")
         pos = np.add(place, (0, 0, self.plane.pos[2]))
-        self.spec.worldbody.add_geom(name=name, pos=pos, **shape, **{n: getattr(self.plane, n) for n in like_plane})
+        self.spec.worldbody.add_geom(
+            name=name, pos=pos, group=0, **shape, **{n: getattr(self.plane, n) for n in like_plane}
+        )
         for pair in self.pairs:
             like_pair = ("friction", "condim", "solref", "solreffriction", "solimp", "margin", "gap")
             other = min({pair.geomname1, pair.geomname2} - {self.plane.name})
@@ -119,7 +121,9 @@ def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, heig
     """Lay a square of smooth bumps, up to `height`, on the model's floor. They are the same in every run."""
     cells = round(ROUGH_WIDTH / CELL)
     coarse = torch.rand(1, 1, *[cells // _BUMP_CELLS + 1] * 2, generator=torch.Generator().manual_seed(0))
-    _Floor(spec, model, bodies, "env.rough_height").add_field("noeira_rough", (0, 0), _smoothed(coarse, cells + 1), height)
+    _Floor(spec, model, bodies, "env.rough_height").add_field(
+        "noeira_rough", (0, 0), _smoothed(coarse, cells + 1), height
+    )
 
 
 class Terrain(Ground):

@@ -93,6 +93,11 @@ def _carried_child(model: mujoco.MjModel, chain: list[int]) -> int | None:
     return child if is_frame or unlimited_slide else None
 
 
+def ancestors(model: mujoco.MjModel, body: int) -> list[int]:
+    """The body itself and all above it."""
+    return [body, *ancestors(model, int(model.body_parentid[body]))] if body else []
+
+
 def names_of(model: mujoco.MjModel, kind: str) -> list[str]:
     """The name of each `body`, `geom` or `key`. An unnamed one's is empty."""
     return [getattr(model, kind)(index).name for index in range(getattr(model, f"n{kind}"))]

@@ -146,6 +146,10 @@ class Joystick(JoystickTerms):
         self.foot_bodies = constant(bodies, torch.int64)
         self.sole_normals = constant(start.xmat[bodies, 6:], torch.float32)
         self._foot_places = np.array([start.geom_xpos[foot.geoms].mean(0) for foot in feet])
+        jacobians = np.zeros((len(feet), 3, level.nv))
+        for jacobian, place, body in zip(jacobians, self._foot_places, bodies, strict=True):
+            mujoco.mj_jac(level, start, jacobian, None, place, body)
+        self.foot_rises = constant(jacobians[:, 2, self.joint_dofs.numpy()], torch.float32)
         left = np.cross([0, 0, 1], robot.heading)
         leftward = (self._foot_places - self._foot_places.mean(0)) @ left
         self.stance_weights = constant(leftward / max(leftward @ leftward, 1e-9), torch.float32)
@@ -153,8 +157,8 @@ class Joystick(JoystickTerms):
         self.soles_before: Tensor = nn.Buffer(torch.zeros(count, len(feet), 3))
         self.foot_speeds: Tensor = nn.Buffer(torch.zeros(count, len(feet)))
         self.contacts: Tensor = nn.Buffer(torch.zeros(count, len(feet), dtype=torch.bool))
-        self.foot_velocities: Tensor = nn.Buffer(torch.zeros(count, len(feet), 3), persistent=False)
-        self.landing_speeds: Tensor = nn.Buffer(torch.zeros(count, len(feet)), persistent=False)
+        self.foot_velocities: Tensor = nn.Buffer(torch.zeros(count, len(feet), 3))
+        self.landing_speeds: Tensor = nn.Buffer(torch.zeros(count, len(feet)))
 
     def _lay_out_scan(self, size: tuple[float, float]) -> None:
         ahead, left = (_SCAN_SPACING * (np.arange(n + 1) - n / 2) for n in np.round(np.divide(size, _SCAN_SPACING)))
@@ -203,7 +207,9 @@ class Joystick(JoystickTerms):
         soles, heights = self._soles()
         fresh = {"phase": self.random(), "soles_before": soles, "contacts": heights < self.touching}
         fresh |= {"foot_velocities": torch.zeros_like(soles)}
-        for name, value in (fresh | dict.fromkeys(("foot_speeds", "landing_speeds"), torch.zeros_like(heights))).items():
+        for name, value in (
+            fresh | dict.fromkeys(("foot_speeds", "landing_speeds"), torch.zeros_like(heights))
+        ).items():
             setattr(self, name, torch.where(leading(mask, value), value, getattr(self, name)))
 
     def actuate(self, action: Tensor) -> None:
@@ -256,10 +262,7 @@ class Joystick(JoystickTerms):
         return (z - self.robot.ground(points) - self.robot.height).clamp(-1, 1)
 
     def judge(self, motion: Motion) -> dict[str, Tensor]:
-        errors = {
-            "speed_error": (motion.velocity[:, :2] - motion.command[:, :2]).square().sum(1).sqrt(),
-            "yaw_error": (motion.angular_velocity[:, 2] - motion.command[:, 2]).abs(),
-        }
+        errors = {name: getattr(JoystickTerms, f"reward_{name}")(self, motion) for name in ("speed_error", "yaw_error")}
         at_top = motion.swing > 0.8  # with no such foot, the mean is NaN and so does not count
         values = {"foot_lift": (at_top * motion.foot_heights).sum(1) / at_top.sum(1), "fell": motion.fell}
         if self.starts is not None:
@@ -305,7 +308,12 @@ class Joystick(JoystickTerms):
     def _announce(self, feet: Sequence[Foot], edits: Sequence[str]) -> None:
         swings = self.foot_phases.tolist()
         pairs = [" + ".join(foot.name for foot, own in zip(feet, swings, strict=True) if own == p) for p in (0, 0.5)]
-        for line in (*self.robot.choices(), f"feet: {', then '.join(pairs)} (env.feet)", *self.describe_servos(), *edits):
+        for line in (
+            *self.robot.choices(),
+            f"feet: {', then '.join(pairs)} (env.feet)",
+            *self.describe_servos(),
+            *edits,
+        ):
             log.info(line)
         if self.starts is not None:
             each = " of each tile" * isinstance(self.robot.ground, Terrain)
@@ -331,5 +339,3 @@ class Joystick(JoystickTerms):
         actual = [*motion.velocity[0, :2].tolist(), float(motion.angular_velocity[0, 2])]
         arrows = self.commands.arrows(above, math.atan2(ahead[1], ahead[0]), actual)
         return super().scene()._replace(follow=self.root, arrows=arrows)
-
-

@@ -47,6 +47,8 @@ class JoystickTerms(ServoTask):
     step_height: float
     stance_weights: Tensor
     """For each foot, what its leftward position adds to the stance's width, as a share of the width at home."""
+    foot_rises: Tensor
+    """[feet, joints]: how far each foot rises for a radian of each joint, at home."""
     is_sideways: Tensor
     """For each joint, whether it does anything but swing a limb forwards and backwards."""
 
@@ -92,6 +94,14 @@ class JoystickTerms(ServoTask):
         """1 at the commanded turning rate, and 0.37 at 0.35 rad/s from it."""
         return torch.exp(-(motion.angular_velocity[:, 2] - motion.command[:, 2]).square() / 0.125)
 
+    def reward_speed_error(self, motion: Motion) -> Tensor:
+        """In m/s. Unlike `speed`, it is as steep far from the command as near it."""
+        return (motion.velocity[:, :2] - motion.command[:, :2]).square().sum(1).sqrt()
+
+    def reward_yaw_error(self, motion: Motion) -> Tensor:
+        """In rad/s."""
+        return (motion.angular_velocity[:, 2] - motion.command[:, 2]).abs()
+
     def reward_gait(self, motion: Motion) -> Tensor:
         """The share of feet that follow the clock: lifted to `step_height` in a swing, and planted in a stance."""
         too_low = (self.step_height * motion.swing - motion.foot_heights).clamp(min=0)
@@ -120,6 +130,15 @@ class JoystickTerms(ServoTask):
     def reward_landing(self, motion: Motion) -> Tensor:
         """The squared speeds at which feet hit the ground."""
         return motion.landing_speeds.square().sum(1)
+
+    def reward_march(self, motion: Motion) -> Tensor:
+        """From -1 to 1: the servos' targets draw up the swinging legs. It pays before a foot has left the ground."""
+        rises = (motion.last_action[:, None] * self.foot_rises).sum(2)
+        return (motion.swing * ((rises - rises.mean(1, keepdim=True)) / (0.5 * self.step_height)).clamp(-1, 1)).mean(1)
+
+    def reward_clearance(self, motion: Motion) -> Tensor:
+        """The swinging feet's heights, as shares of `step_height`, less those of the others."""
+        return (motion.swing * (motion.foot_heights / self.step_height).clamp(0, 1)).mean(1)
 
     def reward_foot_tilt(self, motion: Motion) -> Tensor:
         """For flat feet: the squared sines of their tilts."""

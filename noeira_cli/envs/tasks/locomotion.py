@@ -3,23 +3,23 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor
+from torch import Tensor, nn
 
 from noeira_cli.envs.actions import box_within
-from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import control_inputs, control_owners, quiet
 from noeira_cli.envs.robots.robot import SETTLE_SECONDS, Direction, Robot, height_of
+from noeira_cli.envs.robots.task import RobotTask
 from noeira_cli.envs.robots.tree import BALL, FREE, HINGE, Tree, name_of
-from noeira_cli.envs.task import Scene, StepValues, constant
+from noeira_cli.envs.task import Scene, constant
 from noeira_cli.envs.tasks.runners import between
 from noeira_cli.errors import UsageError, log
-from noeira_cli.settings import Count, Limits, NonNegative, Positive
+from noeira_cli.settings import Count, Limits, Positive, Varying
 
 CONTROL_PERIOD = 0.02
 SERVO_SCALE = 0.5
@@ -27,13 +27,25 @@ _QPOS_WIDTHS = {FREE: 7, BALL: 4}
 _Scale = Positive | Sequence[Positive] | None
 
 
-class Locomotion(MujocoTask):
+class Stride(NamedTuple):
+    """The truth after a step, with environments on axis 0."""
+
+    positions: Tensor
+    """The robot's qpos without its place on the floor, and then the sines and cosines of its unlimited hinges."""
+    speeds: Tensor
+    forward_speed: Tensor
+    action: Tensor
+    """The last one, from the home action, scaled to ±1."""
+    healthy: Tensor
+
+
+class Locomotion(RobotTask):
     """`Robot` chooses its main body, home pose and forward direction.
 
     `version` 1 keeps the choices that older runs were trained with.
     """
 
-    versioned = scales_its_space = True
+    versioned = flat_observations = True
 
     def __init__(
         self,
@@ -41,24 +53,22 @@ class Locomotion(MujocoTask):
         model: str,
         frame_skip: Count | None,
         action_scale: _Scale,
-        forward_reward_weight: float,
-        ctrl_cost_weight: float,
-        healthy_reward: float,
+        forward_reward_weight: Varying[float],
+        ctrl_cost_weight: Varying[float],
+        healthy_reward: Varying[float],
         healthy_z_range: Limits | None,
         healthy_tilt: Positive,
         terminate_when_unhealthy: bool,
-        reset_noise_scale: NonNegative,
         body: str | None = None,
         keyframe: str | None = None,
         forward: Direction | None = None,
         version: Literal[1, 2] = 2,
+        **common: Any,
     ) -> None:
-        super().__init__(num_envs, model, 1, ("xpos", "xmat"), reset_noise_scale)
+        super().__init__(num_envs, model, 1, ("xpos", "xmat"), **common)
         self.frame_skip = frame_skip or max(1, round(CONTROL_PERIOD / self.dt))
-        self.forward_reward_weight, self.ctrl_cost_weight = forward_reward_weight, ctrl_cost_weight
-        self.healthy_reward, self.terminate_when_unhealthy = healthy_reward, terminate_when_unhealthy
+        self.dt *= self.frame_skip
         self.min_uprightness = math.cos(healthy_tilt) if healthy_tilt < math.pi else -math.inf
-        self._reward_terms = StepValues(["reward_forward", "reward_ctrl", "reward_survive"], num_envs)
         if isinstance(action_scale, Sequence) and len(action_scale) != self.model.nu:
             raise UsageError(
                 f"env.action_scale has {len(action_scale)} entries, but the model has {self.model.nu} controls."
@@ -82,6 +92,7 @@ class Locomotion(MujocoTask):
             radius = np.maximum(high - centre, centre - low)
             self.heading = constant(self.robot.heading)
             self.footprint = constant(_footprint(self.model, self.robot))
+            self.pushed_dofs = self.robot.tree.floor_dofs
             self._choose_observed(self.robot.tree)
         self.init_qpos.copy_(torch.tensor(start.qpos))
         self.centre = constant(centre)  # the home action, which costs nothing
@@ -95,6 +106,11 @@ class Locomotion(MujocoTask):
                 f"The robot starts at height {start_height:.3g}, outside "
                 f"env.healthy_z_range={list(self.healthy_z_range)}, so every episode would end at once. Widen it."
             )
+        self.forward_speed: Tensor = nn.Buffer(torch.zeros(num_envs, dtype=torch.float64))
+        self.scaled_action: Tensor = nn.Buffer(torch.zeros(num_envs, len(centre), dtype=torch.float64))
+        observations = dict.fromkeys(["positions", "speeds", *["activations"] * bool(self.model.na)], "actor")
+        rewards = {"forward": forward_reward_weight, "ctrl": ctrl_cost_weight, "survive": healthy_reward}
+        self.assemble([], observations=observations, rewards=rewards, endings={"unhealthy": terminate_when_unhealthy})
         self._announce()
 
     def _choose_observed(self, tree: Tree) -> None:
@@ -112,32 +128,59 @@ class Locomotion(MujocoTask):
         self.observed_dofs = constant(np.flatnonzero(np.isin(model.dof_jntid, tree.joints)))
         self.lifted = constant([(address == tree.height_qpos) / tree.height_sign for address in plain])
 
-    def reset(self, mask: Tensor) -> None:
-        super().reset(mask)
+    def start_episodes(self, mask: Tensor) -> None:
         if self.robot is not None:
             self.robot.start_actuators(self.physics, mask)
+        self.forward_speed, self.scaled_action = (
+            self.forward_speed.masked_fill(mask, 0),
+            self.scaled_action.masked_fill(mask[:, None], 0),
+        )
 
-    def observe(self) -> Tensor:
+    def actuate(self, action: Tensor) -> None:
+        before, offsets = self.physics.xpos[:, self.root].clone(), action - self.centre
+        self.simulate(action if self.delay is None else self.centre + self.delay(offsets.float()))
+        moved = self.physics.xpos[:, self.root] - before
+        self.forward_speed = (moved[:, 0] if self.robot is None else (moved * self.heading).sum(1)) / self.dt
+        self.scaled_action = offsets / self.radius
+
+    def measure(self) -> Stride:
         physics = self.physics
-        qpos = physics.qpos.index_select(1, self.observed)
-        if self.robot is None:
-            return torch.cat([qpos, physics.qvel, physics.act], dim=1)
-        qpos = qpos - self.lifted * self.robot.ground(physics.xpos[:, self.root])[:, None]
-        angles = physics.qpos.index_select(1, self.wheels) if len(self.wheels) else qpos[:, :0]
-        qvel = physics.qvel.index_select(1, self.observed_dofs)
-        return torch.cat([qpos, angles.sin(), angles.cos(), qvel, physics.act], dim=1)
+        position, qpos, qvel = physics.xpos[:, self.root], physics.qpos.index_select(1, self.observed), physics.qvel
+        if self.robot is not None:
+            qpos = qpos - self.lifted * self.robot.ground(position)[:, None]
+            angles = physics.qpos.index_select(1, self.wheels) if len(self.wheels) else qpos[:, :0]
+            qpos, qvel = torch.cat([qpos, angles.sin(), angles.cos()], dim=1), qvel.index_select(1, self.observed_dofs)
+        return Stride(
+            qpos, qvel, self.forward_speed, self.scaled_action, self._is_healthy(position, physics.xmat[:, self.root])
+        )
 
-    def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        before = self.physics.xpos[:, self.root].clone()
-        self.simulate(action)
-        position = self.physics.xpos[:, self.root]
-        healthy = self._is_healthy(position, self.physics.xmat[:, self.root])
-        advance = (position - before)[:, 0] if self.robot is None else ((position - before) * self.heading).sum(1)
-        effort = ((action - self.centre) / self.radius).square().mean(1)
-        forward, control = self.forward_reward_weight * advance / self.dt, -self.ctrl_cost_weight * effort
-        bonus = self.healthy_reward * healthy
-        self._reward_terms.write({"reward_forward": forward, "reward_ctrl": control, "reward_survive": bonus})
-        return forward + control + bonus, ~healthy & self.terminate_when_unhealthy
+    def observe_positions(self, stride: Stride) -> Tensor:
+        """With its height above the ground."""
+        return stride.positions
+
+    def observe_speeds(self, stride: Stride) -> Tensor:
+        """The robot's qvel."""
+        return stride.speeds
+
+    def observe_activations(self, stride: Stride) -> Tensor:
+        """The state of the actuators that have one."""
+        return self.physics.act
+
+    def reward_forward(self, stride: Stride) -> Tensor:
+        """In m/s."""
+        return stride.forward_speed
+
+    def reward_ctrl(self, stride: Stride) -> Tensor:
+        """Minus the actions' mean square."""
+        return -stride.action.square().mean(1)
+
+    def reward_survive(self, stride: Stride) -> Tensor:
+        """1 while it is healthy."""
+        return stride.healthy.float()
+
+    def ending_unhealthy(self, stride: Stride) -> Tensor:
+        """It has left `env.healthy_z_range`, or tilted beyond `env.healthy_tilt`."""
+        return ~stride.healthy
 
     def _is_healthy(self, position: Tensor, orientation: Tensor) -> Tensor:
         upright = (orientation[:, 6:] * self.up).sum(1) > self.min_uprightness
@@ -146,10 +189,6 @@ class Locomotion(MujocoTask):
         # At the edge of a step, the robot may be standing on any of the ground that it covers.
         heights = position[:, 2:] - self.robot.ground(position[:, None] + self.footprint)
         return upright & between(heights, self.healthy_z_range).any(1)
-
-    def metrics(self) -> dict[str, Tensor]:
-        """The terms of the reward."""
-        return self._reward_terms.read()
 
     def hardware(self) -> dict[str, Any]:
         return super().hardware() | {"control_limits": self.model.actuator_ctrlrange.tolist()}
@@ -166,12 +205,12 @@ class Locomotion(MujocoTask):
             log.info(line)
         log.info(f"healthy: {low:.3g} to {high:.3g} m above the ground (env.healthy_z_range)")
         log.info(f"controls: {servos} servos about the home pose, {self.model.nu - servos} others about 0")
-        if self.terminate_when_unhealthy:
+        if "unhealthy" in self.ending_terms:
             self._try_home_action(self.robot)
 
     def _try_home_action(self, robot: Robot) -> None:
         data = copy.copy(robot.home.start)
-        for count in range(1, round(SETTLE_SECONDS / (self.dt * self.frame_skip)) + 1):
+        for count in range(1, round(SETTLE_SECONDS / self.dt) + 1):
             with quiet():
                 mujoco.mj_step(self.model, data, self.frame_skip)
             if not self._is_healthy(*(self.up.new_tensor(part[None, self.root]) for part in (data.xpos, data.xmat))):

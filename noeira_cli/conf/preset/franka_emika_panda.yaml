@@ -1,0 +1,2 @@
+# Menagerie's Panda. It keeps its own gains.
+timestep: 0.005
