@@ -119,7 +119,7 @@ class Driver(Controller):
         """What the IMU and any other sensors give, beside the encoders. The policy takes those that it lists."""
         (spin, velocity, gravity), angle = self.trunk(), 2 * np.pi * self.robot["gait_frequency"] * self.data.time
         sensed = {"angular_velocity": spin, "gravity": gravity, "velocity": velocity, "command": command}
-        sensed["clock"] = np.array([np.sin(angle), np.cos(angle)]) * command.any()
+        sensed["clock"] = np.array([np.sin(angle), np.cos(angle)]) * (self.robot.get("march_in_place") or command.any())
         return sensed | {"height_scan": self.scan()} if self.scans else sensed
 
     def step(self, command: np.ndarray) -> tuple[float, float]:

@@ -3,13 +3,10 @@
 The states are those that random actions reach. The models come from envpool's asset wheel, as in robots.py.
 """
 
-import tempfile
-from pathlib import Path
-
 import mujoco
 import numpy as np
 import torch
-from robots import menagerie
+from robots import menagerie, scene_with
 
 from noeira_cli import make_env
 from noeira_cli.envs.physics import backends
@@ -25,15 +22,8 @@ def go1_on_stairs(random: np.random.Generator) -> tuple[mujoco.MjModel, int, np.
         f'<geom type="box" size="{TREAD / 2} 2 {RISE * n / 2}" pos="{1 + TREAD * n} 0 {RISE * n / 2}"/>'
         for n in range(1, STAIRS + 1)
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "unitree_go1")
-        folder.mkdir()
-        for file in (menagerie() / folder.name).iterdir():
-            (folder / file.name).symlink_to(file)
-        (folder / "stairs.xml").write_text(
-            f'<mujoco><include file="scene.xml"/><worldbody>{steps}</worldbody></mujoco>'
-        )
-        task = make_env("joystick", model=folder / "stairs.xml").task
+    with scene_with("unitree_go1", steps) as scene:
+        task = make_env("joystick", model=scene).task
     qpos, stair = np.tile(task.init_qpos, (STATES, 1)), random.uniform(1, STAIRS - 1, STATES)
     qpos[:, 0], qpos[:, 2] = 1 + TREAD * stair, qpos[:, 2] + RISE * (stair + 1.5)
     return task.model, task.frame_skip, qpos, qpos[0, 7:]
@@ -41,7 +31,7 @@ def go1_on_stairs(random: np.random.Generator) -> tuple[mujoco.MjModel, int, np.
 
 def panda_with_its_cube(random: np.random.Generator) -> tuple[mujoco.MjModel, int, np.ndarray, np.ndarray]:
     """Half start at home, and half with the cube in the gripper."""
-    model = mujoco.MjModel.from_xml_path(str(menagerie() / "franka_emika_panda/mjx_single_cube.xml"))
+    model = mujoco.MjModel.from_xml_path(str(menagerie("franka_emika_panda") / "mjx_single_cube.xml"))
     keys = random.choice([model.key("home").id, model.key("pickup").id], STATES)
     return model, 4, model.key_qpos[keys], model.key_ctrl[keys]
 

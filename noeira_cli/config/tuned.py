@@ -127,7 +127,17 @@ def _agent_table(layers: Sequence[Layer], composed: dict[str, Any]) -> str | Non
 def _task(layers: Sequence[Layer], composed: dict[str, Any]) -> str:
     """Name the entry to use: the nearest built-in env extended, else one with the same task class, else `custom`."""
     built_in = SearchPath().files("env")
-    extended = (layer.name for layer in reversed(layers) if layer.group == "env" and layer.name in built_in)
+
+    def is_that_env(layer: Layer) -> bool:
+        """A user's file may only share a built-in one's name. A copy also has most of its keys."""
+        keys = read_literal(built_in[layer.name]).keys()
+        return not layer.chosen or 2 * len(keys & {key.split(".")[1] for key in composed if key[:4] == "env."}) > len(
+            keys
+        )
+
+    extended = (
+        one.name for one in reversed(layers) if one.group == "env" and one.name in built_in and is_that_env(one)
+    )
     same_class = (name for name, file in built_in.items() if read_literal(file)["task"] == composed.get("env.task"))
     return next(extended, None) or next(same_class, "custom")
 
@@ -185,7 +195,7 @@ def _left_alone(chosen: dict[str, Any], own: set[str]) -> dict[str, Any]:
 
     A gain for some joints, such as `env.kp.ankle`, replaces the preset's for all those joints, and keeps the rest.
     """
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in chosen.items():
         key = f"env.{name}"
         parts = [one.removeprefix(f"{key}.") for one in own if one.startswith(f"{key}.")]

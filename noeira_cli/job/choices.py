@@ -173,6 +173,5 @@ def _refuse_keys_for_images(config: Config, space: Space) -> None:
     if given:
         fix = "Drop it."
         if given[0] == "frame_stack":
-            stack = f"env.wrappers=[{{FrameStackObservation:{{stack_size:{network['frame_stack']}}}}}] or "
-            fix += f" For a memory of vectors, use {stack * ('wrappers' in config['env'])}agent.use_rnn=true."
+            fix += f" For a memory of vectors, use env.history={network['frame_stack']} or agent.use_rnn=true."
         raise UsageError(f"network.{given[0]} is for images, and the observation is {space}. {fix}")

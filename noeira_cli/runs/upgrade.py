@@ -21,7 +21,7 @@ VERSIONED = {"env": "task", "replay": "_target_"}
 HOSTED = ("noeira_cli.envs.gymnasium_task.GymnasiumTask", "noeira_cli.envs.pettingzoo_task.PettingZooTask")
 _LATER_BUFFERS = re.compile(
     r"(^|\.)(pixel_scales|steps_explored|_following\.margins)$"
-    r"|^env\.task\.(action_change|foot_velocities|landing_speeds|forward_speed|scaled_action)$"  # each step rewrites them
+    r"|^env\.task\.(action_change|foot_velocities|landing_speeds|forward_speed|scaled_action)$"
 )
 _LATER_AGENT_SETTINGS = {"use_rnn": False, "rnn_size": 64, "bptt_horizon": 16, "burn_in": 8}
 _PHYSICS = "env.task._extra_state"

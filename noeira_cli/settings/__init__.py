@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 from annotated_types import Interval, Predicate
 from pydantic import AllowInfNan
@@ -72,7 +72,7 @@ LearningRate = Positive | _Points
 Amount = NonNegative | _Points
 Probability = Fraction | Annotated[Sequence[tuple[Natural, Fraction] | Literal["cosine"]], _SCHEDULE]
 _MOVING = Called("a schedule of those, as [[STEP, VALUE], ...], or a curriculum, as [curriculum, EASY, HARD]")
-Varying = (
+Varying: TypeAlias = (
     _T
     | Annotated[
         Annotated[Sequence[tuple[Natural, _T] | Literal["cosine"]], _SCHEDULE] | tuple[Literal["curriculum"], _T, _T],

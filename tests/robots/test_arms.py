@@ -17,7 +17,8 @@ from noeira_cli.envs.robots.arm import reach_down_to
 from noeira_cli.envs.tasks.reach import ARM
 
 GRIPPER = '<position name="gripper" joint="left_finger" kp="300" kv="0"/>'
-TENDON = '<tendon><fixed name="t"><joint joint="left_finger" coef=".5"/><joint joint="right_finger" coef=".5"/></fixed></tendon>'
+HALVES = '<joint joint="left_finger" coef=".5"/><joint joint="right_finger" coef=".5"/>'
+TENDON = f'<tendon><fixed name="t">{HALVES}</fixed></tendon>'
 BY_TENDON = '<general tendon="t" ctrlrange="0 255" gainprm="-.047" biastype="affine" biasprm="12 -300 0"/>'
 RIGHT_FINGER = re.search(r'<body name="right_finger".*?</body>', ARM.read_text(), re.DOTALL)[0]
 EQUALITY = re.search(r"<equality>.*</equality>", ARM.read_text(), re.DOTALL)[0]

@@ -19,6 +19,7 @@ timestep: null  # of the physics, rounded to divide the control period; null: th
 simplify: true  # only the feet collide, no dry friction, an implicit integrator: each unless the robot would fall
 gait_frequency: 2.0  # strides a second
 step_height: 0.06  # metres
+march_in_place: false  # whether the gait goes on under a command to stand
 max_tilt: 1.2  # radians; beyond this, or below 40% of its height, it has fallen
 mirror: false  # train on each step's mirror image too
 
@@ -73,7 +74,7 @@ endings:
   fell: true
 events:  # when each runs: at an episode's start, at every step, or once in so many seconds; null: never
   push: step
-rewards:  # the weight of each term. There are also alive, foot_tilt, narrow_stance and splay
+rewards:  # the weight of each term. envs/tasks/joystick_terms.py has these and more
   speed: 2.0
   turning: 1.0
   gait: 2.5

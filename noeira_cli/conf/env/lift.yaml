@@ -8,9 +8,10 @@ task: noeira_cli.envs.tasks.lift.Lift
 max_episode_steps: 100
 object: null  # the body to lift; null: the scene's only loose one, or else a cube that is added
 cube_size: 0.04  # metres
-cube_mass: 0.05  # kilograms
+cube_mass: 0.03  # kilograms
 object_yaw: [-0.785, 0.785]  # radians. It starts on the table, within ahead and sideways
-easy_starts: 0.6  # the share of training episodes that start with the hand over the object, or holding it
+# The share of training episodes that start with the hand over the object, or holding it. Evaluation has none.
+easy_starts: [[150_000, 0.6], [400_000, 0.15]]
 success_distance: 0.05
 goal_height: [0.2, 0.4]
 
@@ -25,8 +26,12 @@ endings:
   lost: true
 rewards:
   approach: 1.0
+  open: 0.5
   grasp: 0.5
-  near: 2.0
+  raised: 2.0
+  near: 4.0
+  precise: 2.0
   fingers_down: 0.3
+  pose: 0.3
 randomize:
   friction: [0.7, 1.25]

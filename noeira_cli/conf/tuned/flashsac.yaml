@@ -78,18 +78,32 @@ joystick: &joystick
   network.widening: null
 reach: &arm
   <<: *joystick
-  total_steps: 300_000
+  total_steps: 250_000
   env.num_envs: 32
   trainer.updates_per_step: 4
   trainer.learning_starts: 5_000
   trainer.eval_every: 50_000
-  agent.gamma: 0.95
+  agent.gamma: 0.94
+  agent.atoms: 51
 lift:
   <<: *arm
-  total_steps: 1_000_000
+  total_steps: 800_000
   trainer.eval_every: 100_000
+rough:
+  <<: *joystick
+  total_steps: 2_000_000
+  trainer.updates_per_step: 2
+  agent.batch_size: 256
+  agent.atoms: 51
+  agent.target_std: 0.12
 joystick_humanoid:
   <<: *joystick
+  total_steps: 2_600_000
+  trainer.updates_per_step: 4
+  trainer.eval_every: 400_000
+  agent.gamma: 0.975
+  agent.atoms: 51
+  agent.target_std: 0.13
 paper:  # the authors' settings for a simulator on a CPU, and so uniform replay
   total_steps: 1_000_000
   env.num_envs: 1

@@ -143,7 +143,7 @@ def mirror_terms(task: ServoTask, actions: Swap, mirrored: Callable[[Any], Any])
                 log.warning(
                     f"env.mirror takes env.{key}.{name} to be symmetric. It reads the physics, so is unchecked."
                 )
-            elif not torch.allclose(*pair, rtol=1e-3, atol=1e-6):
+            elif not torch.allclose(pair[0], pair[1], rtol=1e-3, atol=1e-6):
                 raise refusal(f"env.{key}.{name} tells left from right")
     return Symmetry({name: _swap_of(task, name, values("observations", name)) for name in task.observed_terms}, actions)
 

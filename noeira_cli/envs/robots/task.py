@@ -98,9 +98,8 @@ class RobotTask(MujocoTask):
         """
         usual = {"events": {"push": "step"}} | usual
         chosen = {key: self._chosen(key, usual.get(key, {})) for key in PREFIXES}
-        self.observed_terms, self.ending_terms, self.event_terms = map(
-            chosen.get, ("observations", "endings", "events")
-        )
+        self.observed_terms, self.ending_terms = chosen["observations"], chosen["endings"]
+        self.event_terms = chosen["events"]
         self.weighted_terms = list(chosen["rewards"])
         for name, weight in chosen["rewards"].items():
             self.curriculum.add(f"rewards.{name}", weight)

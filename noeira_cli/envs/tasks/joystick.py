@@ -35,7 +35,12 @@ _FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "qfrc_actuator")
 _TOUCHING = 0.004
 """A sole this near the ground is in contact, beyond any margins that the model gives them."""
 _COMMANDS = ("forward_speed", "sideways_speed", "turning_rate")
-_DISTURBED = {"action_delay": (0.0, 0.02), "push_speed": 0.5, "reset_noise_scale": 0.1, "reward_floor": 0.0}
+_DISTURBED: dict[str, Any] = {
+    "action_delay": (0.0, 0.02),
+    "push_speed": 0.5,
+    "reset_noise_scale": 0.1,
+    "reward_floor": 0.0,
+}
 _ACTION_SCALE, _SCAN_SPACING = 0.75, 0.1
 
 
@@ -77,6 +82,7 @@ class Joystick(JoystickTerms):
         command_seconds: Varying[Positive] = 5.0,
         gait_frequency: Positive = 2.0,
         step_height: Positive = 0.06,
+        march_in_place: bool = False,
         max_tilt: Positive = 1.2,
         mirror: bool = False,
         terrain: Literal["all"] | Kind | Sequence[Kind] | None = None,
@@ -118,6 +124,7 @@ class Joystick(JoystickTerms):
             robot.ground = Ground(self.model, robot.tree.bodies)  # the edits may have changed it
         self.robot, self.root, self.pushed_dofs = robot, robot.body, robot.tree.floor_dofs
         self.rough_height, self.step_height, self.gait_frequency = rough_height, step_height, gait_frequency
+        self.march_in_place = march_in_place
         self.init_qpos.copy_(torch.tensor(robot.home.start.qpos))
         self.drive(servos, robot.home.controls.home, action_mode, action_scale, _ACTION_SCALE, hold)
         self._follow_feet(legs.feet, legs.level)
@@ -231,7 +238,7 @@ class Joystick(JoystickTerms):
         frame = (physics.xmat[:, body].float().reshape(-1, 3, 3, 1) * self.axes).sum(2)
         velocity = at_centre + torch.linalg.cross(spin, lever)
         height = (position[:, 2] - self.robot.ground(position)).float()
-        (soles, foot_heights), moving = self._soles(), self.commands.moving()
+        (soles, foot_heights), moving = self._soles(), self.commands.moving() | self.march_in_place
         level_soles = (physics.xmat.index_select(1, self.foot_bodies)[..., 6:].float() * self.sole_normals).sum(2)
         angle = 2 * math.pi * self.phase
         return Motion(
@@ -317,7 +324,8 @@ class Joystick(JoystickTerms):
             log.info(line)
         if self.starts is not None:
             each = " of each tile" * isinstance(self.robot.ground, Terrain)
-            log.info("starts: spread over {:.3g} × {:.3g} m{} (env.spread)".format(*2 * self._spread, each))
+            length, width = 2 * self._spread
+            log.info(f"starts: spread over {length:.3g} × {width:.3g} m{each} (env.spread)")
         if not self.robot.stands(self.model, self.min_uprightness, self.rough_height):
             (log.info if len(feet) == 2 else log.warning)(
                 "The home action ends an episode: the robot falls with its servos held at home, so it must learn to "
@@ -330,6 +338,7 @@ class Joystick(JoystickTerms):
         limits = [list(self.curriculum.final[key]) for key in _COMMANDS]
         described["robot"] |= {"gait_frequency": self.gait_frequency, "command_limits": limits}
         described["robot"] |= {"height": robot.height, "scan_points": self.scan_points.tolist()}
+        described["robot"]["march_in_place"] = self.march_in_place
         return described
 
     def scene(self) -> Scene:

@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -39,7 +39,7 @@ class Lifting(Reaching):
 class Lift(Reach):
     """conf/env/lift.yaml explains the arguments, and `RobotTask` how to add a term."""
 
-    usual_observations: ClassVar = (*Reach.usual_observations, "grip_axes", "gripper", "object_offset", "object_axes")
+    usual_observations = (*Reach.usual_observations, "grip_axes", "gripper", "object_offset", "object_axes")
     gripper_scale = _GRIPPER_SCALE
 
     def __init__(
@@ -47,7 +47,7 @@ class Lift(Reach):
         num_envs: int,
         object: str | None = None,
         cube_size: Positive = 0.04,
-        cube_mass: Positive = 0.05,
+        cube_mass: Positive = 0.03,
         object_yaw: Varying[Span] = (-math.pi / 4, math.pi / 4),
         easy_starts: Varying[Fraction] = 0.0,
         **common: Any,
@@ -198,9 +198,18 @@ class Lift(Reach):
         """1 with the object between the fingers, and less with distance."""
         return (nearness(state.object_offset, self.length / 3) + nearness(state.object_offset, self.grip.width / 2)) / 2
 
+    def reward_open(self, state: Lifting) -> Tensor:
+        """1 with the fingers at least half open. Without it, they learn to shut before they reach the object."""
+        return (2 * state.opening).clamp(max=1)
+
     def reward_grasp(self, state: Lifting) -> Tensor:
         """1 while the object is held."""
         return self.held(state)
+
+    def reward_raised(self, state: Lifting) -> Tensor:
+        """The object's height as a share of the goal's, up to 1, while it is held."""
+        goal_height = (self.goal[:, 2] - float(self.rest)).clamp(min=1e-3)
+        return self.held(state) * (state.object_height / goal_height).clamp(0, 1)
 
     def reward_near(self, state: Reaching) -> Tensor:
         """As in `Reach`, while the object is held."""

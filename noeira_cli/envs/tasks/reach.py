@@ -25,7 +25,7 @@ from noeira_cli.settings import NonNegative, Positive, Span, Varying
 ARM = Path(__file__).parents[1] / "robots" / "arm.xml"
 _FIELDS = ("xpos", "xmat", "qfrc_actuator")
 _ACTION_SCALE = 0.05
-SOLID = {"contype": 1, "conaffinity": 2**31 - 1, "group": 0}
+SOLID: dict[str, Any] = {"contype": 1, "conaffinity": 2**31 - 1, "group": 0}
 """Makes a geom that is added seen, and felt by all others, whatever the model's defaults."""
 _GREEN = (0.1, 0.8, 0.2, 1)
 
@@ -51,7 +51,13 @@ class Reach(ServoTask):
     """conf/env/reach.yaml explains the arguments, and `RobotTask` how to add a term."""
 
     sensors = ("joint_offsets", "joint_speeds")
-    usual_observations: ClassVar = ("joint_offsets", "joint_speeds", "servo_errors", "grip_position", "goal_offset")
+    usual_observations: ClassVar[tuple[str, ...]] = (
+        "joint_offsets",
+        "joint_speeds",
+        "servo_errors",
+        "grip_position",
+        "goal_offset",
+    )
     gripper_scale: float | None = None
     """How far an action may move the gripper's opening, which runs from 0 to 1. With None it stays open."""
 
@@ -221,6 +227,6 @@ def _add_floor(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray) -
     base = model.body_rootid[bodies[0]]
     if (model.body_rootid[model.geom_bodyid[ground_geoms(model, bodies)]] != base).any():
         return []
-    level = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": (0, 0, 0.1), "pos": (0, 0, model.body_pos[base, 2])}
-    spec.worldbody.add_geom(**level, **SOLID)
+    height = 0 if base == bodies[0] else model.body_pos[base, 2]  # with no fixed body, it stands on the world
+    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 0.1), pos=(0, 0, height), **SOLID)
     return ["table: the model has none, so a floor is added at the arm's base"]

@@ -1,0 +1,27 @@
+# The joystick task on terrain, with higher steps, a trunk that may tilt, and a height scan for the actor.
+defaults:
+  - joystick
+  - _self_
+
+name: rough
+terrain: all
+mirror: true
+step_height: 0.12
+forward_speed: [-0.6, 1.0]
+sideways_speed: [-0.3, 0.3]
+observations:
+  height_scan: actor
+rewards:
+  alive: 2.5
+  speed_error: -3.0
+  yaw_error: -0.7
+  gait: 1.0
+  clearance: 2.0
+  march: 0.3
+  tilt: -1.0
+  height: -5.0
+  bounce: -0.2
+  splay: -0.5
+  action_rate: -0.25
+  landing: -0.05
+reward_floor: null
