@@ -11,7 +11,7 @@ from noeira_cli.config import load, overrides
 from noeira_cli.config.compose import compose
 from noeira_cli.config.policies import line_up
 from noeira_cli.config.sources import SearchPath
-from noeira_cli.config.validate import built_in_class, refuse_unread, to_plain, validate_section
+from noeira_cli.config.validate import built_in_class, history_length, refuse_unread, to_plain, validate_section
 from noeira_cli.envs.env import Env
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.multi_agent import Group, Lineup, MultiAgentEnv
@@ -143,6 +143,8 @@ class LoadedCheckpoint:
         env = evaluation_env(self.config, episodes)
         if "preset" in env.task.reserved_keys and "env.preset" in self._given:
             raise UsageError("env.preset applies only to a new run. Give its settings, such as env.kp, one by one.")
+        if "env.history" in self._given and history_length(self.config) > 1:
+            raise UsageError("env.history is part of the trained policy, so it applies only to a new run. Drop it.")
         if "env.action_scale" in self._given and isinstance(env.task, MujocoTask) and env.task.scales_its_space:
             log.warning(
                 "env.action_scale does not change the policy's actions, which keep the range that it was trained on."

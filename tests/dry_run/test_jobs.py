@@ -133,8 +133,19 @@ def test_a_run_on_mjx_resumes_exactly_and_goes_on_in_native_physics(cli):
     assert summary("parts")["devices"]["physics"] == "mujoco on cpu"
 
 
+ROUGH = ["env=rough", "env.terrain=stairs", "env.terrain_rows=2", "env.history=2", "env.push_speed=[curriculum,0,1]"]
+
+
 @pytest.mark.parametrize(
-    ("env", "agent"), [(PAYLOAD, "sac"), (PAYLOAD, "ppo"), (PAYLOAD, "tdmpc2"), (["env=joystick"], "ppo")]
+    ("env", "agent"),
+    [
+        (PAYLOAD, "sac"),
+        (PAYLOAD, "ppo"),
+        (PAYLOAD, "tdmpc2"),
+        (ROUGH, "ppo"),
+        (ROUGH, "flashsac"),
+        (["env=lift"], "td3"),
+    ],
 )
 def test_observation_groups_reach_the_gpu_from_physics_on_the_host(cli, without_gpu, env, agent):
     job = tiny(*env, "trainer.learning_starts=16", "total_steps=64", agent=agent)

@@ -98,6 +98,8 @@ MUJOCO_JOBS = {name: [f"env={name}"] for name in ("half_cheetah", "hopper", "ant
 MUJOCO_JOBS |= {name: [f"env={name}"] for name in ("inverted_pendulum", "inverted_double_pendulum")}
 MUJOCO_JOBS["a user's model"] = [f"env.model={ROOT / 'examples/quadruped/scene.xml'}", "env=locomotion"]
 MUJOCO_JOBS["joystick"] = ["env=joystick", "env.rough_height=0.03", "env.push_seconds=0.1", "env.command_seconds=0.1"]
+MUJOCO_JOBS["rough"] = ["env=rough", "env.terrain=[stairs,slopes]", "env.terrain_rows=2", "env.hold=[roll]"]
+MUJOCO_JOBS["lift"] = ["env=lift", "env.easy_starts=0"]
 
 
 @needs_compiler

@@ -15,13 +15,14 @@ rewards:
   alive: 2.5
   speed_error: -3.0
   yaw_error: -0.7
-  gait: 1.0
-  clearance: 2.0
-  march: 0.3
+  gait: 2.0
+  clearance: [[200_000, 5.0], [500_000, 3.0]]
+  march: [[200_000, 1.5], [500_000, 0.3]]
+  pose: 0.6
   tilt: -1.0
   height: -5.0
   bounce: -0.2
-  splay: -0.5
+  splay: -1.0
   action_rate: -0.25
   landing: -0.05
 reward_floor: null

@@ -92,10 +92,9 @@ lift:
 rough:
   <<: *joystick
   total_steps: 2_000_000
-  trainer.updates_per_step: 2
-  agent.batch_size: 256
+  trainer.updates_per_step: 4
   agent.atoms: 51
-  agent.target_std: 0.12
+  agent.target_std: 0.13
 joystick_humanoid:
   <<: *joystick
   total_steps: 2_600_000
@@ -104,6 +103,18 @@ joystick_humanoid:
   agent.gamma: 0.975
   agent.atoms: 51
   agent.target_std: 0.13
+robot_gpu:  # for tuned=: a GPU learner over native physics, near UniLab's sizes. No card has run or timed it
+  <<: *joystick
+  total_steps: 10_000_000
+  env.num_envs: 1_024
+  env.physics: mujoco
+  trainer.updates_per_step: 8
+  trainer.learning_starts: 50_000
+  trainer.log_every: 200_000
+  trainer.eval_every: 1_000_000
+  agent.batch_size: 2_048
+  network.hidden: [512, 512]
+  network.actor_hidden: [256, 256]
 paper:  # the authors' settings for a simulator on a CPU, and so uniform replay
   total_steps: 1_000_000
   env.num_envs: 1

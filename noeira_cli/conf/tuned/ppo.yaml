@@ -30,7 +30,7 @@ tag:
   agent.learning_rate: 1e-3
   agent.update_epochs: 4
   agent.ent_coef: 0.003
-joystick:
+joystick: &joystick
   total_steps: 4_000_000
   env.num_envs: 512
   trainer.log_every: 100_000
@@ -46,6 +46,17 @@ joystick:
   agent.max_grad_norm: 1.0
   network.hidden: [128, 128]
   network.activation: elu
+rough: *joystick  # these three are not tuned: FlashSAC's are
+reach: *joystick
+lift: *joystick
+robot_gpu:  # for tuned=: a GPU learner over native physics. No card has run or timed it
+  <<: *joystick
+  total_steps: 50_000_000
+  env.num_envs: 2_048
+  env.physics: mujoco
+  trainer.log_every: 500_000
+  trainer.eval_every: 2_500_000
+  network.hidden: [512, 256, 128]
 paper:  # Schulman et al., 2017, for MuJoCo. The rate falls linearly, as in the authors' code
   total_steps: 1_000_000
   env.num_envs: 1

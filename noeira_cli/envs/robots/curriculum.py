@@ -51,6 +51,12 @@ class Curriculum(nn.Module):
             self.verdicts: Tensor = nn.Buffer(torch.zeros(self.num_envs, dtype=torch.int64))
             """Each episode's length so far, negated unless it would be a success if it ended now."""
 
+    def begin(self, stride: int | None) -> None:
+        """Go back to the start of training or, with None, leave it."""
+        self.stride = stride
+        for progress in self.buffers(recurse=False):
+            progress.zero_()
+
     def _follows(self, clock: str) -> bool:
         return self.stride is not None and clock in self._buffers
 

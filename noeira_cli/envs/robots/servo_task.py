@@ -68,7 +68,8 @@ class ServoTask(RobotTask):
         self.soft_limits = constant([low + margin, high - margin], torch.float32)
         self.home_pose = constant(centre, torch.float32)
         if gripper_scale is not None:
-            centre, low, high, scales = map(np.append, (centre, low, high, scales), (1, 0, 1, gripper_scale))
+            opening = 1, 0, 1, gripper_scale if mode == "change" else 1
+            centre, low, high, scales = map(np.append, (centre, low, high, scales), opening)
         if mode == "change":
             self.action_space = box_within(-scales, scales)
         else:

@@ -235,7 +235,7 @@ class RobotTask(MujocoTask):
         return {name: self.curriculum[f"randomize.{name}"] for name in self._randomised}
 
     def set_training_stride(self, stride: int | None) -> None:
-        self.curriculum.stride = stride
+        self.curriculum.begin(stride)
 
     def metrics(self) -> dict[str, Tensor]:
         """The task's own, each ending, each weighted term of the reward, and any curriculum's difficulty."""

@@ -309,6 +309,11 @@ class Joystick(JoystickTerms):
         log.info(f"mirror: a step and its mirror image differ by at most {error:.1%} (env.mirror)")
         return symmetry.mirror_terms(self, joints, mirrored)
 
+    def set_training_stride(self, stride: int | None) -> None:
+        super().set_training_stride(stride)
+        if self.starts is not None:
+            self.starts.row.zero_()
+
     def find_symmetry(self) -> Symmetry | None:
         return self._symmetry
 

@@ -108,6 +108,7 @@ class Lift(Reach):
         )
         weightless.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
         data, top = mujoco.MjData(weightless), self.length * self.curriculum.final["goal_height"][1]
+        free = self.arm._replace(joints=[self.servos.joints[servo] for servo in self.driven])
         for number in range(_EASY_STARTS):
             is_holding, on_table = (
                 number % 2,
@@ -116,7 +117,7 @@ class Lift(Reach):
             place = on_table + np.array([0, 0, max(0, random.uniform(-0.5, 1)) * (top if is_holding else top / 3)])
             mujoco.mj_resetData(weightless, data)
             data.qpos[:], data.ctrl[:] = self.home.qpos, self.home.ctrl
-            if not reach_down_to(weightless, data, self.arm, self.grip, place):
+            if not reach_down_to(weightless, data, free, self.grip, place):
                 continue
             across = data.xmat[self.root].reshape(3, 3) @ self.grip.across
             yaw = math.remainder(math.atan2(across[1], across[0]), math.pi / 2 if self._cube else math.pi)
