@@ -1,14 +1,15 @@
 # What suits a two-legged robot of about a child's size. Add its gains, and the joints to hold.
 timestep: 0.005
 mirror: true
-action_scale: 0.5
+action_scale: 0.6
 gait_frequency: 1.8
 march_in_place: true  # one that stands still is slow to learn the step that catches a push
 max_tilt: 0.9
 forward_speed: [-0.6, 1.0]
 sideways_speed: [-0.4, 0.4]
 turning_rate: [-0.8, 0.8]
-push_speed: [[200_000, 0.0], [800_000, 0.5]]
+push_speed: [[300_000, 0.0], [900_000, 0.5]]
+push_seconds: [[2_000_000, 2.0], [2_600_000, 5.0]]  # more pushes than at the end, or near falls are too rare to learn from
 reward_floor: null
 # Standing is safe at first, so stepping is paid well until it has been learned.
 rewards.march: [[400_000, 1.5], [800_000, 0.3]]
