@@ -98,21 +98,26 @@ def walking(case: str, run: Path) -> Iterator[str]:
 
     end = score(case, run)
     yield "speed error {speed_error:.3f}, yaw error {yaw_error:.3f}, lift {foot_lift:.3f}, {falls} fall".format(**end)
-    ours, theirs, fallen = [], [], 0
+    ours, theirs, fallen = _calm_errors(run), [], 0
     driver = Driver(f"{run}.onnx", str(menagerie(CASES[case][0]) / "scene.xml"))
     for command in COMMANDS:
-        ours.append(_calm_error(run, command))
         driver.restart()
         theirs.append(np.mean([driver.step(np.array(command, float))[0] for _ in range(500)]))
         fallen += driver.trunk()[2][2] > -0.5
     yield f"held commands: eval {statistics.fmean(ours):.3f} m/s, the example {np.mean(theirs):.3f} with {fallen} fallen"
 
 
-def _calm_error(run: Path, command: tuple[float, float, float]) -> float:
-    from noeira_cli.evaluation.episodes import run_episodes
-
-    trained = LoadedCheckpoint(run, [*CALM, f"env.command={list(command)}"], False)
-    return run_episodes(trained.policy(), trained.env(1), 1, SEED)["metrics"]["speed_error"]
+def _calm_errors(run: Path) -> list[float]:
+    """Each command's mean speed error on the task's own model, with nothing to disturb it."""
+    trained = LoadedCheckpoint(run, [*CALM, "env.command_seconds=1e12"], False)
+    env, policy, errors = trained.env(len(COMMANDS)), trained.policy(), []
+    env.reset(SEED)
+    env.task.commands.current[:] = torch.tensor(COMMANDS)
+    obs = env.observe()
+    for _ in range(500):
+        obs = env.step(policy(obs)).obs
+        errors.append(env.task.metrics()["speed_error"].clone())
+    return torch.stack(errors).mean(0).tolist()
 
 
 def robustness(case: str, run: Path) -> Iterator[str]:
@@ -146,6 +151,8 @@ def crossing(case: str, run: Path) -> Iterator[str]:
             step = env.step(policy(obs))
             obs, fell = step.obs, fell | (step.terminated | step.diverged).numpy() & ~crossed
             crossed |= (np.abs(qpos[:, :2]).max(1) > BEYOND) & ~fell
+            if (crossed | fell).all():
+                break
         yield f"{kind}: {crossed.sum()} of {ROBOTS} cross and {fell.sum()} fall; {_crossing_in_the_example(case, run, kind)}"
 
 
@@ -153,15 +160,12 @@ def _crossing_in_the_example(case: str, run: Path, kind: str, trials: int = 8) -
     """Over a straight ridge of boxes, from several distances."""
     from drive import Driver
 
-    geoms = "".join(f'<geom type="box" pos="2.3 0 0" size="{1.5 - 0.3 * n} 9 {RISE * (n + 1)}"/>' for n in range(5))
-    if kind == "slopes":
-        tilt = math.radians(DEGREES)
-        for side in (-1, 1):
-            place, turn = (
-                f"{2.3 + side * 0.75 * math.cos(tilt)} 0 {0.75 * math.sin(tilt) - 0.02}",
-                f"0 1 0 {side * tilt}",
-            )
-            geoms = geoms * (side > 0) + f'<geom type="box" pos="{place}" size=".75 9 .02" axisangle="{turn}"/>'
+    tilt, box = math.radians(DEGREES), '<geom type="box" pos="{} 0 {}" size="{} 9 {}" axisangle="0 1 0 {}"/>'
+    ahead, up = 0.75 * math.cos(tilt) - 0.2 * math.sin(tilt), 0.75 * math.sin(tilt) - 0.2 * math.cos(tilt)
+    ramps = "".join(box.format(2.3 + side * ahead, up, 0.75, 0.2, side * tilt) for side in (-1, 1))
+    geoms = (
+        "".join(box.format(2.3, 0, 1.5 - 0.3 * n, RISE * (n + 1), 0) for n in range(5)) if kind == "stairs" else ramps
+    )
     with scene_with(CASES[case][0], geoms) as scene:
         driver, crossed = Driver(f"{run}.onnx", str(scene)), 0
     for start in np.linspace(-0.3, 0.3, trials):

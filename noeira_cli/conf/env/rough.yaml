@@ -4,15 +4,15 @@ defaults:
   - _self_
 
 name: rough
-terrain: all
+terrain: [stairs, slopes, stairs, boxes, stairs, bumps]  # stairs take the most practice
 mirror: true
-step_height: 0.12
-forward_speed: [-0.6, 1.0]
+step_height: 0.13
+forward_speed: [-0.4, 1.0]
 sideways_speed: [-0.3, 0.3]
 observations:
   height_scan: actor
 rewards:
-  alive: 2.5
+  alive: 3.5
   speed_error: -3.0
   yaw_error: -0.7
   gait: 2.0

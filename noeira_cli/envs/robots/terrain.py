@@ -3,7 +3,8 @@
 Stairs and blocks are boxes, so that their edges are upright. Slopes and bumps are height fields.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import mujoco
@@ -129,7 +130,7 @@ def roughen(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: np.ndarray, heig
 class Terrain(Ground):
     """Lays tiles on the floor of `spec`, which compiled to `model`, and knows the height anywhere on them.
 
-    Each kind in `hardest` has a column of `rows` tiles along x, which rise evenly to that size. The first tile's
+    Each kind and size in `hardest` is a column of `rows` tiles along x, which rise evenly to it. The first tile's
     middle is at `origin`.
     """
 
@@ -138,7 +139,7 @@ class Terrain(Ground):
         spec: mujoco.MjSpec,
         model: mujoco.MjModel,
         bodies: np.ndarray,
-        hardest: Mapping[str, float],
+        hardest: Sequence[tuple[str, float]],
         rows: int,
         seed: int,
         origin: np.ndarray,
@@ -147,12 +148,11 @@ class Terrain(Ground):
         super().__init__(model, bodies)
         self.middles = origin + TILE_WIDTH * np.moveaxis(np.indices((rows, len(hardest))), 0, -1)
         """[rows, kinds, 2]."""
-        columns = [
-            [self._lay(floor, f"noeira_{kind}_{row}", TILES[kind](size * (row + 1) / rows, random), middle)
-             for row, middle in enumerate(middles)]
-            for (kind, size), middles in zip(hardest.items(), self.middles.swapaxes(0, 1), strict=True)
-        ]  # fmt: skip
-        heights = np.concatenate([np.concatenate(column) for column in columns], axis=1)
+        heights = np.zeros((rows * TILE_CELLS, len(hardest) * TILE_CELLS, 4))
+        for (column, (kind, size)), row in itertools.product(enumerate(hardest), range(rows)):
+            tile, name = TILES[kind](size * (row + 1) / rows, random), f"noeira_{kind}_{row}_{column}"
+            cells = tuple(slice(at * TILE_CELLS, (at + 1) * TILE_CELLS) for at in (row, column))
+            heights[cells] = self._lay(floor, name, tile, self.middles[row, column])
         heights = np.pad(heights, ((1, 1), (1, 1), (0, 0)))  # the outermost cells stand for everything beyond
         self.cells = heights.shape[:2]
         self.heights = constant(heights.reshape(-1, 4), torch.float32)

@@ -117,7 +117,7 @@ class Joystick(JoystickTerms):
         if rough_height:
             roughen(spec, legs.level, robot.tree.bodies, rough_height)
         if kinds:
-            origin, hardest = robot.home.start.xpos[robot.body, :2], {kind: sizes[kind] for kind in kinds}
+            origin, hardest = robot.home.start.xpos[robot.body, :2], [(kind, sizes[kind]) for kind in kinds]
             robot.ground = Terrain(spec, legs.level, robot.tree.bodies, hardest, terrain_rows, terrain_seed, origin)
         super().__init__(num_envs, compile_spec(spec), legs.frame_skip, _FIELDS, rewards=rewards, **_DISTURBED | common)
         if not kinds:
