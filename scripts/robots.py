@@ -80,7 +80,14 @@ def train(case: str, seed: int) -> None:
     if not (timing := OUT / f"{case}-{seed}.seconds").exists():
         (robot, job), began = CASES[case], time.monotonic()
         job += f" env.model=menagerie:{robot} seed={seed} device=cpu trainer.threads=1 trainer.eval_workers=0"
-        noeira(case, "train", *job.split(), "logger=none", f"run_dir={OUT / f'{case}-{seed}'}")
+        noeira(
+            case,
+            "train",
+            *job.split(),
+            "logger=none",
+            "trainer.eval_every=1_200_000",
+            f"run_dir={OUT / f'{case}-{seed}'}",
+        )
         timing.write_text(str(time.monotonic() - began))
 
 
