@@ -111,7 +111,7 @@ def walking(case: str, run: Path) -> Iterator[str]:
         driver.restart()
         theirs.append(np.mean([driver.step(np.array(command, float))[0] for _ in range(500)]))
         fallen += driver.trunk()[2][2] > -0.5
-    yield f"held commands: eval {statistics.fmean(ours):.3f} m/s, the example {np.mean(theirs):.3f} with {fallen} fallen"
+    yield f"held commands: eval {np.mean(ours):.3f} m/s, the example {np.mean(theirs):.3f} with {fallen} fallen"
 
 
 def _calm_errors(run: Path) -> list[float]:
@@ -160,7 +160,8 @@ def crossing(case: str, run: Path) -> Iterator[str]:
             crossed |= (np.abs(qpos[:, :2]).max(1) > BEYOND) & ~fell
             if (crossed | fell).all():
                 break
-        yield f"{kind}: {crossed.sum()} of {ROBOTS} cross and {fell.sum()} fall; {_crossing_in_the_example(case, run, kind)}"
+        example = _crossing_in_the_example(case, run, kind)
+        yield f"{kind}: {crossed.sum()} of {ROBOTS} cross and {fell.sum()} fall; {example}"
 
 
 def _crossing_in_the_example(case: str, run: Path, kind: str, trials: int = 8) -> str:
@@ -193,7 +194,8 @@ def handling(case: str, run: Path) -> Iterator[str]:
 
     arm, random = Arm(f"{run}.onnx", str(menagerie(CASES[case][0]) / "scene.xml")), np.random.default_rng(SEED)
     theirs = statistics.fmean(arm.episode(random) < arm.robot["success_distance"] for _ in range(ROBOTS))
-    yield f"success {score(case, run, 'episodes=256')['success']:.1%} of 256, and {theirs:.1%} of {ROBOTS} in the example"
+    ours = score(case, run, "episodes=256")["success"]
+    yield f"success {ours:.1%} of 256, and {theirs:.1%} of {ROBOTS} in the example"
 
 
 MEASURES = {"go1_ppo": [walking, robustness], "go1_nominal": [robustness], "g1": [walking], "t1": [walking]}

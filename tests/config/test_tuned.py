@@ -138,12 +138,20 @@ def test_a_project_with_a_config_and_a_checkpoints_folder_is_not_taken_for_a_run
     assert resolved("env=pendulum", config="anything: 1")["total_steps"] == 15_000
 
 
+def test_a_robots_preset_picks_the_entry_of_the_preset_that_it_extends_and_yields_to_the_user():
+    found = resolved(
+        "env=joystick agent=flashsac env.model=menagerie:unitree_g1 env.rewards.tilt=-1 env.rewards.alive=0"
+    )
+    assert (found["tuned"], found["env.mirror"]) == ("flashsac/joystick_humanoid", True)
+    assert [found[f"env.rewards.{name}"] for name in ("tilt", "alive", "foot_tilt", "speed")] == [-1, 0, -2, 2]
+
+
 @pytest.mark.parametrize("agent", SearchPath().files("tuned"))
 def test_a_table_names_only_real_tasks_and_real_settings(agent):
     known = resolved(f"agent={agent} env=dmc env.id=cheetah-run")
     for name, entry in read_literal(SearchPath().files("tuned")[agent]).items():
-        task = re.sub(r"^paper(_ddpg)?_?", "", name) or "default"
-        assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", *SearchPath().files("env")}
+        task = re.sub(r"^paper(_ddpg)?_?|(?<=joystick)_humanoid$", "", name) or "default"
+        assert task in {"default", "fast_cpu", "fast_gpu", "fast_gpu_untuned", "robot_gpu", *SearchPath().files("env")}
         assert entry.keys() <= known.keys()
 
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PENDULUM_DATA, make_engine, play, resumed_equals_whole, run, tiny
+from support import PENDULUM_DATA, hosted, make_engine, play, resumed_equals_whole, run, tiny
 
 from noeira_cli import ObservationGroups, UsageError, load_config, load_policy
 from noeira_cli.export.run_bin import BinPolicy
@@ -67,6 +67,12 @@ def test_ppos_rollout_is_what_its_policy_sees():
 )
 def test_it_works_with_many_agents_masks_and_planning(job, agent):
     assert np.isfinite(run(tiny(*job, "env.history=2", "total_steps=80", agent=agent))["eval_return"])
+
+
+def test_frames_are_stacked_as_far_as_the_vectors():
+    engine = make_engine(tiny(*hosted("Screen"), "env.workers=0", "env.history=2", agent="dqn"))
+    play(engine, 14)
+    assert engine.learner.inputs.frame_stack == 2 and engine.learner.take_means()["critic_loss"] > 0
 
 
 def test_a_task_that_takes_a_history_of_its_own_keeps_it():

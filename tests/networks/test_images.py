@@ -217,5 +217,5 @@ def test_weights_keep_their_scale_even_if_they_are_older_than_the_buffer():
 def test_frame_stack_on_vectors_is_blamed_by_name(cli):
     status, _, err = cli("train", *hosted("Walk"), "network.frame_stack=4")
     assert status == 2
-    assert "network.frame_stack is for images" in err and "FrameStackObservation:{stack_size:4}" in err
+    assert "network.frame_stack is for images" in err and "env.history=4" in err
     assert "cnn" not in err

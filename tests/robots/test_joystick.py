@@ -15,9 +15,9 @@ from robot_models import CALM, FLOOR, biped, cart, dog, key
 from support import ROOT, last, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_config, load_policy, make_env
-from noeira_cli.envs.robots.disturbances import ActionDelay
 from noeira_cli.envs.tasks.joystick import QUADRUPED
 from noeira_cli.envs.tasks.joystick_commands import Commands
+from noeira_cli.envs.terms.disturbances import ActionDelay
 from noeira_cli.evaluation import player
 
 ENDS, SIDES = ("front", "rear"), ("left", "right")
@@ -322,7 +322,14 @@ def test_a_menagerie_robot_comes_from_its_root_with_its_preset(monkeypatch, cli)
     assert load_config([*go1, "env.preset=null"]).env.kp is None
     g1 = ["env=joystick", "env.model=menagerie:unitree_g1"]
     assert load_config([*g1, "env.kp=9"]).env.kp == 9
-    assert load_config([*g1, "env.kp.ankle=9"]).env.kp == dict(load_config(g1).env.kp) | {"ankle": 9}
+    assert load_config([*g1, "env.kp.ankle=9"]).env.kp == {
+        "default": 40,
+        "hip": 100,
+        "knee": 120,
+        "ankle": 9,
+        "waist": 200,
+        "wrist": 17,
+    }
     assert "not found under MENAGERIE_ROOT" in cli("train", *g1)[2]
     monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
     assert "pip install mujoco-menagerie" in cli("eval", "checkpoint=r")[2]

@@ -11,7 +11,7 @@ from robot_models import CALM, dog
 from support import resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_config, make_env
-from noeira_cli.envs.robots.curriculum import Curriculum
+from noeira_cli.envs.terms.curriculum import Curriculum
 
 OWN_TERMS = """
 import torch

@@ -1,6 +1,7 @@
 """Generated ground, the height scan, and where robots start."""
 
 import math
+import os
 
 import mujoco
 import numpy as np
@@ -94,3 +95,18 @@ def test_a_run_on_terrain_resumes_exactly():
     job = tiny("env=joystick", "env.terrain=boxes", "env.terrain_rows=2", "env.mirror=true", "env.history=2")
     rows = resumed_equals_whole(job)["rows"]
     assert rows[-1]["eval_task/terrain_row"] == 2 > rows[-1]["task/terrain_row"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("physics", ["warp", "mjx"] if "EVERY_MODEL" in os.environ else ["mjx"])
+def test_gpu_physics_stands_on_the_same_stairs_and_scans_them_alike(physics):
+    settings = {"terrain": ["stairs", "slopes"], "terrain_rows": 1, "stair_height": 0.06, "command": [0, 0, 0]}
+    native, other = (make_env("joystick", 8, name, **CALM, **settings) for name in ("mujoco", physics))
+    native.reset(0)
+    start, ends = (native.task.physics.qpos.clone(), native.task.physics.qvel.clone()), []
+    for env in (native, other):
+        env.set_state(*start)
+        ends.append([env.step(env.task.home_pose.expand(8, -1)) for _ in range(10)][-1].obs)
+    assert ends[0]["height_scan"].std(1).max() > 0.02
+    for name in ("height_scan", "gravity"):
+        assert (ends[0][name] - ends[1][name]).abs().quantile(0.9) < 0.01

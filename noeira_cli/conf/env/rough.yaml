@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: rough
+task: noeira_cli.envs.tasks.joystick.Joystick
 terrain: [stairs, slopes, stairs, boxes, stairs, bumps]  # stairs take the most practice
 mirror: true
 step_height: 0.13

@@ -13,18 +13,19 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from noeira_cli.envs.physics.models import compile_spec, load_spec
-from noeira_cli.envs.robots import rig, symmetry
+from noeira_cli.envs.robots import rig
 from noeira_cli.envs.robots.feet import Foot, Soles, gait_phases, geoms_of
 from noeira_cli.envs.robots.ground import Ground, ground_geoms
 from noeira_cli.envs.robots.legged import rig_legs
 from noeira_cli.envs.robots.robot import FALLEN_HEIGHT, Direction, Robot
-from noeira_cli.envs.robots.servo_task import ActionMode
 from noeira_cli.envs.robots.starts import Starts
 from noeira_cli.envs.robots.terrain import ROUGH_WIDTH, TILE_WIDTH, TILES, Kind, Terrain, roughen
 from noeira_cli.envs.robots.tree import FREE
 from noeira_cli.envs.task import SUCCESS, Scene, constant
 from noeira_cli.envs.tasks.joystick_commands import Commands, Following
 from noeira_cli.envs.tasks.joystick_terms import JoystickTerms, Motion
+from noeira_cli.envs.terms import symmetry
+from noeira_cli.envs.terms.servo_task import ActionMode
 from noeira_cli.errors import UsageError, log
 from noeira_cli.settings import NonNegative, Positive, Seed, Span, Varying
 from noeira_cli.spaces.batches import leading

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from noeira_cli.envs.robots.robot import Robot
-from noeira_cli.envs.robots.servo_task import JointState, ServoTask
+from noeira_cli.envs.terms.servo_task import JointState, ServoTask
 
 
 @dataclass(frozen=True)

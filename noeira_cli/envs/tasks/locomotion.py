@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from noeira_cli.envs.actions import box_within
 from noeira_cli.envs.physics.models import control_inputs, control_owners, quiet
 from noeira_cli.envs.robots.robot import SETTLE_SECONDS, Direction, Robot, height_of
-from noeira_cli.envs.robots.task import RobotTask
 from noeira_cli.envs.robots.tree import BALL, FREE, HINGE, Tree, name_of
 from noeira_cli.envs.task import Scene, constant
 from noeira_cli.envs.tasks.runners import between
+from noeira_cli.envs.terms.task import RobotTask
 from noeira_cli.errors import UsageError, log
 from noeira_cli.settings import Count, Limits, Positive, Varying
 

@@ -15,10 +15,10 @@ from noeira_cli.envs.robots import rig
 from noeira_cli.envs.robots.arm import find_arm, grip_place, measure_grip
 from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
 from noeira_cli.envs.robots.robot import named_key, posed
-from noeira_cli.envs.robots.servo_task import ActionMode, JointState, ServoTask
 from noeira_cli.envs.robots.servos import measure_controls
 from noeira_cli.envs.robots.tree import name_of
 from noeira_cli.envs.task import SUCCESS, Scene, constant
+from noeira_cli.envs.terms.servo_task import ActionMode, JointState, ServoTask
 from noeira_cli.errors import log
 from noeira_cli.settings import NonNegative, Positive, Span, Varying
 

@@ -11,9 +11,9 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from noeira_cli.envs.mujoco_task import MujocoTask
-from noeira_cli.envs.robots.curriculum import Curriculum
-from noeira_cli.envs.robots.disturbances import ActionDelay, SensorNoise
 from noeira_cli.envs.task import SUCCESS, StepValues
+from noeira_cli.envs.terms.curriculum import Curriculum
+from noeira_cli.envs.terms.disturbances import ActionDelay, SensorNoise
 from noeira_cli.errors import UsageError, log, suggest
 from noeira_cli.settings import Count, NonNegative, NonNegativeSpan, Positive, Varying, values_of
 from noeira_cli.spaces.parts import ObservationGroups

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from noeira_cli.envs.actions import box_within
 from noeira_cli.envs.mujoco_task import MujocoTask
 from noeira_cli.envs.physics.models import part_names
-from noeira_cli.envs.robots.disturbances import ActionDelay
 from noeira_cli.envs.robots.rig import ByJoint, Servos, by_joint, joints_named
-from noeira_cli.envs.robots.task import RobotTask
 from noeira_cli.envs.task import constant
+from noeira_cli.envs.terms.disturbances import ActionDelay
+from noeira_cli.envs.terms.task import RobotTask
 from noeira_cli.errors import UsageError
 
 ActionMode = Literal["target", "change"]

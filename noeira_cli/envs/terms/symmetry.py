@@ -12,8 +12,8 @@ from torch import Tensor
 
 from noeira_cli.envs.physics.models import part_names, quiet
 from noeira_cli.envs.robots.robot import Robot
-from noeira_cli.envs.robots.servo_task import ServoTask
 from noeira_cli.envs.robots.tree import HINGE
+from noeira_cli.envs.terms.servo_task import ServoTask
 from noeira_cli.errors import UsageError, log
 from noeira_cli.spaces.mirror import Swap, Symmetry
 
