@@ -70,7 +70,7 @@ def test_it_works_with_many_agents_masks_and_planning(job, agent):
 
 
 def test_frames_are_stacked_as_far_as_the_vectors():
-    engine = make_engine(tiny(*hosted("Screen"), "env.workers=0", "env.history=2", agent="dqn"))
+    engine = make_engine(tiny(*hosted("Screen"), "network=cnn", "env.history=2", agent="dqn"))
     play(engine, 14)
     assert engine.learner.inputs.frame_stack == 2 and engine.learner.take_means()["critic_loss"] > 0
 

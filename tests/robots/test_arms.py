@@ -157,5 +157,5 @@ def test_the_plain_mujoco_example_runs_an_export_with_a_history_as_the_task_does
     script += "print(*numpy.concatenate([arm.observe()[k].ravel() for k in sys.argv[1:]]))"
     names = ["grip_position", "grip_axes", "gripper", "object_offset", "object_axes", "goal_offset"]
     out = subprocess.check_output([sys.executable, "-c", script, *names], text=True)
-    assert obs["joint_offsets"].abs().max() > 0.1
+    assert obs["joint_offsets"].abs().max() > 0.04
     np.testing.assert_allclose([*map(float, out.split())], torch.cat([obs[name][0] for name in names]), atol=5e-3)

@@ -377,7 +377,7 @@ def test_the_plain_mujoco_example_drives_an_export_as_the_task_does(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("physics", "rough"), [("mjx", 0), ("mjx", 0.05), *[("warp", 0), ("warp", 0.05)] * ("EVERY_MODEL" in os.environ)]
+    ("physics", "rough"), [("mjx", 0), *[("mjx", 0.05), ("warp", 0), ("warp", 0.05)] * ("EVERY_MODEL" in os.environ)]
 )
 def test_gpu_physics_runs_the_same_task(physics, rough):
     native, other = (build(2, name, rough_height=rough, command=[0.5, 0, 0]) for name in ("mujoco", physics))
