@@ -68,7 +68,8 @@ class Lift(Reach):
             self.object, self._cube = loose[0], {}
             return [f"object: {name_of(model, 'body', self.object)} (env.object)"]
         self.object, half = model.nbody, self._cube["size"] / 2
-        cube = spec.worldbody.add_body(name=CUBE, pos=(0, 0, 100))  # out of the way, until an episode places it
+        aside = model.stat.center + model.stat.extent * np.array([-1, 0, 0.5])  # until an episode places it
+        cube = spec.worldbody.add_body(name=CUBE, pos=aside)
         cube.add_freejoint()
         shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [half] * 3, "rgba": (0.9, 0.45, 0.15, 1)}
         cube.add_geom(**shape, mass=self._cube["mass"], **SOLID)
