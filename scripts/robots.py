@@ -105,26 +105,28 @@ def walking(case: str, run: Path) -> Iterator[str]:
 
     end = score(case, run)
     yield "speed error {speed_error:.3f}, yaw error {yaw_error:.3f}, lift {foot_lift:.3f}, {falls} fall".format(**end)
-    ours, theirs, fallen = _calm_errors(run), [], 0
+    (ours, alone), theirs, fallen = _undisturbed(run), [], []
     driver = Driver(f"{run}.onnx", str(menagerie(CASES[case][0]) / "scene.xml"))
     for command in COMMANDS:
         driver.restart()
         theirs.append(np.mean([driver.step(np.array(command, float))[0] for _ in range(500)]))
-        fallen += driver.trunk()[2][2] > -0.5
-    yield f"held commands: eval {np.mean(ours):.3f} m/s, the example {np.mean(theirs):.3f} with {fallen} fallen"
+        fallen += [command] * int(driver.trunk()[2][2] > -0.5)
+    yield f"held commands: eval {ours:.3f} m/s, the example {np.mean(theirs):.3f}, which falls under {fallen}"
+    yield f"shares of the time in which each foot alone is down: {alone}"
 
 
-def _calm_errors(run: Path) -> list[float]:
-    """Each command's mean speed error on the task's own model, with nothing to disturb it."""
+def _undisturbed(run: Path) -> tuple[float, list[float]]:
+    """Under those commands, on the task's own model: the mean speed error, and how often each foot alone is down."""
     trained = LoadedCheckpoint(run, [*CALM, "env.command_seconds=1e12"], False)
-    env, policy, errors = trained.env(len(COMMANDS)), trained.policy(), []
+    env, policy, errors, alone = trained.env(len(COMMANDS)), trained.policy(), [], []
     env.reset(SEED)
     env.task.commands.current[:] = torch.tensor(COMMANDS)
     obs = env.observe()
     for _ in range(500):
         obs = env.step(policy(obs)).obs
         errors.append(env.task.metrics()["speed_error"].clone())
-    return torch.stack(errors).mean(0).tolist()
+        alone.append(env.task.contacts & (env.task.contacts.sum(1, keepdim=True) == 1))
+    return float(torch.cat(errors).mean()), torch.cat(alone).double().mean(0).round(decimals=2).tolist()
 
 
 def robustness(case: str, run: Path) -> Iterator[str]:

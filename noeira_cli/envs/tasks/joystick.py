@@ -1,6 +1,5 @@
 """A legged robot that follows commands for its forward, sideways and turning speeds."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +28,7 @@ from noeira_cli.envs.terms.servo_task import ActionMode
 from noeira_cli.errors import UsageError, log
 from noeira_cli.settings import NonNegative, Positive, Seed, Span, Varying
 from noeira_cli.spaces.batches import leading
-from noeira_cli.spaces.mirror import Swap, Symmetry
+from noeira_cli.spaces.mirror import Symmetry
 
 QUADRUPED = Path(__file__).parents[1] / "robots" / "quadruped.xml"
 _FIELDS = ("xpos", "xmat", "cvel", "subtree_com", "qfrc_actuator")
@@ -287,28 +286,8 @@ class Joystick(JoystickTerms):
         if len(lags) > 1:
             raise symmetry.refusal("the gait is not its own mirror image, as with a foot on the middle line")
         error, clock = symmetry.physics_error(self, self.robot, joints), -1 if lags == {0.5} else 1
-        flip, sides = torch.tensor([1, -1, 1]), Swap(joints.sources, np.ones(len(joints.signs)))
-
-        def mirrored(m: Motion) -> Motion:
-            of_joints = ("joint_offsets", "joint_speeds", "torques", "last_action", "action_change")
-            of_feet = ("foot_heights", "foot_tilts", "contacts", "landing_speeds", "swing")
-            return dataclasses.replace(
-                m,
-                **{name: joints(getattr(m, name)) for name in of_joints},
-                **{name: getattr(m, name)[:, partners] for name in of_feet},
-                joint_excess=sides(m.joint_excess),
-                command=m.command * torch.tensor([1, -1, -1]),
-                clock=m.clock * clock,
-                velocity=m.velocity * flip,
-                angular_velocity=m.angular_velocity * -flip,
-                gravity=m.gravity * flip,
-                height_scan=m.height_scan.unflatten(1, self._scan_shape).flip(2).flatten(1),
-                foot_positions=m.foot_positions[:, partners] * flip,
-                foot_velocities=m.foot_velocities[:, partners] * flip,
-            )
-
         log.info(f"mirror: a step and its mirror image differ by at most {error:.1%} (env.mirror)")
-        return symmetry.mirror_terms(self, joints, mirrored)
+        return symmetry.mirror_terms(self, joints, lambda m: m.mirrored(joints, partners, clock, self._scan_shape))
 
     def set_training_stride(self, stride: int | None) -> None:
         super().set_training_stride(stride)

@@ -1,12 +1,14 @@
 """The terms of the `joystick` task, and the state that they read. `ServoTask` has those of the joints alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from noeira_cli.envs.robots.robot import Robot
 from noeira_cli.envs.terms.servo_task import JointState, ServoTask
+from noeira_cli.spaces.mirror import Swap
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,25 @@ class Motion(JointState):
     swing: Tensor
     """Where the gait clock wants each foot: 1 at the top of its swing, and -1 in mid-stance or when told to stand."""
     fell: Tensor
+
+    def mirrored(self, joints: Swap, feet: np.ndarray, clock_sign: int, scan_shape: tuple[int, int]) -> "Motion":
+        """The same with left and right exchanged. `feet` has each foot's partner."""
+        of_joints = ("joint_offsets", "joint_speeds", "torques", "last_action", "action_change")
+        of_feet, flip = ("foot_heights", "foot_tilts", "contacts", "landing_speeds", "swing"), torch.tensor([1, -1, 1])
+        return replace(
+            self,
+            **{name: joints(getattr(self, name)) for name in of_joints},
+            **{name: getattr(self, name)[:, feet] for name in of_feet},
+            joint_excess=self.joint_excess[:, joints.sources],
+            command=self.command * torch.tensor([1, -1, -1]),
+            clock=self.clock * clock_sign,
+            velocity=self.velocity * flip,
+            angular_velocity=self.angular_velocity * -flip,
+            gravity=self.gravity * flip,
+            height_scan=self.height_scan.unflatten(1, scan_shape).flip(2).flatten(1),
+            foot_positions=self.foot_positions[:, feet] * flip,
+            foot_velocities=self.foot_velocities[:, feet] * flip,
+        )
 
 
 class JoystickTerms(ServoTask):
