@@ -91,7 +91,7 @@ lift:
   trainer.eval_every: 100_000
 rough:
   <<: *joystick
-  total_steps: 2_400_000
+  total_steps: 3_000_000
   trainer.eval_every: 400_000
   agent.gamma: 0.975
   trainer.updates_per_step: 4
