@@ -22,11 +22,11 @@ rewards:
   gait: 2.0
   clearance: [[300_000, 6.0], [700_000, 3.5]]
   march: [[300_000, 1.5], [700_000, 0.3]]
-  pose: 1.0
-  tilt: -1.0
+  stray: [[300_000, -0.8], [1_000_000, -0.3]]
+  tilt: [[300_000, -5.0], [1_000_000, -1.0]]
   height: -5.0
   bounce: -0.2
-  splay: -2.0
+  splay: -1.0
   action_rate: -0.25
   landing: -0.05
 reward_floor: null

@@ -142,6 +142,10 @@ class ServoTask(RobotTask):
         """1 in the home pose."""
         return torch.exp(-8 * state.joint_offsets.square().mean(1))
 
+    def reward_stray(self, state: JointState) -> Tensor:
+        """The squared offsets from the home pose. Unlike `pose`, it grows steeper with distance."""
+        return state.joint_offsets.square().sum(1)
+
     def reward_action_rate(self, state: JointState) -> Tensor:
         """The squared change in the servos' targets."""
         return state.action_change.square().sum(1)
