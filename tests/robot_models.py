@@ -18,6 +18,15 @@ def write(world, actuators, more="", name="robot.xml"):
     return name
 
 
+def edited(file, *edits):
+    text = file.read_text()
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    Path("robot.xml").write_text(text)
+    return "robot.xml"
+
+
 def key(name, z, joints=BENT, more=""):
     return f'<key name="{name}" qpos="0 0 {z} 1 0 0 0 {joints}" {more}/>'
 

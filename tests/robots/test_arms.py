@@ -3,13 +3,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import mujoco
 import numpy as np
 import pytest
 import torch
-from robot_models import CALM, dog
+from robot_models import CALM, dog, edited
 from support import ROOT, resumed_equals_whole, run, tiny
 
 from noeira_cli import UsageError, load_policy, make_env
@@ -42,12 +41,7 @@ VARIANTS = {
 
 
 def arm(*edits):
-    text = ARM.read_text()
-    for old, new in edits:
-        assert old in text
-        text = text.replace(old, new)
-    Path("arm.xml").write_text(text)
-    return "arm.xml"
+    return edited(ARM, *edits)
 
 
 def move_to(env, place, grip, steps):

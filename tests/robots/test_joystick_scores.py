@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from robot_models import as_released, dog
+from robot_models import as_released, dog, edited
 from support import ROOT, last, run, tiny
 
 from noeira_cli import Joystick, MujocoTask, evaluate, load_config, make_env, train
@@ -20,12 +20,7 @@ ONE_ITERATION = '<option timestep="0.004" iterations="1" ls_iterations="5"><flag
 
 
 def quadruped(*edits):
-    text = QUADRUPED.read_text()
-    for old, new in edits:
-        assert old in text
-        text = text.replace(old, new)
-    Path("robot.xml").write_text(text)
-    return "robot.xml"
+    return edited(QUADRUPED, *edits)
 
 
 def stand(env, steps):

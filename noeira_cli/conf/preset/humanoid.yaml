@@ -1,4 +1,4 @@
-# What suits a two-legged robot of about a child's size. Add its gains, and the joints to hold.
+# For a two-legged robot, as tuned on G1. Add its gains, and the joints to hold.
 timestep: 0.005
 mirror: true
 action_scale: 0.6

@@ -103,18 +103,14 @@ class Lift(Reach):
     def _easy_start_table(self) -> np.ndarray:
         """Rows of qpos and the gripper's target: open over the object, or shut on it, on the table or in the air."""
         model, random, rows = self.model, np.random.default_rng(0), []
-        (low, high), weightless = (
-            np.array([self.curriculum.final[k] for k in ("ahead", "sideways")]).T,
-            copy.copy(model),
-        )
+        low, high = np.array([self.curriculum.final[key] for key in ("ahead", "sideways")]).T
+        weightless = copy.copy(model)
         weightless.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
         data, top = mujoco.MjData(weightless), self.length * self.curriculum.final["goal_height"][1]
         free = self.arm._replace(joints=[self.servos.joints[servo] for servo in self.driven])
         for number in range(_EASY_STARTS):
-            is_holding, on_table = (
-                number % 2,
-                np.append((self.origin + random.uniform(low, high) @ self.spans[:2])[:2], self.rest),
-            )
+            is_holding = number % 2
+            on_table = np.append((self.origin + random.uniform(low, high) @ self.spans[:2])[:2], self.rest)
             place = on_table + np.array([0, 0, max(0, random.uniform(-0.5, 1)) * (top if is_holding else top / 3)])
             mujoco.mj_resetData(weightless, data)
             data.qpos[:], data.ctrl[:] = self.home.qpos, self.home.ctrl
@@ -122,10 +118,8 @@ class Lift(Reach):
                 continue
             across = data.xmat[self.root].reshape(3, 3) @ self.grip.across
             yaw = math.remainder(math.atan2(across[1], across[0]), math.pi / 2 if self._cube else math.pi)
-            data.qpos[self.address :][:7] = [
-                *(place if is_holding else on_table),
-                *self._turned(torch.tensor([yaw]))[0],
-            ]
+            pose = data.qpos[self.address :][:7]
+            pose[:3], pose[3:] = place if is_holding else on_table, self._turned(torch.tensor([yaw]))[0]
             if is_holding:
                 data.ctrl[self.servos.controls] = data.qpos[model.jnt_qposadr[self.servos.joints]]
                 data.ctrl[self.finger_controls] = self.grip.ctrl[0]
