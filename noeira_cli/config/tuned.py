@@ -51,7 +51,8 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     preset = _preset(layers, composed)
     if asked == "auto":
         task = _task(layers, composed)
-        task = next((entry for entry in (f"{task}_{name}" for name in _lineage(preset)) if entry in table), task)
+        entries = [f"{task}_{name}" for name in _lineage(preset.get("preset"))]
+        task = next((entry for entry in entries if entry in table), task)
     else:
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
         if task == FAST and FAST_ON_CPU in table:
@@ -130,10 +131,11 @@ def _task(layers: Sequence[Layer], composed: dict[str, Any]) -> str:
 
     def is_that_env(layer: Layer) -> bool:
         """A user's file may only share a built-in one's name. A copy also has most of its keys."""
+        if not layer.chosen:
+            return True
         keys = read_literal(built_in[layer.name]).keys()
-        return not layer.chosen or 2 * len(keys & {key.split(".")[1] for key in composed if key[:4] == "env."}) > len(
-            keys
-        )
+        present = {key.split(".")[1] for key in composed if key.startswith("env.")}
+        return 2 * len(keys & present) > len(keys)
 
     extended = (
         one.name for one in reversed(layers) if one.group == "env" and one.name in built_in and is_that_env(one)
@@ -161,14 +163,17 @@ def _presets() -> dict[str, dict[str, Any]]:
     return {file.stem: read_literal(file) for file in sorted(CONF.glob("preset/*.yaml"))}
 
 
-def _lineage(chosen: dict[str, Any]) -> list[str]:
-    """The name under `preset`, and then those of the presets that it extends."""
-    name = chosen.get("preset")
-    return [name, *_lineage({"preset": _presets()[name].get("extends")})] if name in _presets() else []
+def _lineage(name: str | None) -> dict[str, dict[str, Any]]:
+    """That preset and then those that it extends, each by its name. With no name, no file is read."""
+    presets, found = _presets() if name else {}, {}
+    while name in presets:
+        found[name] = presets[name]
+        name = presets[name].get("extends")
+    return found
 
 
 def _whole_preset(name: str) -> dict[str, Any]:
-    layers = [_presets()[one] for one in reversed(_lineage({"preset": name}))]
+    layers = reversed(_lineage(name).values())
     return {key: value for layer in layers for key, value in layer.items() if key != "extends"}
 
 

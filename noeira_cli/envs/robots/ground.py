@@ -32,6 +32,12 @@ def ground_geoms(model: mujoco.MjModel, bodies: np.ndarray) -> np.ndarray:
     return np.flatnonzero(meets & (model.body_treeid[model.geom_bodyid] < 0))
 
 
+def in_contact(data: mujoco.MjData, some: np.ndarray, others: np.ndarray) -> bool:
+    """Whether a geom of one of these masks has sunk into a geom of the other."""
+    pairs = data.contact.geom[(data.contact.dist < 0) & (data.contact.geom >= 0).all(1)]
+    return bool((some[pairs].any(1) & others[pairs].any(1)).any())
+
+
 class Ground(nn.Module):
     """Planes are exact. All other fixed geoms are mapped once, on a grid, with a layer for each storey."""
 

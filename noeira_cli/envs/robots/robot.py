@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from noeira_cli.envs.physics.base import Physics
 from noeira_cli.envs.physics.models import control_owners, quiet
-from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms
+from noeira_cli.envs.robots.ground import Ground, colliding_geoms, ground_geoms, in_contact
 from noeira_cli.envs.robots.servos import Controls, held, measure_controls, set_controls
 from noeira_cli.envs.robots.tree import FREE, HINGE, SLIDE, Tree, find_named, find_tree, name_of, names_of
 from noeira_cli.errors import UsageError
@@ -207,8 +207,7 @@ def _touching(model: mujoco.MjModel, tree: Tree, data: mujoco.MjData) -> mujoco.
     def touches(lift: float) -> bool:
         data.qpos[tree.height_qpos] = before + lift / tree.height_sign
         mujoco.mj_fwdPosition(model, data)
-        pairs = data.contact.geom[(data.contact.dist < 0) & (data.contact.geom >= 0).all(1)]
-        return bool((own[pairs].any(1) & fixed[pairs].any(1)).any())
+        return in_contact(data, own, fixed)
 
     sunk = touches(0)
     step = _SEARCH_STEP if sunk else -_SEARCH_STEP

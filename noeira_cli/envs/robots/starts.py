@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from noeira_cli.envs.physics.models import quiet
-from noeira_cli.envs.robots.ground import ground_geoms
+from noeira_cli.envs.robots.ground import ground_geoms, in_contact
 from noeira_cli.envs.robots.robot import Robot
 from noeira_cli.envs.task import constant
 from noeira_cli.errors import UsageError
@@ -111,5 +111,4 @@ class _Surveyor:
         with quiet():
             mujoco.mj_kinematics(self.model, self.data)
             mujoco.mj_collision(self.model, self.data)
-        pairs = self.data.contact.geom[(self.data.contact.dist < 0) & (self.data.contact.geom >= 0).all(1)]
-        return bool((self.own[pairs].any(1) & self.fixed[pairs].any(1)).any())
+        return in_contact(self.data, self.own, self.fixed)
