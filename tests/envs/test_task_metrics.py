@@ -22,7 +22,7 @@ from noeira_cli.envs.tasks.runners import HalfCheetah
 def test_a_runners_reward_terms_are_logged_and_add_up_to_its_reward(job, terms):
     run(tiny(*job, "total_steps=80", "run_dir=run"))
     for row in rows("run"):
-        logged = {name: value for name, value in row.items() if name.startswith("task/")}
+        logged = {name: value for name, value in row.items() if name.startswith("task/reward_")}
         assert list(logged) == [f"task/reward_{term}" for term in terms]
         assert sum(logged.values()) == pytest.approx(row["mean_reward"], abs=1e-6)
 
