@@ -35,11 +35,11 @@ CASES = {
     "go1_ppo": ("unitree_go1", "env=joystick agent=ppo"),
     "go1_nominal": ("unitree_go1", "env=joystick agent=ppo env.randomize=false"),
     "go1_flashsac": ("unitree_go1", "env=joystick agent=flashsac"),
-    "go1_rough": ("unitree_go1", "env=rough agent=flashsac"),
-    "g1": ("unitree_g1", "env=joystick agent=flashsac"),
-    "t1": ("booster_t1", "env=joystick agent=flashsac"),
-    "reach": ("franka_emika_panda", "env=reach agent=flashsac"),
-    "lift": ("franka_emika_panda", "env=lift agent=flashsac"),
+    "go1_rough": ("unitree_go1", "env=rough"),
+    "g1": ("unitree_g1", "env=joystick"),
+    "t1": ("booster_t1", "env=joystick"),
+    "reach": ("franka_emika_panda", "env=reach"),
+    "lift": ("franka_emika_panda", "env=lift"),
 }
 ROBOTS, SEED = 64, 1000
 CALM = "env.randomize=false env.push_speed=0 env.action_delay=[0,0] env.reset_noise_scale=0 env.terrain=null".split()  # noqa: SIM905

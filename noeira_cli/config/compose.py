@@ -38,7 +38,7 @@ from noeira_cli.config.sources import (
     read_stored,
     with_group_choices,
 )
-from noeira_cli.config.tuned import Layer, tune
+from noeira_cli.config.tuned import Layer, default_agent, tune
 from noeira_cli.config.validate import TOP_LEVEL_KEYS, agent_name
 from noeira_cli.errors import UsageError, suggest
 from noeira_cli.runs import trust
@@ -87,7 +87,7 @@ def make_hydra(sources: SearchPath) -> Hydra:
 
 
 def hydra_overrides(arguments: Sequence[str], sources: SearchPath) -> list[str]:
-    """Translate command-line arguments into Hydra overrides, adding the `env=` or `network=` that they imply."""
+    """Translate command-line arguments into Hydra overrides, adding the choices of groups that they imply."""
     keys = {overrides.split(argument)[0] for argument in arguments}
     if {"experiment=fast", "experiment=paper"} & {*arguments}:  # they choose no env, and size whichever network it is
         keys.remove("experiment")
@@ -96,6 +96,9 @@ def hydra_overrides(arguments: Sequence[str], sources: SearchPath) -> list[str]:
         implied = [f"env={env}" for key, env in _IMPLIED_ENVS.items() if key in keys]
         has_data = overrides.given(arguments).get("dataset", "null") != "null"
         arguments = [*(implied[:1] or ["env=none"] * has_data), *arguments]
+    if sources.primary() == PRIMARY and not keys & {"agent", "agent._target_", "experiment"}:
+        agent = default_agent(overrides.given(arguments))
+        arguments = [f"agent={agent}", *arguments] if agent else arguments
     if sources.primary() == PRIMARY and not keys & {"network", "experiment"}:
         arguments = [*[f"network={name}" for key, name in _IMPLIED_NETWORKS.items() if key in keys][:1], *arguments]
     loader = make_hydra(sources).config_loader

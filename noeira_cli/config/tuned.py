@@ -50,9 +50,7 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     table = read_literal(SearchPath().files("tuned")[agent]) if agent else {}
     preset = _preset(layers, composed)
     if asked == "auto":
-        task = _task(layers, composed)
-        entries = [f"{task}_{name}" for name in _lineage(preset.get("preset"))]
-        task = next((entry for entry in entries if entry in table), task)
+        task = _closest_entry(table, _task(layers, composed), preset)
     else:
         task = DEFAULT if asked in (None, "null") else str(asked).rpartition("/")[2]
         if task == FAST and FAST_ON_CPU in table:
@@ -72,6 +70,19 @@ def tune(layers: Sequence[Layer], arguments: Sequence[str]) -> tuple[str | None,
     settings |= _for_update_ratio(composed, own, given)
     lines = [f"++{key}={json.dumps(value).replace('Infinity', 'inf')}" for key, value in settings.items()]
     return next((f"{agent}/{name}" for name in (task, DEFAULT) if name in table), None), lines
+
+
+def _closest_entry(table: dict[str, Any], task: str, preset: dict[str, Any]) -> str:
+    entries = (f"{task}_{name}" for name in _lineage(preset.get("preset")))
+    return next((entry for entry in entries if entry in table), task)
+
+
+def default_agent(given: dict[str, str]) -> str | None:
+    """The agent that conf/default_agents.yaml has for the env and the robot of a command, if it has one."""
+    table, asked = read_literal(CONF / "default_agents.yaml"), given.get("env.preset", "auto")
+    has_preset = "env.model" in given if asked == "auto" else asked in _presets()
+    preset = preset_settings(asked, given.get("env.model")) if has_preset else {}
+    return table.get(_closest_entry(table, given.get("env", ""), preset))
 
 
 def _paper_entry(table: dict[str, Any], layers: Sequence[Layer], composed: dict[str, Any]) -> str:

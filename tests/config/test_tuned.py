@@ -192,3 +192,21 @@ def test_a_run_prints_its_entry_and_what_the_user_replaced(cli):
     out = cli("train", *tiny("total_steps=4", "agent.actor_lr=0.1"))[1]
     assert "tuned settings (sac/pendulum): agent.critic_lr=0.001 agent.alpha_lr=0.001; your own: total_steps" in out
     assert "tuned settings: none for this agent and env" in cli("train", *tiny("env=hopper", "total_steps=4"))[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "agent", "entry"),
+    [
+        ("env=lift agent.gamma=0.9", "flashsac", "flashsac/lift"),
+        ("env=rough env.model=menagerie:unitree_go1", "flashsac", "flashsac/rough"),
+        ("env=joystick env.model=menagerie:unitree_g1", "flashsac", "flashsac/joystick_humanoid"),
+        ("env=joystick env.model=biped.xml env.preset=humanoid", "flashsac", "flashsac/joystick_humanoid"),
+        ("env=joystick env.model=menagerie:unitree_g1 env.preset=null", "sac", None),
+        ("env=joystick env.model=menagerie:unitree_go1", "sac", None),
+        ("env=lift agent=sac", "sac", None),
+        ("env=lift agent._target_=mine.py:Mine", "mine", None),
+    ],
+)
+def test_a_command_that_names_no_agent_gets_the_one_that_its_robot_is_tuned_for(arguments, agent, entry):
+    found = resolved(arguments)
+    assert (found["agent.name"], found["tuned"]) == (agent, entry)
