@@ -37,7 +37,7 @@ CASES = {
     "go1_flashsac": ("unitree_go1", "env=joystick agent=flashsac"),
     "go1_rough": ("unitree_go1", "env=rough"),
     "g1": ("unitree_g1", "env=joystick"),
-    "t1": ("booster_t1", "env=joystick"),
+    "h1": ("unitree_h1", "env=joystick"),
     "reach": ("franka_emika_panda", "env=reach"),
     "lift": ("franka_emika_panda", "env=lift"),
 }
@@ -200,7 +200,7 @@ def handling(case: str, run: Path) -> Iterator[str]:
     yield f"success {ours:.1%} of 256, and {theirs:.1%} of {ROBOTS} in the example"
 
 
-MEASURES = {"go1_ppo": [walking, robustness], "go1_nominal": [robustness], "g1": [walking], "t1": [walking]}
+MEASURES = {"go1_ppo": [walking, robustness], "go1_nominal": [robustness], "g1": [walking], "h1": [walking]}
 MEASURES |= {"go1_flashsac": [walking, crossing], "go1_rough": [walking, crossing]}
 MEASURES |= {"reach": [handling], "lift": [handling]}
 
