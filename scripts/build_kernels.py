@@ -8,6 +8,7 @@ CUDA graph cannot repeat, or has more launches than it may.
 """
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -170,10 +171,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--only", choices=["generated", "inductor"])
-    parser.add_argument("--few", action="store_true", help=f"only {', '.join(FEW)}")
+    parser.add_argument("--few", action="store_true", help=f"only {', '.join(FEW)}, for an H100")
     options = parser.parse_intermixed_args()
     assert JOBS.keys() >= set(SearchPath().files("agent")), "Each agent needs a job here."
-    chosen = {name: JOBS[name] for name in FEW} if options.few else JOBS
+    chosen = {name: JOBS[name]._replace(cards=(90,)) for name in FEW} if options.few else JOBS
+    gc.set_threshold(50_000)  # tracing makes many small objects, and the default collects after every 700
     with tempfile.TemporaryDirectory() as cache:  # a real run must never find what was built for a pretend card
         os.environ |= {"NOEIRA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         offline_inductor.pretend_h100()
