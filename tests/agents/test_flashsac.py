@@ -172,6 +172,15 @@ def test_each_environment_holds_its_own_noise_for_lengths_with_odds_of_one_over_
     assert memory[:, :ACTIONS].std().item() == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.parametrize(("step", "share_held"), [(99, 0), (100, 0.369)])
+def test_noise_is_fresh_at_every_step_until_its_hold_starts(step, share_held):
+    torch.manual_seed(0)
+    agent = make_agent(noise_hold_starts=100).eval()
+    obs, memory = torch.zeros(4_000, SIZE), torch.zeros(4_000, ACTIONS + 2)
+    first, second = (agent.act(obs, torch.tensor(step), memory) for _ in range(2))
+    assert (first == second).all(1).float().mean().item() == pytest.approx(share_held, abs=0.02)
+
+
 def test_the_reward_scale_follows_each_episodes_discounted_return():
     engine = make_engine(tiny("replay.capacity=1000", agent="flashsac"))
     advance, returns, running = engine.collector.env.advance, [], np.zeros(4)
