@@ -28,16 +28,20 @@ def _paper(agent: str, env: str, published: Band, more: str = "total_steps=100_0
 # TD3 and DDPG: Tianshou's benchmark (Weng et al., 2022), v3 tasks, 10 seeds.
 # PPO: CleanRL's benchmark (Huang et al., 2022), v4 tasks, 3 seeds.
 _SAC_CHEETAH = _band((6156, 700), (8593, 964), (10077, 830))
+_DDPG_CHEETAH = _band((6308, 1011), (9137, 784))
+_REDQ_CHEETAH = _band((3488, 1129), (5464, 594), (7823, 692), steps=(16_666, 33_332, 100_000))
 _AT_THE_END = (1_000_000,)
 _NARROW_CRITICS = "network.hidden=[256,256] total_steps=100_000"  # CrossQ's 2,048 are too heavy for a CPU
+_TIANSHOUS_SIZES = "network.hidden=[256,256] agent.batch_size=256 total_steps=100_000"
 PAPER = {
     "paper_sac_cheetah": _paper("sac", "half_cheetah", _SAC_CHEETAH),
     "paper_sac_hopper": _paper("sac", "hopper", _band((1103, 368), (2160, 981))),
     "paper_sac_walker": _paper("sac", "walker2d", _band((690, 241), (2470, 1571))),
     "paper_td3_cheetah": _paper("td3", "half_cheetah", _band((5336, 376), (7546, 717))),
-    "paper_ddpg_cheetah": _paper("ddpg", "half_cheetah", _band((6308, 1011), (9137, 784))),
+    "paper_ddpg_cheetah": _paper("ddpg", "half_cheetah", _DDPG_CHEETAH),
+    "paper_ddpg_cheetah_256": _paper("ddpg", "half_cheetah", _DDPG_CHEETAH, _TIANSHOUS_SIZES),
     "paper_crossq_cheetah": _paper("crossq", "half_cheetah", _band((8112, 896), (10012, 1112)), _NARROW_CRITICS),
-    "paper_redq_cheetah": _paper("redq", "half_cheetah", _band((7823, 692), (9657, 1187)), seeds=ONE),
+    "paper_redq_cheetah": _paper("redq", "half_cheetah", _REDQ_CHEETAH, "total_steps=16_666", ONE),
     "paper_ppo_cheetah": _paper("ppo", "half_cheetah", _band((1443, 46), steps=_AT_THE_END), ""),
     "paper_ppo_hopper": _paper("ppo", "hopper", _band((2383, 272), steps=_AT_THE_END), ""),
     "paper_ppo_walker": _paper("ppo", "walker2d", _band((2288, 572), steps=_AT_THE_END), ""),

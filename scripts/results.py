@@ -41,7 +41,6 @@ class Result(NamedTuple):
     curve: list[tuple[float, int, float]]
     """Each evaluation's seconds since the command, step and return."""
     settings: dict[str, Any]
-    """Empty, like the curve, where only the scores were kept. Such a result is always run again."""
 
     def is_stale(self) -> bool:
         """Whether its case would now give one of its settings another value."""
@@ -114,7 +113,7 @@ def main() -> None:
     for case in (case for name in flags.names or TABLES for case in TABLES.get(name, [name])):
         for seed in flags.seeds or CASES[case].seeds:
             known = read(flags.data).get((case, seed))
-            if not (known and known.settings) or known.is_stale() or (flags.again and known.commit != commit):
+            if not known or known.is_stale() or (flags.again and known.commit != commit):
                 result = measure(case, seed, flags.device, commit)
                 with flags.data.open("a") as data:
                     data.write(json.dumps(result._asdict(), separators=(",", ":")) + "\n")
