@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     """The ranks of a data-parallel run, each with `num_envs` of its own."""
     observations: Observations = Observations()
     """How the agent's input is laid out. `observation_size` counts any action mask, stacked frames and history."""
+    control_period: float | None = None
+    """The seconds of simulated time that an action lasts, if the task says."""
 
     @property
     def actor_observation_size(self) -> int:

@@ -19,18 +19,7 @@ from noeira_cli.networks.mlp import ensemble, product, stack
 from noeira_cli.networks.norms import BatchNorm, Normaliser, RMSNorm
 from noeira_cli.networks.optim import Adam, frozen_copy, polyak, trainable
 from noeira_cli.replay.uniform import Batch
-from noeira_cli.settings import (
-    COSINE,
-    Amount,
-    Count,
-    Fraction,
-    LearningRate,
-    Members,
-    Natural,
-    Positive,
-    Rate,
-    Scheduled,
-)
+from noeira_cli.settings import COSINE, Amount, Count, Fraction, LearningRate, Members, Positive, Rate, Scheduled
 from noeira_cli.settings.schedule import Schedule
 
 MAX_VALUE = 5.0
@@ -201,7 +190,7 @@ class FlashSAC(SoftActorCritic):
         atoms: Annotated[int, Interval(ge=2, le=10_000)] = 101,
         project_weights: bool = True,
         max_noise_hold: Annotated[int, Interval(ge=1, le=10_000)] = 16,
-        noise_hold_starts: Natural = 0,
+        max_noise_seconds: Positive | None = None,
     ) -> None:
         super().__init__(problem, networks)
         rate: Scheduled = lr
@@ -209,7 +198,7 @@ class FlashSAC(SoftActorCritic):
             rate = [COSINE, (0, lr), (problem.total_steps, lr * final_lr_ratio)]
         self.actor_lr = self.critic_lr = Schedule(rate)
         self.gamma, self.tau, self.batch_size, self.actor_delay = gamma, tau, batch_size, actor_delay
-        self.project_weights, self.noise_hold_starts = project_weights, noise_hold_starts
+        self.project_weights = project_weights
 
         observations, actions = problem.observation_size, problem.action_size
         self.actor = FlashActor(problem.actor_network(networks.actor, 2 * actions))
@@ -223,15 +212,17 @@ class FlashSAC(SoftActorCritic):
 
         self.reward_scale = RewardScale()
         self.register_buffer("atoms", torch.linspace(-MAX_VALUE, MAX_VALUE, atoms), persistent=False)
+        if max_noise_seconds is not None:
+            fitting = int(max_noise_seconds / problem.control_period + 1e-6) if problem.control_period else 1
+            max_noise_hold = max(1, min(max_noise_hold, fitting))
         odds = [length**-2 for length in range(1, max_noise_hold + 1)]
         self.register_buffer("hold_cdf", torch.tensor([0, *accumulate(odds[:-1])]) / sum(odds), persistent=False)
         self.layout = self.layout._replace(memory_size=actions + 2)
 
     def act(self, obs: Tensor, step: Tensor, memory: Tensor) -> Tensor:
-        """Keep each environment's noise for k steps, where k is drawn with odds of 1 / k², or is 1 at first."""
+        """Keep each environment's noise for k steps, where k is drawn with odds of 1 / k²."""
         noise, steps_left = memory[:, :-2], memory[:, -2:-1]
         length = (torch.rand(steps_left.shape, device=obs.device) >= self.hold_cdf).sum(1, keepdim=True)
-        length = torch.where(step >= self.noise_hold_starts, length, 1)
         noise.copy_(torch.where(steps_left > 0, noise, torch.randn(noise.shape, device=obs.device)))
         steps_left.copy_(torch.where(steps_left > 0, steps_left, length) - 1)
         return self.actor.squash(self.actor.body(obs), noise)[0]

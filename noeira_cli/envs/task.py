@@ -163,7 +163,7 @@ class Task(nn.Module):
         return None
 
     def hardware(self) -> dict[str, Any]:
-        """Optional, for exports: the `control_period` in seconds, and the names of the `actuators` and `joints`."""
+        """Optional: the `control_period` in seconds and, for exports, the names of the `actuators` and `joints`."""
         return {}
 
     def scene(self) -> Scene | None:

@@ -56,11 +56,15 @@ class Role(NamedTuple):
     agents: int = 1
     tag: str | None = None
     masked: bool = False
+    control_period: float | None = None
 
 
-def roles_of(lineup: Lineup, max_episode_steps: int, masked: bool) -> list[Role]:
+def roles_of(lineup: Lineup, max_episode_steps: int, masked: bool, control_period: float | None) -> list[Role]:
     """Return a `Role` for each of the lineup's policies."""
-    return [Role(side.spaces, max_episode_steps, len(side.ids), tag, masked) for tag, side in lineup.sides.items()]
+    return [
+        Role(side.spaces, max_episode_steps, len(side.ids), tag, masked, control_period)
+        for tag, side in lineup.sides.items()
+    ]
 
 
 def fits(agent_class: type[Agent], env: Env) -> bool:
@@ -101,6 +105,7 @@ def build_agent(config: Config, role: Role, network: Network | None) -> Agent:
             agents=role.agents,
             processes=config["trainer"]["processes"],
             observations=inputs,
+            control_period=role.control_period,
         )
         try:
             agent = agent_class(problem, networks, **class_arguments("agent", config)).eval()
@@ -209,11 +214,13 @@ def build_learner(
         return OnPolicyLearner(agent, rollout, role.spaces, Settings(**config["trainer"]), **options).to(device)
 
     refuse_misfit(config, env)
+    period = env.task.hardware().get("control_period")
     if not isinstance(env, MultiAgentEnv):
         if config.get("policies"):
             name = config["env"]["name"]
             raise UsageError(f"policies is for tasks with many agents, and env={name} has one. Drop it.")
-        learner = build_one(Role((env.observation_space, env.action_space), env.max_episode_steps, masked=env.masked))
+        spaces = env.observation_space, env.action_space
+        learner = build_one(Role(spaces, env.max_episode_steps, masked=env.masked, control_period=period))
         if (symmetry := env.task.find_symmetry()) is not None:
             if isinstance(learner, OnPolicyLearner) and learner.agent.layout.memory_size:
                 raise UsageError("An LSTM's saved state has no mirror image. Set env.mirror=false, or use env.history.")
@@ -222,7 +229,7 @@ def build_learner(
     lineup = line_up(config, env.groups)
     if all(side.frozen for side in lineup.sides.values()):
         raise UsageError("Every policy is frozen, so nothing would learn. To score them, use noeira eval.")
-    roles = zip(roles_of(lineup, env.max_episode_steps, env.masked), lineup.sides.values(), strict=True)
+    roles = zip(roles_of(lineup, env.max_episode_steps, env.masked, period), lineup.sides.values(), strict=True)
     return TeamLearner(lineup, [build_one(role, frozen=side.frozen) for role, side in roles]).to(device)
 
 

@@ -72,25 +72,26 @@ class LoadedCheckpoint:
     def policy(self, network: Network | None = None, sample: bool = False) -> Acting:
         """Rebuild the policy on the CPU, from the checkpoint's spaces. With `sample`, it explores as in training."""
         self.check_sections("agent", *(["network"] if network is None else []))
-        described = self.checkpoint["spaces"]
-        masked = described.get("masked", False)
-        if (lineup := self.lineup()) is None:
-            role = Role(pair_from_plain(described), self._time_limit, masked=masked)
-            policy: Acting = self._rebuild(role, network, sample)
-        else:
-            roles = roles_of(lineup, self._time_limit, masked)
-            policy = TeamPolicy(lineup, [self._rebuild(role, network, sample) for role in roles])
+        lineup = self.lineup()
+        policies = [self._rebuild(role, network, sample) for role in self._roles(lineup)]
+        policy: Acting = policies[0] if lineup is None else TeamPolicy(lineup, policies)
         return policy.eval().requires_grad_(False)
 
     def agent(self, network: Network | None = None, tag: str | None = None) -> Agent:
         """Rebuild the whole agent on the CPU: the only one, or that of the policy `tag`."""
         self.check_sections("agent", *(["network"] if network is None else []))
-        masked, lineup = self.checkpoint["spaces"].get("masked", False), self.lineup()
-        if lineup is None:
-            return self._agent(Role(self.spaces_of(None), self._time_limit, masked=masked), network)
+        if (lineup := self.lineup()) is None:
+            return self._agent(self._roles(None)[0], network)
         if tag not in lineup.tags:
             raise UsageError(f"{self.path} has the policies {', '.join(lineup.tags)}. Name one, with policy=.")
-        return self._agent(roles_of(lineup, self._time_limit, masked)[lineup.tags.index(tag)], network)
+        return self._agent(self._roles(lineup)[lineup.tags.index(tag)], network)
+
+    def _roles(self, lineup: Lineup | None) -> list[Role]:
+        described = self.checkpoint["spaces"]
+        masked, period = described.get("masked", False), described.get("control_period")
+        if lineup is None:
+            return [Role(pair_from_plain(described), self._time_limit, masked=masked, control_period=period)]
+        return roles_of(lineup, self._time_limit, masked, period)
 
     def described_task(self) -> dict[str, Any]:
         """The saved spaces and hardware."""

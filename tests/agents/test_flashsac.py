@@ -10,11 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import descend, shake, track
-from support import make_engine, play, tiny
+from support import make_engine, play, run, tiny
 from torch import nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from noeira_cli import UsageError
+from noeira_cli import UsageError, load_agent
 from noeira_cli.agents.base import Problem
 from noeira_cli.agents.flashsac import FlashNetwork, FlashSAC, onto_atoms
 from noeira_cli.networks.factory import Networks
@@ -172,13 +172,24 @@ def test_each_environment_holds_its_own_noise_for_lengths_with_odds_of_one_over_
     assert memory[:, :ACTIONS].std().item() == pytest.approx(1, abs=0.03)
 
 
-@pytest.mark.parametrize(("step", "share_held"), [(99, 0), (100, 0.369)])
-def test_noise_is_fresh_at_every_step_until_its_hold_starts(step, share_held):
-    torch.manual_seed(0)
-    agent = make_agent(noise_hold_starts=100).eval()
-    obs, memory = torch.zeros(4_000, SIZE), torch.zeros(4_000, ACTIONS + 2)
-    first, second = (agent.act(obs, torch.tensor(step), memory) for _ in range(2))
-    assert (first == second).all(1).float().mean().item() == pytest.approx(share_held, abs=0.02)
+@pytest.mark.parametrize(
+    ("task", "longest"),
+    [
+        ("env=half_cheetah", 1),
+        ("env=dmc env.id=cheetah-run", 9),
+        ("env=dmc env.id=cheetah-run agent.max_noise_hold=5", 5),
+        ("env=dmc env.id=finger-spin", 4),
+        ("env=dmc env.id=finger-spin env.action_repeat=5", 1),
+        ("env=gymnasium env.id=MountainCarContinuous-v0", 1),  # it has no control period
+    ],
+)
+def test_noise_is_held_no_longer_than_its_seconds_in_training_and_once_saved(task, longest):
+    job = tiny(*task.split(), "agent.max_noise_seconds=0.09", "total_steps=8", "run_dir=run", agent="flashsac")
+    run(job)
+    for agent in (make_engine(job).learner.agent, load_agent("run")):
+        obs, memory = torch.zeros(4_000, agent.problem.observation_size), torch.zeros(4_000, agent.layout.memory_size)
+        actions = torch.stack([agent.act(obs, torch.tensor(0), memory) for _ in range(17)])
+        assert (actions == actions[0]).all(2).sum(0).max() == longest
 
 
 def test_the_reward_scale_follows_each_episodes_discounted_return():

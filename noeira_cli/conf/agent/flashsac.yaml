@@ -19,4 +19,4 @@ critics: 2
 atoms: 101
 project_weights: true
 max_noise_hold: 16  # the most steps for which exploration keeps its noise; 1: fresh noise at every step
-noise_hold_starts: 0  # until this step, noise is fresh at every step
+max_noise_seconds: null  # also limits that in simulated time. A task with no control period then gets fresh noise

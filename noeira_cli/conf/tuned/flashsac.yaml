@@ -33,7 +33,7 @@ fast_cpu: &fast
   trainer.eval_every: 25_000
   agent.final_lr_ratio: 0.1
   agent.tau: 0.05  # there are few updates, so values must spread quickly
-  agent.max_noise_hold: 1  # held noise turns HalfCheetah onto its back, where it then learns to slide
+  agent.max_noise_seconds: 0.09  # short steps need held noise, but 0.1 s turns HalfCheetah onto its back
   agent.batch_size: 128
   agent.lr: 1e-3
   replay.n_step: 3
