@@ -29,11 +29,12 @@ fast_cpu: &fast
   total_steps: 500_000
   env.num_envs: 16
   trainer.updates_per_step: ${noeira.times:0.25,${env.num_envs}}
-  trainer.learning_starts: 5_000
+  trainer.learning_starts: 10_000  # with half as many, the low first alpha often turns HalfCheetah onto its back
   trainer.eval_every: 25_000
+  agent.initial_alpha: 0.002  # with more, finger-spin often learns to bat the spinner to and fro, and keeps to that
   agent.final_lr_ratio: 0.1
   agent.tau: 0.05  # there are few updates, so values must spread quickly
-  agent.max_noise_seconds: 0.09  # short steps need held noise, but 0.1 s turns HalfCheetah onto its back
+  agent.max_noise_seconds: 0.09  # short steps need held noise, but it harms HalfCheetah, whose steps take 0.05 s
   agent.batch_size: 128
   agent.lr: 1e-3
   replay.n_step: 3
@@ -42,7 +43,10 @@ fast_cpu: &fast
   network.widening: null  # the plain trunk, which is the quickest
 fast_gpu:  # wider networks and larger batches. With 64 environments and half the updates, HalfCheetah often got stuck
   <<: *fast
+  trainer.learning_starts: 5_000
   trainer.log_every: 5_000
+  agent.initial_alpha: 0.01
+  agent.max_noise_hold: 1
   agent.batch_size: 256
   network.hidden: [256, 256]
   network.actor_hidden: [128, 128]
