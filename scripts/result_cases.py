@@ -14,6 +14,9 @@ class Case(NamedTuple):
     command: str
     seeds: tuple[int, ...] = THREE
     published: Band | None = None
+    goal: int | None = None
+    env_id: str | None = None
+    """Gymnasium's name for the task, if SBX runs it too."""
 
 
 def _band(*points: tuple[int, int], steps: tuple[int, ...] = (100_000, 300_000, 600_000, 1_000_000)) -> Band:
@@ -46,6 +49,22 @@ PAPER = {
     "paper_ppo_hopper": _paper("ppo", "hopper", _band((2383, 272), steps=_AT_THE_END), ""),
     "paper_ppo_walker": _paper("ppo", "walker2d", _band((2288, 572), steps=_AT_THE_END), ""),
 }
+
+_GYMNASIUM = {
+    "half_cheetah": ("HalfCheetah-v5", 8_500),
+    "hopper": ("Hopper-v5", 3_000),
+    "walker2d": ("Walker2d-v5", 4_500),
+    "ant": ("Ant-v5", 4_500),
+    "humanoid": ("Humanoid-v5", 3_000),
+}
+_DMC_GOALS = {"walker-walk": 900, "cheetah-run": 650, "finger-spin": 800, "cartpole-swingup": 850}
+_HELD_OUT = ("walker-run", "reacher-hard", "hopper-hop", "quadruped-walk")  # never tune the recipe on these
+FAST = {
+    f"fast_{task}": Case(f"experiment=fast env={task}", goal=goal, env_id=env_id)
+    for task, (env_id, goal) in _GYMNASIUM.items()
+}
+FAST |= {f"fast_{task}": Case(f"experiment=fast env=dmc env.id={task}", goal=goal) for task, goal in _DMC_GOALS.items()}
+FAST |= {f"fast_{task}": Case(f"experiment=fast env=dmc env.id={task}", ONE) for task in _HELD_OUT}
 
 _RECALL = "env.task=examples/cue_recall.py:CueRecall agent=ppo total_steps=100_000 trainer.eval_episodes=200"
 _SPRINT = "experiment=half_cheetah_fast"
@@ -117,5 +136,5 @@ LEARNING |= {
     "lstm_td3_hidden": Case(f"{_HIDDEN} agent=td3 agent.use_rnn=true"),
 }
 
-TABLES = {"paper": PAPER, "learning": LEARNING, "data": FROM_DATA}
-CASES = PAPER | LEARNING | FROM_DATA
+TABLES = {"fast": FAST, "paper": PAPER, "learning": LEARNING, "data": FROM_DATA}
+CASES = FAST | PAPER | LEARNING | FROM_DATA

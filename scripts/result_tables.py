@@ -1,14 +1,17 @@
-"""Writes the tables of docs/performance.md, and draws docs/images/paper.png, from the data that results.py keeps."""
+"""Writes the tables of docs/performance.md, and draws their figures, from what results.py and sbx_baseline.py keep."""
 
+import json
 import re
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from result_cases import DATASETS, PAPER, TABLES, Case
+from result_cases import DATASETS, FAST, PAPER, TABLES, Case
 from results import DATA, ROOT, Result, read
+from sbx_baseline import BASELINE
 
-PAGE, FIGURE = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "paper.png"
+PAGE, IMAGES = ROOT / "docs" / "performance.md", ROOT / "docs" / "images"
+SBX = json.loads(BASELINE.read_text())
 Results = dict[tuple[str, int], Result]
 
 
@@ -16,6 +19,22 @@ def summed_up(values: Sequence[float], centre: Callable[[Sequence[float]], float
     """A cell: the values' centre in bold, and then each of them."""
     shown = [f"{value:,.{0 if abs(value) >= 10 else 2}f}" for value in (centre(values), *values)]
     return f"**{shown[0]}**" + (f" ({'; '.join(shown[1:])})" if len(values) > 1 else "")
+
+
+def best_in_time(run: Result) -> float:
+    """The best evaluation within the time limit, which holds only for the processor that it was measured on."""
+    if run.processor != SBX["processor"]:
+        raise SystemExit(f"{run.case} and SBX ran on different processors. Run sbx_baseline.py and `fast` on one.")
+    return max(score for seconds, _, score in run.curve if seconds <= SBX["seconds"])
+
+
+def fast_cells(case: Case, runs: list[Result]) -> list[str]:
+    """The best evaluation within the time limit, beside the goal and SBX's. Then the last one, and its time."""
+    best = [best_in_time(run) for run in runs]
+    goal = "" if case.goal is None else f"{case.goal:,}" + (", **missed**" * (statistics.median(best) < case.goal))
+    peer = f"{max(score for _, _, score in SBX['curves'][case.env_id]):,.0f}" if case.env_id else ""
+    seconds = statistics.median(run.curve[-1][0] for run in runs)
+    return [goal, summed_up(best), peer, summed_up([run.final for run in runs]), f"{seconds:,.0f}"]
 
 
 def paper_cells(case: Case, runs: list[Result]) -> list[str]:
@@ -39,6 +58,7 @@ def data_cells(case: Case, runs: list[Result]) -> list[str]:
 
 
 LAYOUTS = {
+    "fast": (fast_cells, r"experiment=fast (env=dmc )?", "Goal", "Best in time", "SBX's best", "Final", "Its seconds"),
     "data": (data_cells, rf"{DATASETS}/| (env\.|agent\.|network\.|trainer\.|total_)\S+", "Steps", "Final evaluation"),
     "paper": (paper_cells, r"experiment=paper | total_steps=\S+", "Steps", "Mean", "Published", "Deviations from it"),
     "learning": (learning_cells, "", "Final evaluation", "Best evaluation"),
@@ -75,7 +95,7 @@ def with_tables(page: str, results: Results) -> str:
     return re.sub(marked, lambda found: f"{found[1]}{table(found[2], results)}\n{found[3]}", page, flags=re.DOTALL)
 
 
-def draw(results: Results, file: Path) -> None:
+def draw_paper(results: Results, file: Path) -> None:
     """Plot each seed of `experiment=paper` over the published mean and deviation."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -100,6 +120,26 @@ def draw(results: Results, file: Path) -> None:
     figure.savefig(file, dpi=100)
 
 
+def draw_fast(results: Results, file: Path) -> None:
+    """Plot each seed of `experiment=fast`, and SBX, against time."""
+    from matplotlib.figure import Figure
+
+    shown = [(case, runs) for name, case in FAST.items() if case.env_id and (runs := runs_of(name, case, results))]
+    figure = Figure(figsize=(13, 2.8), layout="constrained")
+    for index, (case, runs) in enumerate(shown, 1):
+        axes = figure.add_subplot(1, len(shown), index)
+        lines = [(run.curve, "C0", "noeira, each seed" if run is runs[0] else "") for run in runs]
+        for curve, colour, label in [*lines, (SBX["curves"][case.env_id], "C1", "SBX's SAC")]:
+            seconds, _, scores = zip(*curve, strict=True)
+            axes.plot([second / 60 for second in seconds], scores, colour, linewidth=1.2, label=label)
+        axes.set(title=case.env_id, xlabel="minutes from the command", xlim=(0, SBX["seconds"] / 60))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("evaluation return")
+    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.savefig(file, dpi=110)
+
+
 if __name__ == "__main__":
     PAGE.write_text(with_tables(PAGE.read_text(), read(DATA)))
-    draw(read(DATA), FIGURE)
+    draw_paper(read(DATA), IMAGES / "paper.png")
+    draw_fast(read(DATA), IMAGES / "fast.png")

@@ -27,6 +27,9 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "docs" / "results.jsonl"
 _LEARNING = re.compile(r"(env|agent|network|replay|trainer)\.|total_steps")
 
+Curve = list[tuple[float, int, float]]
+"""Each evaluation's seconds since the command, step and return."""
+
 
 class Result(NamedTuple):
     """One run, and one line of the data."""
@@ -38,8 +41,7 @@ class Result(NamedTuple):
     processor: str
     final: float
     best: float
-    curve: list[tuple[float, int, float]]
-    """Each evaluation's seconds since the command, step and return."""
+    curve: Curve
     settings: dict[str, Any]
 
     def is_stale(self) -> bool:
