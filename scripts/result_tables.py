@@ -111,7 +111,8 @@ def draw_paper(results: Results, file: Path) -> None:
         for run in runs:
             _, steps, scores = zip(*run.curve, strict=True)
             axes.plot(steps, scores, "C0", linewidth=1.2, label="noeira, each seed" if run is runs[0] else "")
-        axes.set_title(" ".join(re.findall(r"(?:agent|env)=(\w+)", case.command)), fontsize="medium")
+        title = " ".join(re.findall(r"(?:agent|env|hidden)=(\S+)", case.command))
+        axes.set_title(title, fontsize="small")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("steps")
@@ -135,7 +136,7 @@ def draw_fast(results: Results, file: Path) -> None:
         axes.set(title=case.env_id, xlabel="minutes from the command", xlim=(0, SBX["seconds"] / 60))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("evaluation return")
-    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.axes[-1].legend(frameon=False, loc="upper left")
     figure.savefig(file, dpi=110)
 
 
