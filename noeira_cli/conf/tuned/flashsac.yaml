@@ -47,6 +47,7 @@ fast_gpu:  # wider networks and larger batches. With 64 environments and half th
   trainer.log_every: 5_000
   agent.initial_alpha: 0.01
   agent.max_noise_hold: 1
+  agent.max_noise_seconds: null
   agent.batch_size: 256
   network.hidden: [256, 256]
   network.actor_hidden: [128, 128]
